@@ -175,3 +175,19 @@ def test_sequence_tables_of_different_types_that_share_a_feature_both_answer():
     tables = [b.Table("a", features=("f",)), b.Table("b", data_type="FP16", features=("f",))]
     model = check(tables, dict.fromkeys("ab", b.table_wise(0)), pooled=False)
     assert list(model(b.make_batch({"f": [[1]]}))) == ["f@a", "f@b"]
+
+
+@pytest.mark.parametrize("data_type", ["FP32", "FP16"])
+@pytest.mark.parametrize("form", ["sequence", "SUM", "MEAN", "weighted"])
+@pytest.mark.parametrize("table_count", [1, 70])
+def test_rows_of_one_column_are_read_after_an_id_out_of_range(data_type, form, table_count):
+    pooling = "MEAN" if form == "MEAN" else "SUM"
+    tables = [b.Table(f"t{i}", 10, 1, data_type, pooling=pooling) for i in range(table_count)]
+    source = b.collection(tables, form != "sequence", weighted=form == "weighted")
+    oracle = Oracle(source)
+    plan = b.plan_for(source, {table.name: b.table_wise(0) for table in tables})
+    model = shard(source, plan, on_bad_id="zero")
+    for bags in ([[2, -1, 4]], [[2], [-1], [4, 10, 5], []], [[-1]]):
+        weights = [0.5] * (table_count * sum(map(len, bags)))
+        batch = b.make_batch({table.name: bags for table in tables}, weights)
+        oracle.check(model(batch), batch)

@@ -37,10 +37,13 @@ class Kernel:
             self._options += (*cache, ROW_ALIGNMENT[compute_device])
         self._first_rows = _first_rows(layout) if buffer.is_cpu else None
         self._as_one_table = _tables(layout.slots[:1], buffer)
+        self._misreads_zero_row = buffer.is_cpu and any(s.columns == 1 for s in layout.slots)
 
     def __call__(
         self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:
+        if self._misreads_zero_row and not (real := ids != ZERO_ROW).all():
+            return self._only(real, ids, offsets, weights)
         if not ids.numel():
             # FBGEMM refuses an empty batch.
             shape = self.layout.answer_shape(0, offsets.numel())
@@ -58,6 +61,21 @@ class Kernel:
             *self._as_one_table, torch.from_numpy(stacked), *arguments
         )
         return bags.view(1, -1)
+
+    def _only(
+        self,
+        real: torch.Tensor,
+        ids: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The answer, with `ZERO_ROW` kept from the kernel. With AVX2 and no AVX-512, FBGEMM has a
+        kernel of its own for rows of one column, which answers zeros for all ids after that one."""
+        before = torch.nn.functional.pad(real.cumsum(0, dtype=offsets.dtype), (1, 0))
+        answer = self(ids[real], before[offsets], None if weights is None else weights[real])
+        if self.layout.module.pooled:
+            return answer
+        return answer.new_zeros(len(ids), answer.shape[1]).index_put_((real,), answer)
 
 
 def _tables(slots: Sequence[Block], buffer: torch.Tensor) -> tuple[object, ...]:
