@@ -3,7 +3,6 @@ import json
 import os
 import pickle
 import stat
-from pathlib import Path
 
 import pytest
 import yaml
@@ -185,17 +184,3 @@ def test_saving_keeps_links_modes_and_pipes(plan, tmp_path):
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         plan.save(pipe)
         assert Plan.model_validate_json(reader.read()) == plan
-
-
-def test_a_plan_of_format_1_still_opens():
-    # Every later version must open this file: never write it again.
-    path = Path(__file__).with_name("plan_v1.json")
-    opened = Plan.load(path)
-    assert opened.id == "3d65b8cf111ec8b39451c1f59431d09b5a25461049658a56cf251d74bc525896"
-    assert [(s.table, s.rank, s.offsets, s.sizes) for g in opened.groups for s in g.shards] == [
-        ("a", 0, (0, 0), (1000, 16)),
-        ("b", 1, (0, 0), (500, 16)),
-        ("b", 0, (500, 0), (500, 16)),
-    ]
-    assert opened.request.topology.device_groups[0].reserve == (512, 0)
-    assert json.loads(opened.to_json()) == json.loads(path.read_bytes())

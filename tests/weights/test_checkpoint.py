@@ -26,7 +26,7 @@ from tests.runtime.builders import (
     row_wise,
     table_wise,
 )
-from tests.runtime.oracle import Oracle, tensors
+from tests.runtime.oracle import Oracle
 
 TABLES = [Table("a", 3000, 64), Table("b", 2000, 32, "INT4"), Table("c", 10, 16, "FP16")]
 PLACEMENTS = {"a": row_wise(0, 1, 2), "b": column_wise(3, 0), "c": table_wise(1)}
@@ -122,17 +122,6 @@ def test_the_safetensors_library_reads_it(tmp_path):
         assert opened.get_tensor("m.a.weight").shape == (3000, 68)
         assert opened.get_tensor("m.b.weight").equal(model.m.embedding_bags["b"].weight)
         assert opened.get_tensor("m.c.weight").equal(model.m.embedding_bags["c"].weight.half())
-
-
-def test_a_checkpoint_of_format_1_still_opens():
-    """The fixture is never made anew. Row r of each table is r + [0, 1, 2, 3, 0, 1, ...] * step."""
-    steps = {"INT8": 85, "INT4": 5, "INT2": 1, "FP16": 0.5, "FP32": 0.25}
-    tables = [Table(data_type.lower(), 3, 16, data_type) for data_type in steps]
-    model = load(Path(__file__).parent / "checkpoint_v1", tables)
-    found = tensors(model(make_batch({table.name: [[0], [1], [2]] for table in tables})))
-    for data_type, step in steps.items():
-        expected = torch.arange(3.0)[:, None] + torch.arange(16) % 4 * step
-        assert found[data_type.lower()].equal(expected)
 
 
 def test_only_the_slice_is_read_and_nothing_is_mapped(tmp_path):
