@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LATEST := .venv-latest/bin
-RUNTIME_TESTS := tests/runtime tests/weights tests/xla tests/remote
 # Each file stays in one process, so that its servers and workers start once.
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
@@ -27,7 +26,7 @@ format: .venv/.installed
 	$(BIN)/ruff format .
 
 test-latest: .venv-latest/.installed
-	$(LATEST)/python $(PYTEST) $(RUNTIME_TESTS)
+	$(LATEST)/python $(PYTEST) tests/torch
 
 # TorchRec requires FBGEMM's CUDA build, so it goes in last and without its requirements.
 .venv/.installed: pyproject.toml

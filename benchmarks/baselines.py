@@ -12,10 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from shardplan._arrays import Floats, Ints
-from shardplan._cost import Blocks, CostModel
-from shardplan._split import Piece, Split, add_up
-from shardplan._values import ShardingType
+from shardplan._cost import CostModel, Floats, GlobalShard, Ints, ShardArrays, Split, add_up
+from shardplan._schema import ShardingType
 
 Splits = dict[int, Split]
 #: From each table's bytes and ids a batch, a key: the GPUs take the lowest first.
@@ -39,7 +37,7 @@ class Side:
         table, rank = (axis.ravel() for axis in np.meshgrid(tables, self.ranks, indexing="ij"))
         zeros, ones = np.zeros_like(table), np.ones_like(table)
         prices = cost.price(
-            Blocks(table, rank, zeros, cost.rows[table], cost.dim[table], ones, zeros > 0)
+            ShardArrays(table, rank, zeros, cost.rows[table], cost.dim[table], ones, zeros > 0)
         )
         self.time_us = prices.time_us.reshape(len(tables), -1)
         self.buffers = prices.buffer_bytes[:: len(self.ranks)]
@@ -71,7 +69,8 @@ class Side:
             splits[table] = Split(
                 ShardingType.ROW_WISE if len(used) > 1 else ShardingType.TABLE_WISE,
                 tuple(
-                    Piece(int(self.ranks[r]), int(starts[r]), int(rows[r]), 0, dim) for r in used
+                    GlobalShard(int(self.ranks[r]), int(starts[r]), int(rows[r]), 0, dim)
+                    for r in used
                 ),
             )
         return splits

@@ -21,8 +21,8 @@ import torch
 
 from benchmarks.runtime import batches_of, build, on_stock, plan_of, verdict
 from shardplan_torch import save_weights, shard
-from shardplan_torch._runtime._layout import lay_out
-from shardplan_torch._runtime._local import LocalRank
+from shardplan_torch._layout import lay_out
+from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._weights import Checkpoint
 
 # isort: split

@@ -43,9 +43,9 @@ from benchmarks.stock_planner import (
 )
 from shardplan import InvalidRequestError, Request, evaluate, make_plan
 from shardplan._cost import CostModel
-from shardplan._search.bound import Bound
-from shardplan._search.space import Space
+from shardplan._search.bound.branching import Bound
 from shardplan._sharding import Shardings
+from shardplan._space.space import Space
 from shardplan_torch import from_torchrec
 
 #: By the number of GPUs: the most tables in a search over all types, without `--all`.
@@ -200,7 +200,7 @@ def _cpu_parts(cost: CostModel, placements: Iterable[Splits | None]) -> list[Spl
     """The distinct sets of tables that were sent to CPUs, where they leave any to the GPUs."""
     parts = {}
     for splits in filter(None, placements):
-        part = {t: split for t, split in splits.items() if cost.ranks.group[split.pieces[0].rank]}
+        part = {t: split for t, split in splits.items() if cost.ranks.group[split.shards[0].rank]}
         if len(part) < len(splits):
             parts[frozenset(part)] = part
     return list(parts.values())

@@ -33,14 +33,12 @@ from benchmarks.runtime import verdict
 from benchmarks.scenarios import MODELS
 from benchmarks.stock_planner import ALL_TYPES, DEFAULT, TABLE_WISE, quiet, stock_plan
 from shardplan import Request, evaluate, make_plan
-from shardplan._assemble import assemble
-from shardplan._bytes import column_step, row_bytes, shard_bytes
-from shardplan._cost import CostModel
-from shardplan._split import Piece, Split
-from shardplan._values import DataType, ShardingType
+from shardplan._cost import CostModel, GlobalShard, Split
+from shardplan._planner import assemble
+from shardplan._schema import DataType, ShardingType, column_step, row_bytes, shard_bytes
 from shardplan_torch import from_torchrec
 from shardplan_torch._calibrate import Calibration, undisturbed
-from shardplan_torch._calibrate._rig import Rig, made_up_weights, one_thread
+from shardplan_torch._calibrate.harness import Rig, made_up_weights, one_thread
 
 ERROR_TARGET, CORRELATION_TARGET = 0.15, 0.9
 LARGEST = 1 << 30
@@ -81,14 +79,17 @@ def random_split(rng, table, ranks):
     if kind is ShardingType.ROW_WISE:
         edges = [0, *sorted(rng.sample(range(1, rows), len(chosen) - 1)), rows]
         spans = zip(chosen, itertools.pairwise(edges), strict=True)
-        return Split(kind, tuple(Piece(r, a, b - a, 0, columns) for r, (a, b) in spans))
+        return Split(kind, tuple(GlobalShard(r, a, b - a, 0, columns) for r, (a, b) in spans))
     if kind is ShardingType.COLUMN_WISE:
         step = column_step(table.data_type)
         cut = rng.randrange(step, columns, step)
-        halves = Piece(chosen[0], 0, rows, 0, cut), Piece(chosen[1], 0, rows, cut, columns - cut)
+        halves = (
+            GlobalShard(chosen[0], 0, rows, 0, cut),
+            GlobalShard(chosen[1], 0, rows, cut, columns - cut),
+        )
         return Split(kind, halves)
     chosen = chosen if kind is ShardingType.DATA_PARALLEL else chosen[:1]
-    return Split(kind, tuple(Piece(rank, 0, rows, 0, columns) for rank in chosen))
+    return Split(kind, tuple(GlobalShard(rank, 0, rows, 0, columns) for rank in chosen))
 
 
 class HeldOut:

@@ -39,18 +39,11 @@ import torch
 
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows, workers
-from shardplan_torch._remote._link import LAUNCHER, WORKER, Link
-from tests.remote.cluster import FORKS, NO_DNS, Cluster, pool, topology
-from tests.remote.models import MIXED, TABLES, update
-from tests.runtime.builders import (
-    Table,
-    collection,
-    plan_for,
-    random_batch,
-    row_wise,
-    table_wise,
-)
-from tests.runtime.oracle import Oracle
+from shardplan_torch._remote.link import LAUNCHER, WORKER, Link
+from tests.support.builders import Table, collection, plan_for, random_batch, row_wise, table_wise
+from tests.support.cluster import FORKS, NO_DNS, Cluster, pool, topology
+from tests.support.oracle import Oracle
+from tests.support.remote_models import MIXED, TABLES, update
 
 # isort: split
 import torchrec

@@ -7,8 +7,8 @@ import numpy as np
 import yaml
 
 from shardplan import Request
-from shardplan._bytes import shard_bytes
 from shardplan._cost import CostModel
+from shardplan._schema import shard_bytes
 
 MODELS = Path(__file__).parent.parent / "configs" / "models"
 BATCH_SIZE = 512

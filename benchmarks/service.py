@@ -30,7 +30,7 @@ import numpy as np
 import psutil
 import yaml
 
-from tests.live_server import Server
+from tests.support.server import Server
 
 CLIENTS = {"new, large": 16, "new, small": 16, "repeated": 16, "fetch": 12, "bad input": 4}
 MODELS = Path(__file__).parents[1] / "configs" / "models"

@@ -11,7 +11,7 @@ import torch
 
 import shardplan_torch  # noqa: F401  It must load FBGEMM before TorchRec does.
 from shardplan import Request
-from shardplan._model import Model
+from shardplan._schema import Model
 
 # isort: split
 import torchrec

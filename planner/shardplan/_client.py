@@ -11,11 +11,8 @@ from typing import Any
 import httpx
 from pydantic import BaseModel
 
-from shardplan._errors import InvalidRequestError, NoPlanError, Problem, ServiceError
-from shardplan._plan import Plan
-from shardplan._refusal import Refusal
-from shardplan._request import Request
-from shardplan._topology import Topology
+from shardplan._errors import InvalidRequestError, NoPlanError, Problem, Refusal, ServiceError
+from shardplan._schema import Plan, Request, Topology
 
 _CONNECT_TIMEOUT_S = 5.0
 _LONGEST_TIMEOUT_S = 7 * 86400

@@ -1,4 +1,4 @@
-"""The errors of all three packages.
+"""The errors of all three packages, and the data that they carry.
 
 ShardplanError
 ├── InvalidRequestError    bad input: a request, a placement or a plan file
@@ -15,8 +15,9 @@ ShardplanError
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self, TypeVar
 
-from shardplan._refusal import Refusal, Remedy
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class ShardplanError(Exception):
@@ -99,6 +100,62 @@ class ServiceError(ShardplanError):
         self.code = code
         self.retry_after_s = retry_after_s
         self.status: int | None = None
+
+
+class _Patchable(Protocol):
+    """What a remedy needs of a `Request`, which is built on this file."""
+
+    def model_dump(self, *, mode: Literal["json"]) -> dict[str, Any]: ...
+    @classmethod
+    def parse(cls, data: Any) -> Self: ...
+
+
+_Request = TypeVar("_Request", bound=_Patchable)
+
+
+class Change(BaseModel):
+    """One JSON Patch (RFC 6902) operation on the request, with its defaults filled in."""
+
+    model_config = ConfigDict(frozen=True)
+
+    op: Literal["replace", "add"] = "replace"
+    path: str
+    value: Any
+
+
+class Remedy(BaseModel):
+    """A change to the request that was tried, and gives a plan."""
+
+    model_config = ConfigDict(frozen=True)
+
+    description: str
+    patch: tuple[Change, ...]
+
+    def apply(self, request: _Request) -> _Request:
+        """The refused request with this change made."""
+        data = request.model_dump(mode="json")
+        for change in self.patch:
+            steps = [s.replace("~1", "/").replace("~0", "~") for s in change.path.split("/")[1:]]
+            node: Any = data
+            for step in steps[:-1]:
+                node = node[int(step) if isinstance(node, list) else step]
+            node[int(steps[-1]) if isinstance(node, list) else steps[-1]] = change.value
+        return request.parse(data)
+
+
+class Refusal(BaseModel):
+    """Why a request has no plan."""
+
+    model_config = ConfigDict(frozen=True)
+
+    reason: str
+    proved: bool = Field(description="True: no plan exists. False: the search found none.")
+    tables: tuple[str, ...] = Field(description="The tables at fault.")
+    constraints: tuple[str, ...] = Field(description="The keys of the constraints at fault.")
+    needed_bytes: int = Field(description="The least that those tables need.")
+    available_bytes: int = Field(description="The room that they may use.")
+    shortfall_bytes: int
+    remedies: tuple[Remedy, ...] = ()
 
 
 class NoPlanError(ShardplanError):

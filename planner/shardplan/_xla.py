@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from shardplan._errors import ShardingError
-from shardplan._placement import TablePlacement
+from shardplan._schema import TablePlacement
 
 Slices = list[tuple[int, int]]
 Tiling = tuple[list[int], dict[int, int]]

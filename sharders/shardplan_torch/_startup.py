@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
-from shardplan._errors import SetupError
-from shardplan._stack import Stack
+from shardplan import SetupError
+from shardplan._installed import Stack
 
 
 def load_runtime() -> None:

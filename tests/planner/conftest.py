@@ -1,5 +1,13 @@
 import pytest
 
-pytest.register_assert_rewrite(
-    "tests.planner.brute_force", "tests.planner.checker", "tests.planner.requests"
-)
+
+@pytest.fixture
+def write(tmp_path):
+    """Write text or bytes to a new file, and give its path."""
+
+    def write(content, name="request.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write

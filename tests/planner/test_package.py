@@ -6,18 +6,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
-from pathlib import Path
 
 import pytest
 
 from shardplan import make_plan
-from tests.planner.requests import busy_request, group, planned, table
+from tests.support import ROOT
+from tests.support.requests import busy_request, group, planned, table
 
 PRESETS = json.loads(resources.files("shardplan").joinpath("hardware.json").read_text())
 ANSWERS = """
 import sys
 from shardplan import NoPlanError, make_plan
-from tests.planner.requests import busy_request, changed, random_request
+from tests.support.requests import busy_request, changed, random_request
 
 first = make_plan(busy_request(0))
 for request in (
@@ -37,7 +37,7 @@ def test_answers_are_the_same_under_any_hash_seed_and_need_no_torch():
     def answers(hash_seed):
         return subprocess.check_output(
             [sys.executable, "-c", ANSWERS],
-            cwd=Path(__file__).parents[2],
+            cwd=ROOT,
             env=os.environ | {"PYTHONHASHSEED": hash_seed},
         )
 

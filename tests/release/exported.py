@@ -3,7 +3,7 @@
 import torch
 
 from shardplan_torch import Mesh, mark_sharding
-from tests.runtime.builders import (
+from tests.support.builders import (
     Table,
     column_wise,
     data_parallel,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.scenarios import TOPOLOGIES, models, scenario
 from shardplan import make_plan
-from tests.live_server import Server
+from tests.support.server import Server
 
 FOLDER = Path(__file__).with_name("recorded")
 # Each record also depends on these libraries, which the project does not pin.

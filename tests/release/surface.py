@@ -15,7 +15,7 @@ import typer
 import shardplan
 import shardplan_torch
 from shardplan_api._cli import app
-from tests.runtime.builders import Table, collection, plan_for, table_wise
+from tests.support.builders import Table, collection, plan_for, table_wise
 
 KEPT = Path(__file__).with_name("88369fe")
 PACKAGES = {"shardplan": shardplan, "shardplan_torch": shardplan_torch}

@@ -9,12 +9,12 @@ import yaml
 
 from shardplan import Plan, Request, Topology, make_plan
 from shardplan_torch import load_exported, shard
-from tests.live_server import Server
 from tests.release.exported import TABLES, Recommender
 from tests.release.surface import KEPT
-from tests.runtime import builders as b
-from tests.runtime.oracle import tensors
-from tests.service.samples import request
+from tests.support import builders as b
+from tests.support.oracle import tensors
+from tests.support.server import Server
+from tests.support.server_requests import request
 
 # Newest first: a replanned request, one with a preference, and the starter.
 STORED_IDS = [

@@ -8,7 +8,10 @@ from tests.release.surface import KEPT, PACKAGES, command_surface, python_surfac
 
 RELEASED = json.loads((KEPT / "surface.json").read_text())
 # Each of these is a promise too, so `__all__` grows only by a line here.
-EXPORTED_SINCE = set()
+EXPORTED_SINCE = {
+    f"shardplan.{cause}Error"
+    for cause in ("Batch", "Device", "Model", "RankDown", "Setup", "Sharding", "Weights")
+}
 KEYWORD_KINDS = ("KEYWORD_ONLY", "VAR_KEYWORD")
 
 

@@ -9,12 +9,12 @@ import typer
 
 import shardplan
 from shardplan import Client, InvalidRequestError, Plan, Request
-from shardplan._files.source import merge
-from shardplan._request import open_part
-from shardplan._spelling import did_you_mean, shown
+from shardplan._documents.messages import did_you_mean, shown
+from shardplan._documents.read import merge
+from shardplan._schema import open_part
 from shardplan_api._cli.output import report
 from shardplan_api._examples import NAMES, examples
-from shardplan_api._topologies import parse_request
+from shardplan_api._planning.topologies import parse_request
 
 
 def example(

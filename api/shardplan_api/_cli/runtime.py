@@ -14,12 +14,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
-from shardplan._errors import InvalidRequestError, SetupError
-from shardplan._files.atomic import write_atomically
-from shardplan._files.yaml_text import to_yaml
-from shardplan._hardware import presets
-from shardplan._stack import Stack
-from shardplan._topology import Topology
+from shardplan import InvalidRequestError, SetupError, Topology
+from shardplan._documents.write import write_atomically
+from shardplan._documents.yaml_text import to_yaml
+from shardplan._installed import Stack
+from shardplan._schema import presets
 from shardplan_api._cli.output import report
 
 # Beyond this median error, the machine was too busy or too unsteady to be timed.

@@ -42,7 +42,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve plans over HTTP. SHARDPLAN_TOKEN sets the bearer token."""
-    from shardplan_api._server import run
+    from shardplan_api._http.server import run
 
     settings = Settings(
         store=store,

@@ -9,7 +9,7 @@ import typer
 
 import shardplan
 from shardplan import InvalidRequestError, Plan
-from shardplan._spelling import shown
+from shardplan._documents.messages import shown
 from shardplan_api._cli.output import report
 
 _Everything = Annotated[

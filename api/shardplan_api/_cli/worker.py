@@ -9,9 +9,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardplan import Plan
-from shardplan._errors import InvalidRequestError
-from shardplan._spelling import did_you_mean, shown
+from shardplan import InvalidRequestError, Plan
+from shardplan._documents.messages import did_you_mean, shown
 from shardplan_api._cli.output import report
 
 
@@ -56,10 +55,10 @@ def worker(
     # Otherwise torch prints a C++ stack each time that a launcher goes away.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-    from shardplan_torch._remote._worker import run_worker
-    from shardplan_torch._runtime._layout import Place
+    from shardplan._schema import RankId
+    from shardplan_torch._remote.worker.run import run_worker
 
-    run_worker(plan, weights, Place(*place), rendezvous, bind, emulate)
+    run_worker(plan, weights, RankId(*place), rendezvous, bind, emulate)
 
 
 def _checked_place(plan: Plan, name: str | None, rank: int | None) -> tuple[str, int]:

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Sequence
 
-from shardplan._diff import PlanDiff
+from shardplan._documents.write import write_atomically
 from shardplan._errors import InvalidRequestError
-from shardplan._files.atomic import write_atomically
-from shardplan._plan import Plan
+from shardplan._schema import Plan, PlanDiff, picture_of
 
 
 def show(
@@ -32,7 +31,9 @@ def show(
 
     `everything` lists every rank, table and tile, where many would be summarised.
     """
-    from shardplan._pictures import _changes, _html, _overview, _page, _table, _tensor
+    from shardplan._pictures import changes, overview, page, tensor
+    from shardplan._pictures.html import document
+    from shardplan._pictures.table import table_picture
 
     options = {
         "table": (table, "a Plan", isinstance(subject, Plan)),
@@ -46,18 +47,18 @@ def show(
             raise InvalidRequestError.at(name, f"goes only with {owner}")
 
     if isinstance(subject, Plan) and html is not None:
-        write_atomically(html, _page.plan_page(subject, table).html.encode())
+        write_atomically(html, page.plan_page(subject, table).html.encode())
         return
     if isinstance(subject, Plan) and table is not None:
-        picture = _table.table_picture(subject, table, everything)
+        picture = table_picture(subject, table, everything)
     elif isinstance(subject, Plan):
-        picture = _overview.overview(subject, everything)
+        picture = overview.overview(subject, everything)
     elif isinstance(subject, PlanDiff):
-        picture = _changes.changes_picture(subject, everything)
+        picture = changes.changes_picture(subject, everything)
     elif isinstance(subject, str) and shape is not None:
-        picture = _tensor.sharding_picture(subject, shape, devices, local_world_size, everything)
-    elif isinstance(subject, _tensor.Sharded):
-        picture = _tensor.sharded_picture(subject, plan, everything)
+        picture = tensor.sharding_picture(subject, shape, devices, local_world_size, everything)
+    elif isinstance(subject, tensor.Sharded):
+        picture = tensor.sharded_picture(subject, plan, everything)
     else:
         raise InvalidRequestError.at(
             "",
@@ -67,4 +68,18 @@ def show(
     if html is None:
         picture.display()
     else:
-        write_atomically(html, _html.document("shardplan", picture.html()).encode())
+        write_atomically(html, document("shardplan", picture.html()).encode())
+
+
+@picture_of.register
+def _(plan: Plan) -> object:
+    from shardplan._pictures.overview import overview
+
+    return overview(plan)
+
+
+@picture_of.register
+def _(changes: PlanDiff) -> object:
+    from shardplan._pictures.changes import changes_picture
+
+    return changes_picture(changes)

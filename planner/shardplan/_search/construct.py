@@ -4,12 +4,12 @@ from enum import Enum
 
 import numpy as np
 
-from shardplan._arrays import Floats, Ints
-from shardplan._search.bound import Guide
+from shardplan._cost import Floats, Ints
+from shardplan._search.bound.branching import Guide
 from shardplan._search.packing import Packing
 from shardplan._search.place import best_option, whole_option
-from shardplan._search.space import Option, Prices
 from shardplan._sharding import Shardings
+from shardplan._space.space import Option, Prices
 
 # To settle ties as the relaxation did, pools that are not a unit's own look this much dearer,
 _ELSEWHERE = 1.15

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._search.formulation import SCALE, Formulation
 from shardplan._search.packing import Packing
 from shardplan._search.recut import recut
 from shardplan._sharding import Shardings
+from shardplan._space.milp import SCALE, Formulation
 
 
 class _Size(NamedTuple):

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._arrays import Bools, Floats, Ints
-from shardplan._cost import Call
+from shardplan._cost import Bools, Call, Floats, Ints
 from shardplan._search.packing import Packing
-from shardplan._search.space import Option
+from shardplan._space.space import Option
 
 # Each look takes at most this many units of the rank, and of the others, and the next goes on.
 _MOST_OWN, _MOST_OTHERS = 24, 192

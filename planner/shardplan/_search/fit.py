@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._search import exact
+from shardplan._search.bound.pricing import Menu
 from shardplan._search.exchange import Exchanger
-from shardplan._search.menu import Menu
 from shardplan._search.packing import Packing
 from shardplan._search.place import UNLIMITED_US, cut_options
-from shardplan._search.space import Option, Prices
 from shardplan._sharding import Shardings
+from shardplan._space.space import Option, Prices
 
 _MOST_EXCHANGES, _FEW_EXCHANGES = 2000, 100
 

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from shardplan._arrays import Floats
+from shardplan._cost import Floats
 from shardplan._search.exchange import Exchanger, Exchanges
 from shardplan._search.packing import Packing
 from shardplan._search.place import cut_options, whole_option
 from shardplan._search.recut import recut
-from shardplan._search.space import Prices
+from shardplan._space.space import Prices
 
 
 class Potential:

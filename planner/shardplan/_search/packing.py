@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from shardplan._arrays import Floats, Ints
-from shardplan._cost import Call
-from shardplan._search.space import Option, Prices, Room
+from shardplan._cost import Call, Floats, Ints, Split
 from shardplan._sharding import Shardings
-from shardplan._split import Split
+from shardplan._space.space import Option, Prices, Room
 
 _MOST_SETS = 4
 

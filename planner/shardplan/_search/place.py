@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from shardplan._search.packing import Packing
-from shardplan._search.space import Option, Prices
 from shardplan._sharding.base import Cutting
+from shardplan._space.space import Option, Prices
 
 # A level at which only memory counts.
 UNLIMITED_US = 1e30

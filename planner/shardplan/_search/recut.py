@@ -5,13 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardplan._bytes import SHARD_ALIGNMENT
-from shardplan._search.highs import Program
+from shardplan._cost import Split
+from shardplan._schema import SHARD_ALIGNMENT, ShardingType
 from shardplan._search.packing import Packing
-from shardplan._search.space import Option
 from shardplan._sharding.row_wise import Ends
-from shardplan._split import Split
-from shardplan._values import ShardingType
+from shardplan._space.highs import Program
+from shardplan._space.space import Option
 
 _MOST_PASSES = 8
 _MOST_CUTS = 2000
@@ -45,7 +44,7 @@ def _row_wise(packing: Packing) -> dict[int, Ends]:
     for unit in np.flatnonzero(packing.rank < 0).tolist():
         option = packing.options[unit]
         if option and option.splits[0].kind is ShardingType.ROW_WISE and count < _MOST_CUTS:
-            cuts[unit] = [(p.rank, p.row + p.rows) for p in option.splits[0].pieces]
+            cuts[unit] = [(p.rank, p.row + p.rows) for p in option.splits[0].shards]
             count += len(option.loads)
     return cuts
 
@@ -114,8 +113,8 @@ def _options(packing: Packing, cuts: dict[int, Ends]) -> list[tuple[int, Option]
     splits: list[tuple[int, tuple[Split]]] = []
     for unit, ends in cuts.items():
         split = shardings.rows.split(unit, ends)
-        rank, last = split.pieces[0].rank, ends[-1][1]
-        if len(split.pieces) > 1:
+        rank, last = split.shards[0].rank, ends[-1][1]
+        if len(split.shards) > 1:
             splits.append((unit, (split,)))
         elif shardings.whole.allowed[unit, packing.space.pool[rank]]:
             changes.append((unit, shardings.whole.option(unit, rank)))

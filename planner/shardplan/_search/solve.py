@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._search import exact
-from shardplan._search.bound import Bound
+from shardplan._search.bound.branching import Bound
 from shardplan._search.construct import Builder, Order, floored
 from shardplan._search.fit import Fit, fit
 from shardplan._search.improve import improve
 from shardplan._search.packing import Packing
 from shardplan._search.recut import recut
-from shardplan._search.space import Prices
 from shardplan._sharding import Shardings
+from shardplan._space.space import Prices
 
 # The search stops this close to its bound.
 _GAP = 0.003

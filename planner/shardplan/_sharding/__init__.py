@@ -4,15 +4,15 @@ from functools import cached_property
 
 import numpy as np
 
-from shardplan._arrays import Floats
-from shardplan._search.lumps import lump_sizes
-from shardplan._search.space import Space
+from shardplan._cost import Floats
+from shardplan._schema import ShardingType
 from shardplan._sharding.base import Cutting, Sharding
 from shardplan._sharding.column_wise import ColumnWise
 from shardplan._sharding.data_parallel import DataParallel
 from shardplan._sharding.row_wise import RowWise
 from shardplan._sharding.table_wise import TableWise
-from shardplan._values import ShardingType
+from shardplan._space.rounding_cuts import lump_sizes
+from shardplan._space.space import Space
 
 SHARDINGS: dict[ShardingType, type[Sharding]] = {
     sharding.kind: sharding for sharding in (TableWise, RowWise, ColumnWise, DataParallel)

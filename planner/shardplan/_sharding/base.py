@@ -4,13 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from shardplan._arrays import Bools, Floats
-from shardplan._model import Table
-from shardplan._plan import Layout
-from shardplan._search.formulation import Formulation
-from shardplan._search.space import Room, Space, Way
-from shardplan._split import Piece, Split
-from shardplan._values import ShardingType
+from shardplan._cost import Bools, Floats, GlobalShard, Split
+from shardplan._schema import Layout, ShardingType, Table
+from shardplan._space.milp import Formulation
+from shardplan._space.space import Room, Space, Way
 
 
 class Sharding(ABC):
@@ -27,11 +24,11 @@ class Sharding(ABC):
 
     @staticmethod
     @abstractmethod
-    def cover_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         """Why these pieces, sorted by offset, do not cover the table in this way."""
 
     @staticmethod
-    def stock_fault(pieces: Sequence[Piece]) -> str | None:
+    def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
         """Why stock TorchRec cannot run these pieces."""
         return None
 
@@ -70,12 +67,12 @@ def tiling_fault(spans: Iterable[tuple[int, int]], total: int, unit: str) -> str
     return None if end == total else f"its shards have {end} {unit}, and the table has {total}"
 
 
-def rows_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+def rows_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
     """Why not every piece has all the table's rows."""
     return _uncut_fault(((p.row, p.rows) for p in pieces), table.num_embeddings, "rows")
 
 
-def columns_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+def columns_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
     """Why not every piece has all the table's columns."""
     return _uncut_fault(((p.column, p.columns) for p in pieces), table.embedding_dim, "columns")
 

@@ -7,14 +7,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from shardplan._arrays import Floats, Ints
-from shardplan._cost import COLUMNS
-from shardplan._model import Table
-from shardplan._search.formulation import Choice, Formulation
-from shardplan._search.space import Option, Part, Room, Space, Way
+from shardplan._cost import COLUMNS, Floats, GlobalShard, Ints, Split
+from shardplan._schema import ShardingType, Table
 from shardplan._sharding.base import Cutting, rows_fault, tiling_fault
-from shardplan._split import Piece, Split
-from shardplan._values import ShardingType
+from shardplan._space.milp import Choice, Formulation
+from shardplan._space.space import Option, Part, Room, Space, Way
 
 #: (rank, width in steps) of each shard
 _Cuts = list[tuple[int, int]]
@@ -36,12 +33,12 @@ class ColumnWise(Cutting):
     layout = "shard_columns"
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         spans = ((piece.column, piece.columns) for piece in pieces)
         return rows_fault(table, pieces) or tiling_fault(spans, table.embedding_dim, "columns")
 
     @staticmethod
-    def stock_fault(pieces: Sequence[Piece]) -> str | None:
+    def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
         if len({piece.columns for piece in pieces}) > 1:
             return "TorchRec needs column-wise shards of one width"
         return None
@@ -281,7 +278,7 @@ class ColumnWise(Cutting):
                 shards = min(max(round(values[counts[rank, 0]]), 1), count)
                 cuts += [(rank, (count + index) // shards) for index in range(shards)]
         split = self._split(unit, cuts)
-        if self.space.stock and self.stock_fault(split.pieces):
+        if self.space.stock and self.stock_fault(split.shards):
             return None
         return self.space.options(unit, [split])[0]
 
@@ -289,7 +286,7 @@ class ColumnWise(Cutting):
         rows, step = self.space.cost.rows.item(self.space.table[unit]), self._step.item(unit)
         pieces, column = [], 0
         for rank, steps in sorted(cuts, key=lambda cut: cut[0]):
-            pieces.append(Piece(rank, 0, rows, column, steps * step))
+            pieces.append(GlobalShard(rank, 0, rows, column, steps * step))
             column += steps * step
         return Split(self.kind, tuple(pieces))
 

@@ -5,14 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from shardplan._arrays import Floats, Ints
-from shardplan._cost import COPY
-from shardplan._model import Table
-from shardplan._search.formulation import Choice, Formulation
-from shardplan._search.space import Option, Part, Room, Space, Way
+from shardplan._cost import COPY, Floats, GlobalShard, Ints, Split
+from shardplan._schema import ShardingType, Table
 from shardplan._sharding.base import Cutting, columns_fault, rows_fault
-from shardplan._split import Piece, Split
-from shardplan._values import ShardingType
+from shardplan._space.milp import Choice, Formulation
+from shardplan._space.space import Option, Part, Room, Space, Way
 
 # Every count of copies is tried up to 16, and then about five to each doubling.
 _COUNTS = np.array(sorted({*range(2, 17), *(n << s for n in (9, 11, 13, 16) for s in range(9))}))
@@ -23,7 +20,7 @@ class DataParallel(Cutting):
     layout = "shard_batch"
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         if len({piece.rank for piece in pieces}) < len(pieces):
             return "two of its copies are on one rank"
         return rows_fault(table, pieces) or columns_fault(table, pieces)
@@ -136,4 +133,4 @@ class DataParallel(Cutting):
     def _split(self, unit: int, ranks: Sequence[int]) -> Split:
         cost, table = self.space.cost, self.space.table[unit]
         rows, dim = cost.rows.item(table), cost.dim.item(table)
-        return Split(self.kind, tuple(Piece(rank, 0, rows, 0, dim) for rank in sorted(ranks)))
+        return Split(self.kind, tuple(GlobalShard(rank, 0, rows, 0, dim) for rank in sorted(ranks)))

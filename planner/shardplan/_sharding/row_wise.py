@@ -6,15 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardplan._arrays import Bools, Floats, Ints
-from shardplan._bytes import SHARD_ALIGNMENT
-from shardplan._model import Table
-from shardplan._search.curve import Curve
-from shardplan._search.formulation import Choice, Formulation
-from shardplan._search.space import Option, Part, Room, Space, Way
+from shardplan._cost import Bools, Floats, GlobalShard, Ints, Split
+from shardplan._schema import SHARD_ALIGNMENT, ShardingType, Table
 from shardplan._sharding.base import Cutting, columns_fault, tiling_fault
-from shardplan._split import Piece, Split
-from shardplan._values import ShardingType
+from shardplan._sharding.row_curve import Curve
+from shardplan._space.milp import Choice, Formulation
+from shardplan._space.space import Option, Part, Room, Space, Way
 
 # The integer program counts single rows, and a shard's rounding, in tables up to this size.
 _MOST_COUNTED_ROWS = 512
@@ -29,12 +26,12 @@ class RowWise(Cutting):
     spans_groups = True
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         spans = ((piece.row, piece.rows) for piece in pieces)
         return columns_fault(table, pieces) or tiling_fault(spans, table.num_embeddings, "rows")
 
     @staticmethod
-    def stock_fault(pieces: Sequence[Piece]) -> str | None:
+    def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
         if any(a.rank >= b.rank for a, b in pairwise(pieces)):
             return "TorchRec needs row-wise shards on rising ranks, one on each"
         return None
@@ -70,7 +67,7 @@ class RowWise(Cutting):
         dim = self.space.cost.dim.item(self.space.table[unit])
         starts = [0, *(end for _, end in ends)]
         pieces = (
-            Piece(r, at, end - at, 0, dim) for (r, end), at in zip(ends, starts, strict=False)
+            GlobalShard(r, at, end - at, 0, dim) for (r, end), at in zip(ends, starts, strict=False)
         )
         return Split(self.kind, tuple(piece for piece in pieces if piece.rows))
 
@@ -197,7 +194,7 @@ class RowWise(Cutting):
         stops = np.minimum(np.rint(np.cumsum(totals[order])), curve.rows).astype(np.int64)
         stops[totals[order].nonzero()[0][-1] :] = curve.rows
         split = self.split(unit, list(zip(ranks[order].tolist(), stops.tolist(), strict=True)))
-        groups = {self.space.cost.ranks.group[piece.rank] for piece in split.pieces}
-        if len(split.pieces) < 2 or (self.space.stock and len(groups) > 1):
+        groups = {self.space.cost.ranks.group[piece.rank] for piece in split.shards}
+        if len(split.shards) < 2 or (self.space.stock and len(groups) > 1):
             return None
         return self.space.options(unit, [split])[0]

@@ -9,14 +9,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardplan._arrays import Bools, Floats
-from shardplan._cost import Blocks
-from shardplan._model import Table
-from shardplan._search.formulation import Formulation
-from shardplan._search.space import KINDS, Option, Part, Space, Way
+from shardplan._cost import Bools, Floats, GlobalShard, ShardArrays, Split
+from shardplan._schema import ShardingType, Table
 from shardplan._sharding.base import Sharding, columns_fault, rows_fault
-from shardplan._split import Piece, Split
-from shardplan._values import ShardingType
+from shardplan._space.milp import Formulation
+from shardplan._space.space import KINDS, Option, Part, Space, Way
 
 _BY_COLUMNS = KINDS.index(ShardingType.COLUMN_WISE)
 
@@ -26,7 +23,7 @@ class TableWise(Sharding):
     layout = "single"
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[Piece]) -> str | None:
+    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         if len(pieces) > 1:
             return f"it must be one shard, and is {len(pieces)}"
         return rows_fault(table, pieces) or columns_fault(table, pieces)
@@ -53,7 +50,7 @@ class TableWise(Sharding):
         table, rank = np.repeat(space.table, pools), np.tile(space.pool_first, len(space.table))
         zeros = np.zeros_like(table)
         prices = cost.price(
-            Blocks(table, rank, zeros, cost.rows[table], cost.dim[table], zeros + 1, zeros > 0)
+            ShardArrays(table, rank, zeros, cost.rows[table], cost.dim[table], zeros + 1, zeros > 0)
         )
         #: [unit, pool]
         self.time_us = prices.time_us.reshape(-1, pools)
@@ -79,11 +76,13 @@ class TableWise(Sharding):
         splits = []
         for table in self.space.members[unit]:
             rows, dim = self._shapes[table]
-            pieces: tuple[Piece, ...] = (Piece(rank, 0, rows, 0, dim),)
+            pieces: tuple[GlobalShard, ...] = (GlobalShard(rank, 0, rows, 0, dim),)
             if self._cut[table, group]:
                 widths = self._widths(table, group)
                 starts = accumulate(widths, initial=0)
-                pieces = tuple(Piece(rank, 0, rows, *s) for s in zip(starts, widths, strict=False))
+                pieces = tuple(
+                    GlobalShard(rank, 0, rows, *s) for s in zip(starts, widths, strict=False)
+                )
             splits.append(Split(KINDS[self._kind.item(table, group)], pieces))
         return tuple(splits)
 

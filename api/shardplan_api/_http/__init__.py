@@ -1,0 +1,1 @@
+"""The HTTP service: its routes, its pages, and the layers around them."""

@@ -1,0 +1,43 @@
+"""The service, put together."""
+
+from functools import cache, partial
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from shardplan_api._http import routes
+from shardplan_api._http.access import Access
+from shardplan_api._http.log import RequestLog
+from shardplan_api._http.openapi import describe_api
+from shardplan_api._http.problems import handle_errors
+from shardplan_api._http.uploads import Uploads
+from shardplan_api._http.web import routes as pages
+from shardplan_api._planning.metrics import Metrics
+from shardplan_api._planning.planning import Planning
+from shardplan_api._planning.topologies import load_topologies
+from shardplan_api._settings import Settings
+from shardplan_api._store.store import Store
+
+
+def create_app(settings: Settings) -> FastAPI:
+    topologies = load_topologies(settings.topologies) if settings.topologies else {}
+    store, metrics = Store(settings.store), Metrics()
+    planning = Planning(settings, store, topologies, metrics)
+    app = FastAPI(
+        title="shardplan",
+        version=version("shardplan"),
+        summary="Where each embedding table lives, over named CPU and CUDA device groups.",
+        lifespan=lambda _: planning.running(),
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = routes.Service(store, topologies, planning, Uploads(), metrics)
+    app.include_router(routes.router)
+    app.include_router(pages.router)
+    spec = cache(partial(describe_api, app, secured=bool(settings.token)))
+    app.openapi = spec  # type: ignore[method-assign]
+    handle_errors(app)
+    app.add_middleware(Access, token=settings.token)
+    app.add_middleware(RequestLog, metrics=metrics)
+    return app

@@ -1,0 +1,92 @@
+"""One JSON line, and one count, for each request."""
+
+import json
+import logging
+import time
+import traceback
+import uuid
+from datetime import UTC, datetime
+from http import HTTPMethod
+
+from fastapi import Request
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardplan import ServiceError
+from shardplan_api._http.problems import problem_response
+from shardplan_api._planning.metrics import Metrics
+
+log = logging.getLogger("shardplan")
+
+
+class JsonLines(logging.Formatter):
+    def __init__(self, token: str | None) -> None:
+        super().__init__()
+        self._token = token
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        # Headers and queries are never logged. This is for a token pasted into a path.
+        for field in ("path", "traceback"):
+            if self._token and field in line:
+                line[field] = line[field].replace(self._token, "***")
+        return json.dumps(line)
+
+
+class RequestLog:
+    """The outermost layer: it sees every reply, and answers for a fault that nothing expected."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request, started, status = Request(scope), time.monotonic(), 0
+        request.state.request_id = request_id = uuid.uuid4().hex[:16]
+
+        async def sending(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                headers = MutableHeaders(scope=message)
+                headers["X-Request-Id"] = request_id
+                headers["X-Content-Type-Options"] = "nosniff"
+            await send(message)
+
+        try:
+            await self._app(scope, receive, sending)
+        except Exception:
+            request.state.traceback = traceback.format_exc()
+            if not status:
+                text = f"A fault in shardplan itself. The log has it under request {request_id}."
+                error = ServiceError(text, code="internal_error")
+                await problem_response(request, error)(scope, receive, sending)
+        finally:
+            self._record(request, status, time.monotonic() - started)
+
+    def _record(self, request: Request, status: int, seconds: float) -> None:
+        noted = request.scope["state"]
+        method = request.method if request.method in HTTPMethod.__members__ else "other"
+        route = getattr(request.scope.get("route"), "path", "other")
+        self._metrics.requests.labels(method, route, status, noted.get("code", "")).inc()
+        self._metrics.request_seconds.labels(route).observe(seconds)
+        fields = {
+            "method": method,
+            "path": request.scope["path"],
+            "status": status,
+            "duration_ms": round(seconds * 1000, 1),
+            "client": request.client.host if request.client else None,
+        }
+        for name in ("request_id", "plan_id", "code", "detail", "traceback"):
+            if name in noted:
+                fields[name] = noted[name]
+        level = logging.INFO if status < 500 else logging.ERROR
+        log.log(level, "request", extra={"fields": fields})

@@ -1,0 +1,102 @@
+"""The HTTP API."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from shardplan import ServiceError, Topology
+from shardplan_api._http.uploads import Uploads
+from shardplan_api._planning.metrics import Metrics
+from shardplan_api._planning.planning import Planning
+from shardplan_api._store.store import PlanPage, Store
+from shardplan_api._store.stored_plan import StoredPlan
+
+
+@dataclass(frozen=True)
+class Service:
+    store: Store
+    topologies: dict[str, Topology]
+    planning: Planning
+    uploads: Uploads
+    metrics: Metrics
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ThisService = Annotated[Service, Depends(_service)]
+
+
+async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
+    if not re.fullmatch("[0-9a-f]{64}", plan_id):
+        raise ServiceError("A plan's id is 64 lower-case hexadecimal digits.", code="not_found")
+    if plan := await service.planning.stored(service.store.get, plan_id):
+        return plan
+    raise ServiceError(
+        f"This service's store has no plan {plan_id}. Post its request to make it.",
+        code="not_found",
+    )
+
+
+# For a route with `{plan_id}` in its path.
+FoundPlan = Annotated[StoredPlan, Depends(_find_plan)]
+
+router = APIRouter()
+
+
+@router.post("/v1/plans")
+async def make_plan(request: Request, service: ThisService) -> Response:
+    """Plan a request, given as JSON or YAML. The plan is stored before it is returned."""
+    plan = await service.planning.plan(await service.uploads.receive(request))
+    return await _plan_response(request, plan)
+
+
+@router.get("/v1/plans")
+async def list_plans(
+    service: ThisService,
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    before: Annotated[int | None, Query(ge=1, le=2**53, description="A page's `next`.")] = None,
+) -> PlanPage:
+    """Stored plans, newest first."""
+    return await service.planning.stored(service.store.recent, limit, before)
+
+
+@router.get("/v1/plans/{plan_id}")
+async def get_plan(request: Request, plan: FoundPlan) -> Response:
+    """A stored plan, exactly as it was first returned."""
+    return await _plan_response(request, plan)
+
+
+@router.get("/v1/topologies", response_model=None)
+async def list_topologies(service: ThisService) -> dict[str, Any]:
+    """The topologies that a request may name."""
+    return {name: value.model_dump(mode="json") for name, value in service.topologies.items()}
+
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz")
+async def health() -> dict[str, str]:
+    """Whether this process serves. It needs no token, and does not ask the store."""
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(service: ThisService) -> Response:
+    """Prometheus metrics."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _plan_response(request: Request, plan: StoredPlan) -> Response:
+    request.state.plan_id = plan.id
+    headers = {"Content-Location": f"/v1/plans/{plan.id}", "Vary": "Accept-Encoding"}
+    if "gzip" in re.split(r"\s*,\s*", request.headers.get("accept-encoding", "")):
+        content, headers["Content-Encoding"] = plan.json_gzip, "gzip"
+    else:
+        content = await run_in_threadpool(plan.json)
+    return Response(content, headers=headers, media_type="application/json")

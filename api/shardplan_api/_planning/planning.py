@@ -1,0 +1,151 @@
+"""From a body to a stored plan, doing no work twice.
+
+Equal bodies share one reading, and equal requests share one search: inside a replica by waiting
+on one task, and between replicas by a claim in the store.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import uuid
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from shardplan import ServiceError, Topology
+from shardplan_api._planning import jobs
+from shardplan_api._planning.fingerprint import planner_fingerprint
+from shardplan_api._planning.metrics import Metrics
+from shardplan_api._planning.pool import Pool
+from shardplan_api._settings import Settings
+from shardplan_api._store.database import CONNECTIONS
+from shardplan_api._store.store import Store
+from shardplan_api._store.stored_plan import StoredPlan
+
+_Result = TypeVar("_Result")
+_REMEMBERED_BODIES = 4096
+_MAX_HELD_BYTES = 256 << 20
+# How long a killed replica's claim holds up the others.
+_CLAIM_S = 5.0
+_STORE_WAIT_S = 10.0
+
+
+class Planning:
+    def __init__(
+        self, settings: Settings, store: Store, topologies: Mapping[str, Topology], metrics: Metrics
+    ) -> None:
+        self._store, self._topologies, self._metrics = store, topologies, metrics
+        self._deadline_s = settings.deadline_s
+        workers, queue = settings.workers, settings.queue
+        # Reading has workers of its own, so that bad input and stored answers never wait for a
+        # search, and searches are the first to give up the cores.
+        self._readers = Pool("reading", workers + 1, queue + 64, max(self._deadline_s, 60), 0)
+        self._searchers = Pool("search", workers, queue, self._deadline_s, niceness=5)
+        metrics.watch(self._readers, self._searchers)
+        self._threads = ThreadPoolExecutor(CONNECTIONS, "store")
+        self._connections = asyncio.Semaphore(CONNECTIONS)
+        self._fingerprint = planner_fingerprint()
+        self._replica = uuid.uuid4().hex
+        self._held_bytes = 0
+        self._keys: dict[str, str] = {}
+        self._tasks: dict[str, asyncio.Task[StoredPlan]] = {}
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            await asyncio.gather(self._readers.warm_up(), self._searchers.warm_up())
+            yield
+        finally:
+            tasks = list(self._tasks.values())
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(self._readers.close(), self._searchers.close())
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._store.close()
+
+    def plan(self, body: bytes) -> asyncio.Future[StoredPlan]:
+        """The plan, once it is safely stored. Only the first of equal bodies is held on to."""
+        digest = hashlib.sha256(body).hexdigest()
+        return self._shared(digest, partial(self._plan_body, digest, body))
+
+    async def in_worker(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Run a module's function outside the process that serves HTTP."""
+        return await self._readers.run(job, *arguments)
+
+    async def stored(self, call: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call a method of the store, and give up on a store that hangs."""
+        try:
+            # Waiting here and not in the executor's queue lets only a few replies come due at
+            # once, which keeps each pass of the event loop short, and so /healthz quick.
+            async with asyncio.timeout(_STORE_WAIT_S), self._connections:
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads, call, *arguments)
+        except TimeoutError:
+            raise ServiceError(
+                f"The store did not answer in {_STORE_WAIT_S:g} s.", code="store_unavailable"
+            ) from None
+
+    def _shared(
+        self, name: str, work: Callable[[], Coroutine[Any, Any, StoredPlan]]
+    ) -> asyncio.Future[StoredPlan]:
+        if name not in self._tasks:
+            self._tasks[name] = asyncio.create_task(work())
+            self._tasks[name].add_done_callback(lambda _: self._tasks.pop(name))
+        # A caller that leaves must not cancel the work of those that stay.
+        return asyncio.shield(self._tasks[name])
+
+    async def _plan_body(self, digest: str, body: bytes) -> StoredPlan:
+        known = self._keys.get(digest)
+        if known and (plan := await self.stored(self._store.answer, known)):
+            return plan
+        if self._held_bytes + len(body) > _MAX_HELD_BYTES:
+            raise ServiceError("Too many large requests are waiting. Try again.", code="busy")
+        self._held_bytes += len(body)
+        try:
+            return await self._read_and_plan(digest, body)
+        finally:
+            self._held_bytes -= len(body)
+
+    async def _read_and_plan(self, digest: str, body: bytes) -> StoredPlan:
+        reading = await self.in_worker(jobs.read, body, self._topologies)
+        key = hashlib.sha256(f"{self._fingerprint} {reading.digest}".encode()).hexdigest()
+        self._keys[digest] = key
+        if len(self._keys) > _REMEMBERED_BODIES:
+            del self._keys[next(iter(self._keys))]
+        return await self._shared(f"key {key}", partial(self._plan_request, key, reading))
+
+    async def _plan_request(self, key: str, reading: jobs.Reading) -> StoredPlan:
+        give_up = asyncio.get_running_loop().time() + self._deadline_s
+        while not (plan := await self.stored(self._store.answer, key)):
+            if await self._claim(key):
+                return await self._search(key, reading)
+            if asyncio.get_running_loop().time() > give_up:
+                raise ServiceError("Another replica is still on this request.", code="busy")
+            await asyncio.sleep(0.1)
+        return plan
+
+    async def _search(self, key: str, reading: jobs.Reading) -> StoredPlan:
+        renewal = asyncio.create_task(self._renew_claim(key))
+        try:
+            # The claim may have come free because its holder has just finished.
+            if plan := await self.stored(self._store.answer, key):
+                return plan
+            with self._metrics.search():
+                plan = await self._searchers.run(jobs.search, reading.request_json)
+            return await self.stored(self._store.put, key, plan)
+        finally:
+            renewal.cancel()
+            with contextlib.suppress(ServiceError):
+                await self.stored(self._store.release, key, self._replica)
+
+    async def _claim(self, key: str) -> bool:
+        return await self.stored(self._store.claim, key, self._replica, _CLAIM_S)
+
+    async def _renew_claim(self, key: str) -> None:
+        while True:
+            await asyncio.sleep(_CLAIM_S / 3)
+            # A lapsed claim costs a second search at worst: the first answer stored is the answer.
+            with contextlib.suppress(ServiceError):
+                await self._claim(key)

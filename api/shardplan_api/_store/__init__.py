@@ -1,0 +1,1 @@
+"""The store of plans, in SQLite or PostgreSQL."""

@@ -1,0 +1,180 @@
+"""Stored plans, in SQLite or PostgreSQL. Every method blocks, and is safe from any thread."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import sqlalchemy as sql
+from pydantic import BaseModel, Field
+from sqlalchemy.dialects import postgresql, sqlite
+
+from shardplan import ServiceError
+from shardplan_api._store.database import Database
+from shardplan_api._store.stored_plan import StoredPlan
+
+SCHEMA_VERSION = 1
+# Any number will do, as long as all replicas take the same one.
+_SCHEMA_LOCK = 0x5348_504C
+
+_metadata = sql.MetaData()
+_schema = sql.Table(
+    "shardplan_schema", _metadata, sql.Column("version", sql.Integer, primary_key=True)
+)
+_plans = sql.Table(
+    "shardplan_plans",
+    _metadata,
+    # SQLite numbers rows by itself only for a key that is spelt INTEGER.
+    sql.Column("serial", sql.BigInteger().with_variant(sql.Integer, "sqlite"), primary_key=True),
+    sql.Column("id", sql.String(64), nullable=False, unique=True),
+    sql.Column("created_at", sql.Double, nullable=False),
+    sql.Column("tables", sql.Integer, nullable=False),
+    sql.Column("ranks", sql.Integer, nullable=False),
+    sql.Column("latency_us", sql.Double, nullable=False),
+    sql.Column("json_gzip", sql.LargeBinary, nullable=False),
+)
+_answers = sql.Table(
+    "shardplan_answers",
+    _metadata,
+    sql.Column("key", sql.String(64), primary_key=True),
+    sql.Column("plan_id", sql.ForeignKey(_plans.c.id, ondelete="CASCADE"), nullable=False),
+)
+_claims = sql.Table(
+    "shardplan_claims",
+    _metadata,
+    sql.Column("key", sql.String(64), primary_key=True),
+    sql.Column("replica", sql.String(32), nullable=False),
+    sql.Column("expires_at", sql.Double, nullable=False),
+)
+
+
+class PlanSummary(BaseModel):
+    id: str
+    created_at: datetime
+    tables: int
+    ranks: int
+    latency_us: float
+
+
+class PlanPage(BaseModel):
+    plans: list[PlanSummary]
+    next: int | None = Field(description="Pass it as `before` for older plans. Null at the end.")
+
+
+_STORED = [_plans.c[name] for name in StoredPlan.__dataclass_fields__]
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self._database = Database(url)
+        self.is_file = self._database.is_sqlite
+        self._checked = False
+
+    def check(self) -> None:
+        """Raise unless the store answers, and has a schema that this version can use."""
+        with self._transaction() as connection:
+            connection.execute(sql.select(_schema)).all()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def get(self, plan_id: str) -> StoredPlan | None:
+        with self._transaction() as connection:
+            row = connection.execute(sql.select(*_STORED).where(_plans.c.id == plan_id)).first()
+        return StoredPlan(*row) if row else None
+
+    def answer(self, key: str) -> StoredPlan | None:
+        """The plan that was given for this request key."""
+        with self._transaction() as connection:
+            return _answer(connection, key)
+
+    def put(self, key: str, plan: StoredPlan) -> StoredPlan:
+        """Commit a plan, and return the key's answer: the first that any replica stored."""
+        with self._transaction() as connection:
+            new_plan = self._insert(_plans).values(created_at=time.time(), **vars(plan))
+            connection.execute(new_plan.on_conflict_do_nothing())
+            new_answer = self._insert(_answers).values(key=key, plan_id=plan.id)
+            connection.execute(new_answer.on_conflict_do_nothing())
+            return _answer(connection, key) or plan
+
+    def recent(self, limit: int, before: int | None = None) -> PlanPage:
+        """Newest first. Plans that arrive meanwhile do not shift the later pages."""
+        columns = [_plans.c[name] for name in ("serial", *PlanSummary.model_fields)]
+        query = sql.select(*columns).order_by(_plans.c.serial.desc()).limit(limit + 1)
+        if before is not None:
+            query = query.where(_plans.c.serial < before)
+        with self._transaction() as connection:
+            rows = connection.execute(query).mappings().all()
+        plans = [
+            PlanSummary.model_validate(
+                {**row, "created_at": datetime.fromtimestamp(row["created_at"], UTC)}
+            )
+            for row in rows[:limit]
+        ]
+        return PlanPage(plans=plans, next=rows[limit - 1]["serial"] if rows[limit:] else None)
+
+    def claim(self, key: str, replica: str, seconds: float) -> bool:
+        """Take or renew the turn to search for a key. False while another replica has it."""
+        now = time.time()
+        mine = {"replica": replica, "expires_at": now + seconds}
+        statement = (
+            self._insert(_claims)
+            .values(key=key, **mine)
+            .on_conflict_do_update(
+                index_elements=["key"],
+                set_=mine,
+                where=(_claims.c.replica == replica) | (_claims.c.expires_at < now),
+            )
+            .returning(_claims.c.key)
+        )
+        with self._transaction() as connection:
+            return bool(connection.execute(statement).all())
+
+    def release(self, key: str, replica: str) -> None:
+        mine = (_claims.c.key == key) & (_claims.c.replica == replica)
+        with self._transaction() as connection:
+            connection.execute(sql.delete(_claims).where(mine))
+
+    def _insert(self, table: sql.Table) -> sqlite.Insert | postgresql.Insert:
+        return sqlite.insert(table) if self._database.is_sqlite else postgresql.insert(table)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sql.Connection]:
+        # Checked on use, and again after a fault, since the store may come up after the service.
+        try:
+            if not self._checked:
+                self._prepare()
+                self._checked = True
+            with self._database.transaction() as connection:
+                yield connection
+        except ServiceError:
+            self._checked = False
+            raise
+
+    def _prepare(self) -> None:
+        with self._database.transaction() as connection:
+            if not sql.inspect(connection).has_table(_schema.name):
+                self._create(connection)
+            found = connection.scalar(sql.select(sql.func.max(_schema.c.version)))
+        if found != SCHEMA_VERSION:
+            raise ServiceError(
+                f"The store {self._database.name} has schema version {found}, from a newer "
+                f"shardplan; this one reads version {SCHEMA_VERSION}. Upgrade shardplan.",
+                code="store_too_new",
+            )
+
+    def _create(self, connection: sql.Connection) -> None:
+        # Replicas that start together must not both make the tables.
+        if self._database.is_sqlite:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
+        _metadata.create_all(connection)
+        version = self._insert(_schema).values(version=SCHEMA_VERSION)
+        connection.execute(version.on_conflict_do_nothing())
+
+
+def _answer(connection: sql.Connection, key: str) -> StoredPlan | None:
+    query = sql.select(*_STORED).select_from(_answers.join(_plans)).where(_answers.c.key == key)
+    row = connection.execute(query).first()
+    return StoredPlan(*row) if row else None

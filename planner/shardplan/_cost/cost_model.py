@@ -1,0 +1,264 @@
+"""The time and the bytes of a shard on a rank. docs/cost-model.md has the reasoning.
+
+    latency = the slowest rank's time + the gather
+    a rank's time = a round trip for each module + its kernel calls + the time of its shards
+    the gather = the sum, over shards, of bringing a piece to the output device and merging it
+
+The search and its bound rely on this structure. A shard's time and gather are each a sum of the
+non-negative terms in `TERMS`, and depend on no other shard. A shard of a cut table costs at least
+what its part of the whole one would. So cutting a table never lessens the total work.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardplan._cost.arrays import Bools, Floats, Ints
+from shardplan._cost.cache import Segments, cache_levels, miss_rates
+from shardplan._cost.ranks import Ranks, Site
+from shardplan._schema import (
+    BITS,
+    OUTPUT_BYTES,
+    ROW_ALIGNMENT,
+    SHARD_ALIGNMENT,
+    Request,
+    kernel_call,
+    scale_bias_bytes,
+)
+
+# What a coefficient multiplies. `batch` is the shard's part of the batch, `share` its part of the
+# table's lookups, `missed` the part of the table's lookups that are its own and miss the cache.
+TERMS = (
+    "1",
+    "batch",
+    "batch * columns",
+    "batch * share",
+    "batch * share * columns",
+    "batch * missed",
+    "batch * missed * columns",
+)
+TIME, GATHER = 0, 1
+# What a shard has of its table: all; some rows; some columns; or all, as one of several copies.
+WHOLE, ROWS, COLUMNS, COPY = FORMS = range(4)
+# Scattering a sequence's row into its output takes about as long as routing two ids.
+_SCATTER_IN_ROUTES = 2
+
+ID_BYTES = 8
+ID_WEIGHT_BYTES = 4
+OFFSET_BYTES = 8
+# Partial sums stay FP32 until they are added up.
+PARTIAL_BYTES = 4
+
+#: One kernel call on a rank: its module, and then its `kernel_call`.
+Call = tuple[int, int, tuple[int, ...]]
+
+
+class ShardArrays(NamedTuple):
+    """Shards to price, one an element."""
+
+    table: Ints
+    rank: Ints
+    row: Ints
+    rows: Ints
+    columns: Ints
+    #: Among how many copies the batch is split.
+    copies: Ints
+    #: Whether the shard has only some of its table's rows.
+    partial: Bools
+
+
+class Prices(NamedTuple):
+    time_us: Floats
+    gather_us: Floats
+    weight_bytes: Ints
+    buffer_bytes: Ints
+
+
+class CostModel:
+    """A request's tables and ranks as arrays, and the price of any shard on any rank."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.batch_size = request.batch_size
+        self.ranks = Ranks(request)
+        self.tables = request.model.tables()
+        self.segments = Segments([table for _, table in self.tables])
+        self._read_tables()
+        sites = self.ranks.sites
+        #: [site]
+        self.alignment = np.array(
+            [ROW_ALIGNMENT[self.ranks.groups[site.group].compute_device] for site in sites]
+        )
+        #: [site]: one kernel call.
+        self.launch_us = np.array([self.ranks.groups[s.group].hardware.launch_us for s in sites])
+        #: [module, site]: the ids' way there and the output's way back, for all a rank's calls.
+        self.trip_us = np.array([self._trip_us(site) for site in sites]).T
+        #: [module, site]: a rank's first call.
+        self.call_us = self.launch_us + self.trip_us
+        #: [table, site, form, TIME or GATHER, term]
+        self.terms = np.stack([self._terms(site) for site in sites], axis=1)
+        #: [segment, site]
+        self.missed = self._missed()
+        self._share_before = self.segments.before(self.segments.share)
+        self._missed_before = self.segments.before(self.missed)
+        #: [rank]: what the output devices hold under any plan.
+        self.home_bytes = self._home_bytes()
+
+    def price(self, blocks: ShardArrays) -> Prices:
+        table, columns = blocks.table, blocks.columns
+        site = self.ranks.site[blocks.rank]
+        share, missed = self._lookups(table, site, blocks.row + blocks.rows)
+        earlier_share, earlier_missed = self._lookups(table, site, blocks.row)
+        samples = -(-self.batch_size // blocks.copies)
+        form = (
+            ROWS * blocks.partial
+            + COLUMNS * (columns < self.dim[table])
+            + COPY * (blocks.copies > 1)
+        )
+        k = self.terms[table, site, form].T
+        work = (
+            k[1]
+            + k[2] * columns
+            + (share - earlier_share) * (k[3] + k[4] * columns)
+            + (missed - earlier_missed) * (k[5] + k[6] * columns)
+        )
+        time_us, gather_us = k[0] + work * (samples / self.batch_size)
+        return Prices(
+            time_us,
+            gather_us,
+            self.weight_bytes(table, blocks.rows, columns, self.alignment[site]),
+            self.buffer_bytes(table, columns, samples),
+        )
+
+    def whole_terms(self, table: Ints, site: Ints, form: int) -> tuple[Floats, Floats, Floats]:
+        """[TIME or GATHER, table, site] for shards with all rows: each; its batch; its columns."""
+        k = self.terms[:, :, form][np.ix_(table, site)].transpose(3, 2, 0, 1)
+        missed = np.add.reduceat(self.missed, self.segments.first[:-1])[np.ix_(table, site)]
+        return k[0], k[1] + k[3] + missed * k[5], k[2] + k[4] + missed * k[6]
+
+    def partial_terms(self, site: Ints) -> tuple[Floats, Floats]:
+        """For shards with some rows, [TIME or GATHER, table, site], and the same by segment."""
+        k = self.terms[:, site, ROWS].transpose(3, 2, 0, 1)
+        dim, table = self.dim[:, None], self.segments.table
+        by_share, by_miss = (k[3] + k[4] * dim)[:, table], (k[5] + k[6] * dim)[:, table]
+        segments = self.segments.share[:, None] * by_share + self.missed[:, site] * by_miss
+        return k[0] + k[1] + k[2] * dim, segments
+
+    def calls(self, table: Ints, columns: Ints) -> list[Call]:
+        """The kernel call of each shard that serves the whole batch."""
+        shards = zip(
+            self.module[table].tolist(), self.pooled[table].tolist(), columns.tolist(), strict=True
+        )
+        return [(module, *kernel_call(pooled, width, ())) for module, pooled, width in shards]
+
+    def row_bytes(self, table: Ints, columns: Ints, alignment: Ints) -> Ints:
+        packed = columns * self.bits[table] // 8 + self.scale_bias[table]
+        return np.asarray(-(-packed // alignment) * alignment)
+
+    def weight_bytes(self, table: Ints, rows: Ints, columns: Ints, alignment: Ints) -> Ints:
+        stored = rows * self.row_bytes(table, columns, alignment)
+        return np.asarray(-(-stored // SHARD_ALIGNMENT) * SHARD_ALIGNMENT)
+
+    def buffer_bytes(self, table: Ints, columns: Ints, samples: Ints | int) -> Ints:
+        """A shard's ids, offsets and output.
+
+        All of a batch's ids may fall in one range of rows, and one row-wise table makes all the
+        sums of its module FP32.
+        """
+        ids = np.ceil(samples * self.max_ids[table]).astype(np.int64)
+        bags = samples * self.features[table]
+        pooled = self.pooled[table]
+        element = np.where(pooled, PARTIAL_BYTES, self.output_bytes[table])
+        output = np.where(pooled, bags, ids) * columns * element
+        return np.asarray(ids * self.id_bytes[table] + bags * OFFSET_BYTES + output)
+
+    def _read_tables(self) -> None:
+        modules = self.request.model.modules
+        self.module = np.repeat(np.arange(len(modules)), [len(m.tables) for m in modules])
+        self.pooled = np.array([m.pooled for m in modules])[self.module]
+        self.gathered = np.array([m.output == "gathered" for m in modules])[self.module]
+        self.output_bytes = np.array([OUTPUT_BYTES[m.output_dtype] for m in modules])[self.module]
+        weighted = np.array([m.is_weighted for m in modules])[self.module]
+        self.id_bytes = ID_BYTES + ID_WEIGHT_BYTES * weighted
+        tables = [table for _, table in self.tables]
+        self.rows = np.array([t.num_embeddings for t in tables], dtype=np.int64)
+        self.dim = np.array([t.embedding_dim for t in tables], dtype=np.int64)
+        self.bits = np.array([BITS[t.data_type] for t in tables])
+        self.scale_bias = np.array([scale_bias_bytes(t.data_type) for t in tables])
+        self.features = np.array([len(t.feature_names) for t in tables])
+        self.ids = self.batch_size * np.array([t.mean_ids for t in tables])
+        self.max_ids = np.array([t.max_ids for t in tables])
+
+    def _trip_us(self, site: Site) -> list[float]:
+        return [
+            site.ids_link.latency_us + link.latency_us * (module.output == "gathered")
+            for module, link in zip(self.request.model.modules, site.links, strict=True)
+        ]
+
+    def _terms(self, site: Site) -> Floats:
+        """[table, form, TIME or GATHER, term], in microseconds."""
+        own = self.ranks.groups[site.group].hardware
+        homes = [self.ranks.group_of(home).hardware for home in self.ranks.homes]
+        # A gigabyte a second is a byte a nanosecond.
+        ids_link_ns = 1 / site.ids_link.gb_per_s
+        link_ns = np.array([1 / link.gb_per_s for link in site.links])[self.module]
+        merge_ns = np.array([1 / home.merge_gb_per_s for home in homes])[self.module]
+        piece_ns = np.array([home.piece_us * 1e3 for home in homes])[self.module]
+        route_ns = np.array([home.route_ns for home in homes])[self.module]
+        copy_ns = np.array([home.copy_us * 1e3 for home in homes])[self.module]
+        ids, bags = self.ids, self.batch_size * self.features
+        element_ns = own.element_ns + own.unpack_ns * (self.bits < 8)
+        terms = np.zeros((len(ids), len(FORMS), 2, len(TERMS)))
+        for form in FORMS:
+            element = np.where(self.pooled & (form == ROWS), PARTIAL_BYTES, self.output_bytes)
+            bag_column_bytes = np.where(self.pooled, bags * element, 0)
+            id_column_bytes = np.where(self.pooled, 0, ids * element)
+            time, gather = terms[:, form, TIME].T, terms[:, form, GATHER].T
+            # A rank's sequence tables are stacked into one, so they cost nothing for each feature.
+            time[0] = self.features * self.pooled * own.feature_us * 1e3
+            time[1] = bags * (own.bag_ns * self.pooled + OFFSET_BYTES * ids_link_ns)
+            time[2] = bag_column_bytes / own.write_gb_per_s
+            time[3] = ids * (own.id_ns + own.bag_ns * ~self.pooled + self.id_bytes * ids_link_ns)
+            time[4] = ids * element_ns + id_column_bytes / own.write_gb_per_s
+            time[5] = ids * (own.miss_ns + self.scale_bias / own.read_gb_per_s)
+            time[6] = ids * self.bits / 8 / own.read_gb_per_s
+            # A whole table's sequence output is handed on as it is, with no merge.
+            scattered = ~self.pooled & self.gathered & (form != WHOLE)
+            gather[0] = piece_ns * self.gathered + copy_ns * (form == COPY)
+            gather[2] = bag_column_bytes * (link_ns + merge_ns) * self.gathered
+            gather[3] = ids * route_ns * ((form == ROWS) + _SCATTER_IN_ROUTES * scattered)
+            gather[4] = id_column_bytes * (link_ns * self.gathered + merge_ns * scattered)
+        return terms / 1e3
+
+    def _missed(self) -> Floats:
+        """Each group's caches are taken to serve the whole model, wherever its tables are."""
+        segments = self.segments
+        ids = self.ids[segments.table] * segments.share
+        row_bytes = (self.dim * self.bits / 8 + self.scale_bias)[segments.table]
+        rates = []
+        for group in self.ranks.groups:
+            near = group.hardware.cache_bytes * group.world_size
+            levels = cache_levels(near, group.hardware.cache_reach)
+            rates.append(np.mean([miss_rates(ids, segments.rows, row_bytes, b) for b in levels], 0))
+        return np.stack([rates[site.group] * segments.share for site in self.ranks.sites], axis=1)
+
+    def _lookups(self, table: Ints, site: Ints, row: Ints) -> tuple[Floats, Floats]:
+        """The `share` and `missed` of a table's rows before `row`."""
+        segment, along = self.segments.locate(table, row)
+        return (
+            self._share_before[segment] + along * self.segments.share[segment],
+            self._missed_before[segment, site] + along * self.missed[segment, site],
+        )
+
+    def _home_bytes(self) -> Ints:
+        """The batch, the output, and room for one piece as large as the output on its way in."""
+        tables = np.arange(len(self.tables))
+        batch = self.buffer_bytes(tables, 0 * self.dim, self.batch_size)
+        output = self.buffer_bytes(tables, self.dim, self.batch_size) - batch
+        # FP32 sums are rounded into an output of half their size.
+        rounded = output // 2 * (self.pooled & (self.output_bytes < PARTIAL_BYTES))
+        held = np.zeros(self.ranks.count, dtype=np.int64)
+        homes = np.array(self.ranks.homes)[self.module]
+        np.add.at(held, homes, batch + (2 * output + rounded) * self.gathered)
+        # With a remote output device, the launcher holds these instead.
+        return np.where(np.array([g.remote for g in self.ranks.groups])[self.ranks.group], 0, held)

@@ -1,0 +1,94 @@
+"""A topology's ranks, numbered through all groups, and the links that each one uses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardplan._schema import DeviceGroup, Link, Request
+
+_NO_LINK = Link(latency_us=0.0, gb_per_s=1e9)
+_LAUNCHER_HOST = "", 0
+
+
+@dataclass(frozen=True)
+class Site:
+    """Ranks that price every shard alike: one group, and the same links."""
+
+    group: int
+    #: From the launcher's memory, where a batch's ids are checked and routed.
+    ids_link: Link
+    #: To each module's output device.
+    links: tuple[Link, ...]
+
+
+class Ranks:
+    def __init__(self, request: Request) -> None:
+        self.groups = request.topology.device_groups
+        sizes = [group.world_size for group in self.groups]
+        self.count = sum(sizes)
+        self.first = {group.name: sum(sizes[:index]) for index, group in enumerate(self.groups)}
+        self.group = np.repeat(np.arange(len(sizes)), sizes)
+        self.local = np.concatenate([np.arange(size) for size in sizes])
+        self.capacity = np.array([c for g in self.groups for c in g.capacities()], dtype=np.int64)
+        self.names = [(group.name, r) for group in self.groups for r in range(group.world_size)]
+        devices = [module.output_device for module in request.model.modules]
+        #: Each module's output device.
+        self.homes = [self.first[d.device_group] + d.rank for d in devices if d is not None]
+        self.sites: list[Site] = []
+        self.site = np.zeros(self.count, dtype=np.int64)
+        self._find_sites()
+
+    def group_of(self, rank: int) -> DeviceGroup:
+        return self.groups[int(self.group[rank])]
+
+    def label(self, rank: int) -> str:
+        name, local = self.names[rank]
+        return f"rank {local} of {name!r}"
+
+    def _find_sites(self) -> None:
+        homes = list(dict.fromkeys(self.homes))
+        known: dict[tuple[object, ...], int] = {}
+        for rank in range(self.count):
+            kinds = [self._link_kind(rank, home) for home in homes]
+            group = self.group_of(rank)
+            at_home = group.host(self.names[rank][1]) == _LAUNCHER_HOST
+            key = (group.name, at_home, *kinds)
+            if key not in known:
+                known[key] = len(self.sites)
+                links = {h: self._link(rank, h, k) for h, k in zip(homes, kinds, strict=True)}
+                out = tuple(links[home] for home in self.homes)
+                self.sites.append(Site(int(self.group[rank]), _ids_link(group, at_home), out))
+            self.site[rank] = known[key]
+
+    def _link_kind(self, rank: int, home: int) -> str:
+        group, other = self.group_of(rank), self.group_of(home)
+        if group.remote or group.host(self.names[rank][1]) != other.host(self.names[home][1]):
+            return "network_link"
+        if rank == home:
+            return ""
+        return "peer_link" if group.compute_device == other.compute_device else "host_link"
+
+    def _link(self, rank: int, home: int, kind: str) -> Link:
+        """A link is as slow as its slower end. Between hosts, a GPU's host link is crossed too."""
+        if not kind:
+            return _NO_LINK
+        groups = self.group_of(rank), self.group_of(home)
+        ends: list[Link] = [getattr(group.hardware, kind) for group in groups]
+        hops = [
+            group.hardware.host_link
+            for group in groups
+            if kind == "network_link" and group.compute_device == "cuda"
+        ]
+        return Link(
+            latency_us=max(end.latency_us for end in ends) + sum(hop.latency_us for hop in hops),
+            gb_per_s=min(link.gb_per_s for link in ends + hops),
+        )
+
+
+def _ids_link(group: DeviceGroup, at_home: bool) -> Link:
+    hops = [] if at_home else [group.hardware.network_link]
+    hops += [group.hardware.host_link] if group.compute_device == "cuda" else []
+    return Link(
+        latency_us=sum(hop.latency_us for hop in hops),
+        gb_per_s=min(link.gb_per_s for link in (*hops, _NO_LINK)),
+    )

@@ -1,0 +1,46 @@
+"""Writing a file so that a reader, or a crash, finds all of the old one or all of the new."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from shardplan._documents.read import FilePath, file_error, file_name
+
+
+def write_atomically(path: FilePath, content: bytes) -> None:
+    name = file_name(path)
+    try:
+        if os.path.exists(name) and not os.path.isfile(name):
+            Path(name).write_bytes(content)  # a pipe or a device must not be replaced
+        else:
+            with replacing(Path(os.path.realpath(name))) as file:
+                file.write(content)
+    except (OSError, ValueError) as error:
+        raise file_error(name, "cannot be written", error) from None
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place and the mode of `target` once it is whole and synced."""
+    # Not `tempfile`, whose files only their owner can read.
+    draft = target.with_name(f".shardplan-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.access(target.parent, os.R_OK):  # a folder may allow writing and no listing
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

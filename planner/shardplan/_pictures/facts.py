@@ -1,0 +1,225 @@
+"""What the terminal and the page both say about a plan."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardplan._cost import CostModel, GlobalShard, Split, price_splits
+from shardplan._errors import InvalidRequestError
+from shardplan._pictures.words import counted, duration, percent, places, printable, short
+from shardplan._schema import Module, Plan, RankLoad, ShardingType, Table, Topology, format_bytes
+from shardplan._sharding import SHARDINGS
+
+LAYOUTS = {
+    "single": "on one device",
+    "shard_columns": "split by columns",
+    "shard_batch": "split by batch",
+    "partial": "partial",
+}
+GROUP_HEADERS = ("Sharding", "Group", ">Tables", ">Shards", ">Ranks", ">Weights", ">Work")
+
+
+class ShardFacts(NamedTuple):
+    table: int
+    kind: ShardingType
+    piece: GlobalShard
+    bytes: int
+    time_us: float
+
+
+@dataclass
+class TableFacts:
+    label: str
+    module: Module
+    spec: Table
+    kind: ShardingType
+    shards: list[ShardFacts] = field(default_factory=list)
+
+    @property
+    def layout(self) -> str:
+        return SHARDINGS[self.kind].layout if len(self.shards) > 1 else "single"
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+    @property
+    def time_us(self) -> float:
+        return sum(shard.time_us for shard in self.shards)
+
+
+@dataclass
+class RankFacts:
+    load: RankLoad
+    host: int
+    shards: list[ShardFacts] = field(default_factory=list)
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.load.device_group, self.load.rank
+
+    @property
+    def used_bytes(self) -> int:
+        return self.load.weight_bytes + self.load.buffer_bytes
+
+    @property
+    def fullness(self) -> float:
+        return self.used_bytes / max(self.load.capacity_bytes, 1)
+
+
+class Facts:
+    """A plan's tables and ranks, in the planner's order, each with its shards."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.cost = CostModel(plan.request)
+        hosts = host_numbers(plan.request.topology)
+        loads = {(load.device_group, load.rank): load for load in plan.ranks}
+        if loads.keys() != hosts.keys():
+            raise InvalidRequestError.at("ranks", "are not the ranks of the plan's topology")
+        self.ranks = [RankFacts(loads[place], hosts[place]) for place in self.cost.ranks.names]
+        self.splits = self._read_splits()
+        self.tables = [
+            TableFacts(label, module, spec, split.kind)
+            for label, (module, spec), split in zip(
+                plan.request.model.labels(), self.cost.tables, self.splits.values(), strict=True
+            )
+        ]
+        self._price_shards()
+        self.slowest = max(self.ranks, key=lambda rank: rank.load.latency_us)
+        self.fullest = max(self.ranks, key=lambda rank: rank.fullness)
+
+    def where(self, pieces: Iterable[GlobalShard]) -> str:
+        return places(self.ranks[piece.rank].place for piece in pieces)
+
+    def where_output(self, table: int) -> str:
+        return places([self.ranks[self.cost.ranks.homes[self.cost.module[table]]].place])
+
+    def group_rows(self) -> list[list[str]]:
+        """A row for each `(sharding type, device group)`, under `GROUP_HEADERS`."""
+        held: dict[tuple[ShardingType, str], list[ShardFacts]] = {
+            (group.sharding_type, group.device_group): [] for group in self.plan.groups
+        }
+        for rank in self.ranks:
+            for shard in rank.shards:
+                held[shard.kind, rank.load.device_group].append(shard)
+        work_us = sum(table.time_us for table in self.tables)
+        return [
+            [
+                kind,
+                short(group, 20),
+                f"{len({shard.table for shard in shards}):,}",
+                f"{len(shards):,}",
+                f"{len({shard.piece.rank for shard in shards}):,}",
+                format_bytes(sum(shard.bytes for shard in shards)),
+                percent(sum(shard.time_us for shard in shards), work_us),
+            ]
+            for (kind, group), shards in held.items()
+        ]
+
+    def outputs(self) -> str:
+        counts = Counter(table.layout for table in self.tables)
+        layouts = (f"{counts[key]:,} {text}" for key, text in LAYOUTS.items() if counts[key])
+        kept = sum(table.module.output == "sharded" for table in self.tables)
+        return f"Outputs: {', '.join(layouts)}" + (f"; {kept:,} not gathered" if kept else "")
+
+    def skipped(self) -> list[list[str]]:
+        """The type, the tables and the reason. Tables that share the other two share a row."""
+        labels = {(table.module.path, table.spec.name): table.label for table in self.tables}
+        reasons: dict[tuple[str, str], list[str]] = {}
+        for skip in self.plan.preferences.skipped if self.plan.preferences else ():
+            key = skip.sharding_type, printable(skip.reason)
+            reasons.setdefault(key, []).append(labels[skip.module, skip.table])
+        return [
+            [kind, counted(len(names), "table") if names[1:] else short(names[0], 16), reason]
+            for (kind, reason), names in reasons.items()
+        ]
+
+    def size(self) -> list[str]:
+        return [
+            counted(len(self.tables), "table"),
+            format_bytes(sum(rank.load.weight_bytes for rank in self.ranks)),
+            counted(len(self.ranks), "rank"),
+            f"batch {self.plan.request.batch_size:,}",
+        ]
+
+    def headlines(self) -> list[tuple[str, str, str]]:
+        """The plan in a few lines: each a caption, a figure, and what goes with the figure."""
+        plan, slowest, fullest = self.plan, self.slowest, self.fullest
+        parts = f"{duration(slowest.load.latency_us)} on the slowest rank"
+        memory = f"{percent(fullest.fullness)} of {format_bytes(fullest.load.capacity_bytes)}"
+        lines = [
+            ("Latency", duration(plan.latency_us), f"{parts} + {duration(plan.gather_us)} gather"),
+            ("Bound", duration(plan.lower_bound_us), distance_to_bound(plan)),
+            ("Bottleneck", places([slowest.place]), self._bottleneck()),
+            ("Fullest", places([fullest.place]), memory),
+        ]
+        if plan.preferences:
+            skipped = f"{len(plan.preferences.skipped):,} skipped"
+            cost = duration(plan.preferences.cost_us)
+            lines.append(("Preferences", cost, f"is what they add to the latency; {skipped}"))
+        if plan.replan:
+            best = f"to copy; a plan from scratch takes {duration(plan.replan.best_latency_us)}"
+            lines.append(("Replan", format_bytes(plan.replan.moved_bytes), best))
+        return lines
+
+    def _bottleneck(self) -> str:
+        rank = self.slowest
+        times: dict[int, float] = {}
+        for shard in rank.shards:
+            times[shard.table] = times.get(shard.table, 0.0) + shard.time_us
+        table = max(times, key=times.__getitem__, default=None)
+        calls_us = rank.load.latency_us - sum(times.values())
+        if table is None or calls_us > times[table]:
+            cause = f"kernel calls take {percent(calls_us, rank.load.latency_us)}"
+        else:
+            name = short(self.tables[table].label, 20)
+            cause = f"{name} takes {percent(times[table], rank.load.latency_us)}"
+        text = f"host {rank.host}, {counted(len(rank.shards), 'shard')}; {cause} of its time"
+        longer = self.plan.gather_us > rank.load.latency_us
+        return f"{text}. The gather takes longer still" if longer else text
+
+    def _read_splits(self) -> dict[int, Split]:
+        placements, first = self.plan.placements(), self.cost.ranks.first
+        splits = {}
+        for index, (module, table) in enumerate(self.cost.tables):
+            if not (placement := placements.get((module.path, table.name))):
+                raise InvalidRequestError.at("groups", f"table {table.name!r} has no shard")
+            pieces = (
+                GlobalShard(
+                    first[group] + s.rank, s.offsets[0], s.sizes[0], s.offsets[1], s.sizes[1]
+                )
+                for group, s in placement.shards
+            )
+            splits[index] = Split(placement.sharding_type, tuple(pieces))
+        return splits
+
+    def _price_shards(self) -> None:
+        """A plan states times only by rank, so its shards are priced again."""
+        _, prices, _ = price_splits(self.cost, self.splits.items())
+        priced = zip(prices.weight_bytes.tolist(), prices.time_us.tolist(), strict=True)
+        for index, split in self.splits.items():
+            for piece in split.shards:
+                shard = ShardFacts(index, split.kind, piece, *next(priced))
+                self.tables[index].shards.append(shard)
+                self.ranks[piece.rank].shards.append(shard)
+
+
+def host_numbers(topology: Topology) -> dict[tuple[str, int], int]:
+    """The host of each `(device group, rank)`. The launcher's is 0, and remote hosts come last."""
+    hosts = {("", 0): 0}
+    return {
+        (group.name, rank): hosts.setdefault(group.host(rank), len(hosts))
+        for group in sorted(topology.device_groups, key=lambda group: group.remote)
+        for rank in range(group.world_size)
+    }
+
+
+def distance_to_bound(plan: Plan) -> str:
+    if plan.lower_bound_us >= plan.latency_us:
+        return "the plan is proved optimal"
+    if not plan.lower_bound_us:
+        return "no bound is known"
+    gap = plan.latency_us / plan.lower_bound_us - 1
+    return f"the plan is {f'{gap:.1%}' if gap >= 0.001 else 'under 0.1%'} above it"

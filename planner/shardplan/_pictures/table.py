@@ -1,0 +1,107 @@
+"""One table: its grid, and why it is where it is."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardplan._pictures.facts import LAYOUTS, Facts, TableFacts
+from shardplan._pictures.grid import Grid, Tile
+from shardplan._pictures.picture import Picture, captioned, columns, kind_first, noted, titled
+from shardplan._pictures.words import counted, duration, printable, short, time_change
+from shardplan._planner.explain import Choice, Explanation, explain
+from shardplan._schema import Plan, ShardingType, format_bytes
+from shardplan._xla import exact_sharding
+
+CHOICES_NOTE = "The best found of each type in each group, with all other tables left in place."
+
+
+def table_picture(plan: Plan, name: str, everything: bool = False) -> Picture:
+    index = plan.request.model.find(name)
+    facts = Facts(plan)
+    table = facts.tables[index]
+    grid = grid_of(facts, index)
+    why = explain(plan, facts.cost, facts.splits, index)
+
+    def draw(width: int) -> Iterator[RenderableType]:
+        yield titled(printable(table.label), shape_of(table), format_bytes(table.bytes))
+        yield captioned(particulars(facts, index, grid))
+        yield from grid.draw(width, everything)
+        yield from _reasons(facts, why)
+
+    return Picture(draw)
+
+
+def shape_of(table: TableFacts) -> str:
+    spec = table.spec
+    return f"{spec.num_embeddings:,} × {spec.embedding_dim:,} {spec.data_type}"  # noqa: RUF001
+
+
+def grid_of(facts: Facts, index: int) -> Grid:
+    table = facts.tables[index]
+    tiles = []
+    for shard in table.shards:
+        piece, rank = shard.piece, facts.ranks[shard.piece.rank]
+        slices = [(piece.row, piece.row + piece.rows), (piece.column, piece.column + piece.columns)]
+        lookups = _share(table, *slices[0]) if table.kind is ShardingType.ROW_WISE else None
+        tiles.append(Tile(*rank.place, slices, rank.host, shard.bytes, lookups))
+    return Grid((table.spec.num_embeddings, table.spec.embedding_dim), tiles)
+
+
+def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
+    table = facts.tables[index]
+    module, spec, shards = table.module, table.spec, counted(len(table.shards), "shard")
+    where = facts.where(shard.piece for shard in table.shards)
+    ids = f"{spec.mean_ids:,.6g} {'id' if spec.mean_ids == 1 else 'ids'} a sample"
+    home = facts.where_output(index)
+    output = f"gathered on {home}" if module.output == "gathered" else "not gathered"
+    lines = [
+        ("Placed", f"{table.kind}, {shards} on {where}"),
+        ("Module", f"{printable(module.path) or '(the model itself)'}, {module.kind}"),
+        ("Lookups", f"{ids}; {duration(table.time_us)} of work a batch"),
+        ("Output", f"{LAYOUTS[table.layout]}; {output}"),
+    ]
+    pieces = [(tile.group, tile.rank, list(tile.slices)) for tile in grid.tiles]
+    world_size = facts.cost.ranks.group_of(table.shards[0].piece.rank).world_size
+    if sharding := exact_sharding(grid.shape, pieces, world_size):
+        lines.append(("XLA", sharding))
+    return lines
+
+
+def choice_cells(facts: Facts, why: Explanation, choice: Choice) -> list[str]:
+    """The choice's type, where it would put the table, the plan's latency then, and the change."""
+    where = facts.where(choice.split.shards)
+    if len(choice.split.shards) > len({piece.rank for piece in choice.split.shards}):
+        where += f" ({len(choice.split.shards):,} shards)"
+    here = choice is why.choices[0]
+    change = "this plan" if here else time_change(why.choices[0].latency_us, choice.latency_us)
+    return [choice.split.kind, where, duration(choice.latency_us), change]
+
+
+def ruled_out_cells(why: Explanation) -> list[list[str]]:
+    """Choices that one reason rules out share a line."""
+    by_reason: dict[str, dict[str, list[str]]] = {}
+    for kind, group, reason in why.ruled_out:
+        by_reason.setdefault(reason, {}).setdefault(group, []).append(kind)
+    rows: dict[tuple[str, str], list[str]] = {}
+    for reason, groups in by_reason.items():
+        for group, kinds in groups.items():
+            types = "any type" if len(kinds) == len(ShardingType) else ", ".join(kinds)
+            rows.setdefault((types, printable(reason)), []).append(short(group, 16))
+    return [[types, ", ".join(groups), reason] for (types, reason), groups in rows.items()]
+
+
+def _share(table: TableFacts, start: int, stop: int) -> float:
+    points = [(0, 0.0), *(table.spec.access_cdf or ()), (table.spec.num_embeddings, 1.0)]
+    rows, shares = zip(*points, strict=True)
+    before, through = np.interp([start, stop], rows, shares)
+    return float(through - before)
+
+
+def _reasons(facts: Facts, why: Explanation) -> Iterator[RenderableType]:
+    yield columns(["", "~"], [(Text("Why here", "bold"), printable(why.verdict))])
+    rows = (kind_first(choice_cells(facts, why, choice)) for choice in why.choices)
+    yield noted(columns(["Choice", "~On", ">Latency", ">Change"], rows), CHOICES_NOTE)
+    if why.ruled_out:
+        yield columns(["~Ruled out", "~Within", "~Because"], ruled_out_cells(why))

@@ -1,0 +1,79 @@
+"""From the planner's splits to a plan."""
+
+import math
+from collections.abc import Mapping
+
+from shardplan._cost import CostModel, Split, Totals, add_up
+from shardplan._documents.limits import check_shards
+from shardplan._schema import Output, Plan, Preferences, RankLoad, Replan, Shard, ShardGroup
+from shardplan._sharding import SHARDINGS
+
+# Times are stated to a picosecond, which hides the order that floats were added in.
+DIGITS = 6
+
+
+def assemble(
+    cost: CostModel,
+    splits: Mapping[int, Split],
+    bound_us: float,
+    preferences: Preferences | None = None,
+    replan: Replan | None = None,
+) -> Plan:
+    check_shards(sum(len(split.shards) for split in splits.values()))
+    splits = dict(sorted(splits.items()))
+    totals = add_up(cost, splits)
+    latency_us = round(totals.latency_us, DIGITS)
+    # A proved optimum is within the solver's tolerance of its bound.
+    proved = bound_us >= totals.latency_us * (1 - 1e-9)
+    return Plan.sealed(
+        request=cost.request,
+        groups=_groups(cost, splits, totals),
+        outputs=tuple(
+            Output(
+                module=module.path,
+                table=table.name,
+                layout=SHARDINGS[split.kind].layout if len(split.shards) > 1 else "single",
+            )
+            for (module, table), split in zip(cost.tables, splits.values(), strict=True)
+        ),
+        ranks=tuple(
+            RankLoad(
+                device_group=name,
+                rank=local,
+                weight_bytes=int(totals.weight_bytes[rank]),
+                buffer_bytes=int(totals.buffer_bytes[rank]),
+                capacity_bytes=int(cost.ranks.capacity[rank]),
+                latency_us=round(float(totals.time_us[rank]), DIGITS),
+            )
+            for rank, (name, local) in enumerate(cost.ranks.names)
+        ),
+        gather_us=round(totals.gather_us, DIGITS),
+        latency_us=latency_us,
+        lower_bound_us=latency_us if proved else math.floor(bound_us * 10**DIGITS) / 10**DIGITS,
+        preferences=preferences,
+        replan=replan,
+    )
+
+
+def _groups(cost: CostModel, splits: Mapping[int, Split], totals: Totals) -> tuple[ShardGroup, ...]:
+    shards: dict[tuple[str, str], list[Shard]] = {}
+    sizes = iter(totals.shard_bytes.tolist())
+    for (module, table), split in zip(cost.tables, splits.values(), strict=True):
+        for piece in split.shards:
+            name, local = cost.ranks.names[piece.rank]
+            shards.setdefault((split.kind, name), []).append(
+                Shard(
+                    module=module.path,
+                    table=table.name,
+                    rank=local,
+                    offsets=(piece.row, piece.column),
+                    sizes=(piece.rows, piece.columns),
+                    bytes=next(sizes),
+                )
+            )
+    return tuple(
+        ShardGroup(sharding_type=kind, device_group=name, shards=tuple(shards[kind, name]))
+        for kind in SHARDINGS
+        for name in cost.ranks.first
+        if (kind, name) in shards
+    )

@@ -1,0 +1,112 @@
+"""From a request to a plan: by search, or from a placement that was made elsewhere."""
+
+import hashlib
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from shardplan._cost import CostModel, Split, add_up
+from shardplan._errors import InvalidRequestError, NoPlanError
+from shardplan._planner.assembly import DIGITS, assemble
+from shardplan._planner.diagnosis import Diagnosis
+from shardplan._planner.preferences import Narrowing
+from shardplan._planner.remedies import Remedies
+from shardplan._planner.replan.previous import Previous
+from shardplan._planner.replan.replan import replan
+from shardplan._schema import Plan, Preferences, Replan, Request, ShardGroup, parse_groups
+from shardplan._search.solve import Found, search
+from shardplan._sharding import Shardings
+from shardplan._sharding.check import checked_splits
+from shardplan._space import torchrec_target
+from shardplan._space.space import Space
+
+
+def make_plan(request: Request) -> Plan:
+    """The placement with the least predicted latency that the search finds.
+
+    Raises `NoPlanError` if nothing fits.
+    """
+    cost = _cost_model(request)
+    shardings = Shardings(Space(cost))
+    free = search(shardings)
+    if not isinstance(free, Found):
+        diagnosis = Diagnosis(shardings, free)
+        remedies = Remedies(diagnosis).found()
+        raise NoPlanError(diagnosis.refusal.model_copy(update={"remedies": remedies}))
+    found, narrowing = free, Narrowing(shardings)
+    if narrowing.wishes and isinstance(preferred := search(narrowing.narrowed()), Found):
+        found = preferred
+    packing, moves, preferences = found.packing, None, None
+    if request.previous is not None:
+        previous = Previous(cost, request.previous.groups)
+        packing = replan(found, previous, found.packing.latency_us * (1 + request.replan_tolerance))
+        moves = Replan(
+            moved_bytes=previous.total_moved(packing.splits()),
+            best_latency_us=round(found.packing.latency_us, DIGITS),
+        )
+    if narrowing.wishes:
+        preferences = Preferences(
+            cost_us=round(max(found.packing.latency_us - free.packing.latency_us, 0.0), DIGITS),
+            skipped=tuple(narrowing.skipped(packing.splits())),
+        )
+    return assemble(cost, packing.splits(), free.bound_us, preferences, moves)
+
+
+def evaluate(request: Request, groups: Iterable[Mapping[str, Any] | ShardGroup]) -> Plan:
+    """The plan of this placement: `groups` as in a plan, with `bytes` optional.
+
+    Its `lower_bound_us` is the one that `make_plan` gives. Raises `InvalidRequestError` if the
+    placement does not cover each table, fit, or obey the request.
+    """
+    cost, splits = checked_placement(request, groups)
+    best, moves = _best(cost), None
+    if request.previous is not None:
+        latency_us = min(best.latency_us, add_up(cost, splits).latency_us)
+        moves = Replan(
+            moved_bytes=Previous(cost, request.previous.groups).total_moved(splits),
+            best_latency_us=round(latency_us, DIGITS),
+        )
+    return assemble(cost, splits, best.bound_us, replan=moves)
+
+
+def checked_placement(
+    request: Request, groups: Iterable[Mapping[str, Any] | ShardGroup]
+) -> tuple[CostModel, dict[int, Split]]:
+    """The request's cost model, and each table's split. Raises as `evaluate` does."""
+    cost = _cost_model(request)
+    return cost, checked_splits(cost, parse_groups(groups))
+
+
+def _cost_model(request: Request) -> CostModel:
+    if not isinstance(request, Request):
+        kind = type(request).__name__
+        raise InvalidRequestError.at("", f"expected a Request, not a {kind}: see Request.parse")
+    if request.target == "torchrec":
+        torchrec_target.check_request(request)
+    return CostModel(request)
+
+
+class _Best(NamedTuple):
+    latency_us: float
+    bound_us: float
+
+
+# Placements are mostly evaluated many to a request, and that request is searched once.
+_REMEMBERED = 16
+_bests: dict[bytes, _Best] = {}
+_bests_lock = threading.Lock()
+
+
+def _best(cost: CostModel) -> _Best:
+    key = hashlib.sha256(cost.request.model_dump_json(exclude={"previous"}).encode()).digest()
+    if (best := _bests.get(key)) is None:
+        found = search(Shardings(Space(cost)))
+        if isinstance(found, Found):
+            best = _Best(found.packing.latency_us, found.bound_us)
+        else:  # Every placement takes at least one kernel call.
+            best = _Best(float("inf"), float(cost.call_us.min()))
+        with _bests_lock:
+            _bests[key] = best
+            if len(_bests) > _REMEMBERED:
+                del _bests[next(iter(_bests))]
+    return best

@@ -1,0 +1,271 @@
+"""Changes to a refused request, each kept only if the changed request was found to fit."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from shardplan._cost import CostModel
+from shardplan._documents.limits import MAX_MEMORY_BYTES, MAX_RANKS
+from shardplan._errors import Change, InvalidRequestError, Remedy
+from shardplan._planner.bisection import least
+from shardplan._planner.diagnosis import Diagnosis, named
+from shardplan._schema import (
+    BITS,
+    DataType,
+    DeviceGroup,
+    ShardingType,
+    column_step,
+    format_bytes,
+    shard_bytes,
+)
+from shardplan._search.fit import fit
+from shardplan._sharding import Shardings
+from shardplan._space import torchrec_target
+from shardplan._space.space import KINDS, Space
+
+# One try reads and packs the whole model, so a large one gets fewer tries of each remedy.
+_TABLES_TRIED, _FEWEST_TRIES, _MOST_TRIES = 12_000, 3, 24
+_MOST_KEYS, _MOST_GROUPS = 4, 3
+_PRECISION = 0.02
+
+
+class Remedies:
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self._diagnosis, self._space = diagnosis, diagnosis.shardings.space
+        self._cost, self._request = self._space.cost, self._space.cost.request
+        self._short = max(diagnosis.refusal.shortfall_bytes, 1)
+        work = len(self._cost.tables) * max(len(self._cost.ranks.groups) // 2, 1)
+        self._tries = min(max(_TABLES_TRIED // work, _FEWEST_TRIES), _MOST_TRIES)
+
+    def found(self) -> tuple[Remedy, ...]:
+        """From the one that costs the user least."""
+        groups = self._groups_at_fault()
+        remedies = [
+            *self._looser_constraints(),
+            self._other_target(),
+            self._smaller_batch(),
+            *(self._narrower(kind) for kind in (DataType.INT8, DataType.INT4)),
+            *(self._more_ranks(index) for index in groups),
+            *(self._more_memory([index]) for index in groups),
+            self._cpu_group(),
+        ]
+        if not any(remedies):
+            remedies.append(self._last_resort())
+        return tuple(remedy for remedy in remedies if remedy)
+
+    def _works(self, remedy: Remedy) -> bool:
+        try:
+            request = remedy.apply(self._request)
+            if request.target == "torchrec":
+                torchrec_target.check_request(request)
+        except InvalidRequestError:
+            return False
+        return fit(Shardings(Space(CostModel(request))), thorough=False).found is not None
+
+    def _least(self, make: Callable[[int], Remedy], start: int, most: int) -> Remedy | None:
+        """The remedy of the least amount that was found to work, within the tries allowed."""
+        tried: dict[int, bool] = {}
+
+        def enough(amount: int) -> bool:
+            if amount not in tried and len(tried) <= self._tries:
+                tried[amount] = self._works(make(amount))
+            return tried.get(amount, False)
+
+        if start > most or not (enough(start) or enough(most)):
+            return None
+        # Few tries must take long strides.
+        least(enough, start, most, _PRECISION * _MOST_TRIES / self._tries)
+        return make(min(amount for amount, works in tried.items() if works))
+
+    def _looser_constraints(self) -> Iterator[Remedy]:
+        keys, any_works = self._diagnosis.refusal.constraints, False
+        for key in keys[: min(_MOST_KEYS, self._tries // 2)]:
+            for remedy in filter(self._works, self._loosenings(key)):
+                any_works = True
+                yield remedy
+        if keys and not any_works:
+            together = (self._allowing(keys, ShardingType.ROW_WISE), self._dropping(keys))
+            yield from filter(self._works, (r for r in together if r.patch))
+
+    def _loosenings(self, key: str) -> Iterator[Remedy]:
+        constraint, path = self._request.constraints[key], _pointer("constraints", key)
+        for kind in KINDS[:3]:
+            if (remedy := self._allowing([key], kind)).patch:
+                yield remedy
+        for field, text in (
+            ("device_group", f"let {key!r} use any device group"),
+            ("ranks", f"let {key!r} use any rank"),
+            ("colocate", f"drop colocate {constraint.colocate!r} from {key!r}"),
+        ):
+            if getattr(constraint, field) is not None:
+                yield Remedy(description=text, patch=(Change(path=f"{path}/{field}", value=None),))
+
+    def _allowing(self, keys: Sequence[str], kind: ShardingType) -> Remedy:
+        kinds = {key: self._request.constraints[key].sharding_types or KINDS for key in keys}
+        patch = tuple(
+            Change(path=_pointer("constraints", key, "sharding_types"), value=[*listed, kind])
+            for key, listed in kinds.items()
+            if kind not in listed
+        )
+        whom = repr(keys[0]) if len(keys) == 1 else f"all {len(keys)} constraints at fault"
+        return Remedy(description=f"allow {kind} for {whom}", patch=patch)
+
+    def _dropping(self, keys: Sequence[str]) -> Remedy:
+        whom = (
+            f"constraint {keys[0]!r}" if len(keys) == 1 else f"all {len(keys)} constraints at fault"
+        )
+        patch = tuple(Change(path=_pointer("constraints", key), value={}) for key in keys)
+        return Remedy(description=f"drop {whom}", patch=patch)
+
+    def _other_target(self) -> Remedy | None:
+        patch = (Change(path="/target", value="shardplan"),)
+        remedy = Remedy(description="target shardplan, which runs more placements", patch=patch)
+        return remedy if self._space.stock and self._works(remedy) else None
+
+    def _smaller_batch(self) -> Remedy | None:
+        batch = self._request.batch_size
+
+        def make(halvings: int) -> Remedy:
+            change = Change(path="/batch_size", value=batch >> halvings)
+            return Remedy(description=f"a batch_size of {change.value}", patch=(change,))
+
+        return self._least(make, 1, batch.bit_length() - 1)
+
+    def _narrower(self, kind: DataType) -> Remedy | None:
+        """The fewest of the largest tables, those at fault first."""
+        cost, space = self._cost, self._space
+        at_fault = [table for unit in self._diagnosis.units for table in space.members[unit]]
+        others = np.argsort(-self._diagnosis.needs[space.unit], kind="stable").tolist()
+        tables = [
+            table
+            for table in dict.fromkeys(at_fault + others)
+            if cost.bits[table] > BITS[kind] and cost.dim[table] % column_step(kind) == 0
+        ]
+        first = np.searchsorted(cost.module, cost.module)
+        labels = self._request.model.labels()
+
+        def make(count: int) -> Remedy:
+            patch = tuple(
+                Change(
+                    path=_pointer(
+                        "model", "modules", cost.module[t], "tables", t - first[t], "data_type"
+                    ),
+                    value=kind,
+                )
+                for t in tables[:count]
+            )
+            names = named([labels[table] for table in tables[:count]])
+            return Remedy(description=f"{kind} for {names}", patch=patch)
+
+        saved = [
+            shard_bytes(spec.data_type, spec.num_embeddings, spec.embedding_dim, "cuda")
+            - shard_bytes(kind, spec.num_embeddings, spec.embedding_dim, "cpu")
+            for _, spec in (cost.tables[table] for table in tables)
+        ]
+        return self._least(
+            make, int(np.searchsorted(np.cumsum(saved), self._short)) + 1, len(tables)
+        )
+
+    def _groups_at_fault(self) -> list[int]:
+        space = self._space
+        short = self._cost.ranks.group[space.room < 0]
+        reached = np.flatnonzero(space.group_reach[self._diagnosis.units].any(axis=0))
+        return list(np.unique(short if len(short) else reached).tolist()[:_MOST_GROUPS])
+
+    def _more_ranks(self, index: int) -> Remedy | None:
+        groups = self._cost.ranks.groups
+        group, path = groups[index], _pointer("topology", "device_groups", index)
+        largest = int(np.argmax(group.capacities()))
+        taken = [d for g in groups if not g.remote or g is group for d in g.devices or ()]
+
+        def make(count: int) -> Remedy:
+            patch = [Change(path=f"{path}/world_size", value=group.world_size + count)]
+            for field in ("memory", "reserve"):
+                if isinstance(sizes := getattr(group, field), tuple):
+                    grown = [f"{size}B" for size in (*sizes, *[sizes[largest]] * count)]
+                    patch.append(Change(path=f"{path}/{field}", value=grown))
+            if group.devices:
+                more = range(max(taken) + 1, max(taken) + 1 + count)
+                devices = None if group.remote else [*group.devices, *more]
+                patch.append(Change(path=f"{path}/devices", value=devices))
+            text = f"{count} more {'rank' if count == 1 else 'ranks'} in {group.name!r}"
+            return Remedy(description=text, patch=tuple(patch))
+
+        start = -(-self._short // max(group.capacities()[largest], 1))
+        return self._least(
+            make, start, min(4 * start + group.world_size + 8, MAX_RANKS - len(self._space.room))
+        )
+
+    def _more_memory(self, indices: Sequence[int], extra: Sequence[Change] = ()) -> Remedy | None:
+        groups = [self._cost.ranks.groups[index] for index in indices]
+
+        def make(more: int) -> Remedy:
+            more = _rounded(more)
+            patch = [
+                Change(
+                    path=_pointer("topology", "device_groups", i, "memory"), value=_grown(g, more)
+                )
+                for i, g in zip(indices, groups, strict=True)
+            ]
+            where = f"each rank of {groups[0].name!r}" if len(groups) == 1 else "every rank"
+            text = f"{format_bytes(more)} more memory on {where}"
+            return Remedy(
+                description=text + ", and no constraints" * bool(extra), patch=(*patch, *extra)
+            )
+
+        whole = (
+            self._diagnosis.shardings.whole.bytes.max(axis=1).sum() + self._cost.home_bytes.max()
+        )
+        start = -(-self._short // sum(group.world_size for group in groups))
+        return self._least(make, start, min(4 * int(whole), MAX_MEMORY_BYTES // 2))
+
+    def _cpu_group(self) -> Remedy | None:
+        groups = self._cost.ranks.groups
+        if any(group.compute_device == "cpu" for group in groups):
+            return None
+        name = next(
+            n for n in (f"host{'_' * i}" for i in range(99)) if n not in self._cost.ranks.first
+        )
+
+        def make(size: int) -> Remedy:
+            added = {"name": name, "compute_device": "cpu", "memory": f"{_rounded(size)}B"}
+            listed = [*self._request.topology.model_dump(mode="json")["device_groups"], added]
+            text = f"a cpu device group of one rank with {format_bytes(_rounded(size))}"
+            return Remedy(
+                description=text, patch=(Change(path="/topology/device_groups", value=listed),)
+            )
+
+        return self._least(
+            make, self._short, min(2 * int(self._diagnosis.needs.sum()), MAX_MEMORY_BYTES // 2)
+        )
+
+    def _last_resort(self) -> Remedy | None:
+        """Where several things are wrong at once."""
+        every = range(len(self._cost.ranks.groups))
+        free = Remedy(
+            description="drop all constraints", patch=(Change(path="/constraints", value={}),)
+        )
+        if not self._request.constraints:
+            return self._more_memory(every)
+        return (
+            free
+            if self._works(free)
+            else self._more_memory(every) or self._more_memory(every, free.patch)
+        )
+
+
+def _pointer(*steps: object) -> str:
+    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
+
+
+def _rounded(size: int) -> int:
+    """Up to a quarter of its unit or finer, which `format_bytes` writes exactly."""
+    unit = 1 << (max(size.bit_length() - 1, 0) // 10 * 10)
+    step = max(unit // 4, 1)
+    return -(-size // step) * step
+
+
+def _grown(group: DeviceGroup, more: int) -> str | list[str]:
+    if isinstance(group.memory, tuple):
+        return [f"{size + more}B" for size in group.memory]
+    return f"{group.memory + more}B"

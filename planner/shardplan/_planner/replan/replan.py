@@ -1,0 +1,257 @@
+"""The placement within a latency limit that copies the fewest bytes from an earlier one.
+
+Two candidates are made: the earlier placement, mended by the moves that gain most for each byte;
+and the best placement, with ranks renamed and tables sent back. Small requests then get the
+integer program, over whole placements, small changes to the earlier splits, and both candidates.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from shardplan._cost import Floats, Ints, Split
+from shardplan._planner.replan.previous import GONE, Previous
+from shardplan._planner.replan.shift import allows, rehome, shifts
+from shardplan._search import exact
+from shardplan._search.exchange import Exchanger, Exchanges
+from shardplan._search.improve import Potential
+from shardplan._search.packing import Packing
+from shardplan._search.place import best_option
+from shardplan._search.solve import Found
+from shardplan._space.milp import SCALE, Formulation
+from shardplan._space.space import Option
+
+Move = list[tuple[int, Option]]
+_MOST_STEPS, _MOST_PAIRS, _MOST_NODES = 3000, 400, 300
+_UNITS_SHIFTED = 3
+
+
+def replan(best: Found, previous: Previous, limit_us: float) -> Packing:
+    return _Replan(best, previous, limit_us * (1 + 1e-12)).run()
+
+
+class _Replan:
+    def __init__(self, best: Found, previous: Previous, limit_us: float) -> None:
+        self._best, self._previous, self._limit_us = best, previous, limit_us
+        self._shardings, self._space = best.packing.shardings, best.packing.space
+        self._before = [previous.split(members[0]) for members in self._space.members]
+        self._kept = self._keep()
+        self._size = self._shardings.whole.bytes.min(axis=1)
+        self._old_rank = np.array(
+            [s.shards[0].rank if s and len(s.shards) == 1 else GONE for s in self._before] + [GONE]
+        )
+
+    def run(self) -> Packing:
+        mended = self._mended()
+        candidates = [mended] if mended else []
+        if not mended or mended.options != self._kept:
+            candidates.append(self._renamed())
+            for packing in candidates:
+                self._send_back(packing)
+            candidates += self._solved(candidates)
+        return min(candidates, key=lambda packing: (self._total(packing), packing.latency_us))
+
+    def _moved(self, unit: int, option: Option) -> int:
+        pairs = zip(self._space.members[unit], option.splits, strict=True)
+        return sum(self._previous.moved(table, split) for table, split in pairs)
+
+    def _total(self, packing: Packing) -> int:
+        return self._previous.total_moved(packing.splits())
+
+    def _keep(self) -> list[Option | None]:
+        """Each unit where it was, if that is still allowed."""
+        space, whole = self._space, self._shardings.whole
+        kept: list[Option | None] = [None] * len(self._before)
+        cut = []
+        for unit, split in enumerate(self._before):
+            if split is None or any(piece.rank == GONE for piece in split.shards):
+                continue
+            rank = split.shards[0].rank
+            if len(split.shards) > 1 and not space.colocated[unit]:
+                cut += [(unit, [split])] if allows(space, space.members[unit][0], split) else []
+            elif whole.allowed[unit, space.pool[rank]] and space.eligible(unit)[rank]:
+                kept[unit] = whole.option(unit, rank)
+        for (unit, _), option in zip(cut, space.options_of(cut), strict=True):
+            kept[unit] = option
+        return kept
+
+    def _mended(self) -> Packing | None:
+        packing = Packing(self._shardings, self._kept)
+        level_us = self._best.packing.level_us
+        for unit in np.argsort(-self._size, kind="stable").tolist():
+            if packing.options[unit] is None:
+                split = self._before[unit]
+                option = (
+                    rehome(packing, unit, split)
+                    if split and not self._space.colocated[unit]
+                    else None
+                )
+                # With no room anywhere it goes where the best plan has it, and others make way.
+                option = option or best_option(packing, unit, level_us, self._best.prices).option
+                option = option or self._best.packing.options[unit]
+                assert option is not None
+                packing.put(unit, option)
+        exchanger, potential = Exchanger(packing), Potential(packing, 6)
+        for _ in range(min(100 + len(self._kept), _MOST_STEPS)):
+            if packing.free.min() < 0:
+                moved = self._relieve(packing, exchanger)
+            elif packing.latency_us > self._limit_us:
+                moved = self._hasten(packing, exchanger, potential)
+            else:
+                return packing
+            if not moved:
+                break
+        return None
+
+    def _relieve(self, packing: Packing, exchanger: Exchanger) -> bool:
+        """One move that takes bytes off the fullest rank."""
+        rank = int(packing.free.argmin())
+        exchanges = exchanger.around(rank)
+        moves = [*self._best_exchange(packing, exchanges, exchanges.relief(packing))]
+        # A table that grew comes first: its new rows must be loaded wherever they go.
+        units = sorted(
+            packing.units_on(rank), key=lambda u: (-self._moved_now(packing, u), -self._size[u])
+        )
+        moves += [[(u, o)] for u in units[:_UNITS_SHIFTED] for o in shifts(packing, u, rank, 0)]
+        return self._take_best(
+            packing, moves, lambda: -float(packing.free.clip(max=0).sum()), np.inf
+        )
+
+    def _hasten(self, packing: Packing, exchanger: Exchanger, potential: Potential) -> bool:
+        """One move that lowers the latency, around the slowest rank that has any."""
+        excess_us = packing.latency_us - self._limit_us
+        slowest = np.argsort(-packing.time_us, kind="stable")[:3].tolist()
+        for rank in dict.fromkeys(slowest + self._space.cost.ranks.homes[:2]):
+            exchanges = exchanger.around(rank)
+            gain = np.minimum(-potential.changes(exchanges), excess_us)
+            moves = [*self._best_exchange(packing, exchanges, gain)]
+            moves += [[(u, o)] for u, o in self._recuts(packing, rank, excess_us)]
+
+            def value() -> float:
+                return potential.value() if packing.free.min() >= 0 else np.inf
+
+            if self._take_best(packing, moves, value, excess_us):
+                return True
+        return False
+
+    def _recuts(
+        self, packing: Packing, rank: int, excess_us: float
+    ) -> Iterator[tuple[int, Option]]:
+        """Other forms for the rank's heaviest units."""
+        for unit in packing.heaviest_on(rank, _UNITS_SHIFTED):
+            options = shifts(packing, unit, rank, excess_us)
+            old = packing.take(unit)
+            anew = best_option(packing, unit, self._best.packing.level_us, self._best.prices).option
+            packing.put(unit, old)
+            yield from ((unit, o) for o in (*options, anew, self._best.packing.options[unit]) if o)
+
+    def _best_exchange(
+        self, packing: Packing, exchanges: Exchanges, gain: Floats | Ints
+    ) -> Iterator[Move]:
+        own, other, old = exchanges.own[:, None], exchanges.other, self._old_rank
+        size = np.append(self._size, 0)
+        leaves = size[own] * (1 * (old[own] == exchanges.rank) - (old[own] == exchanges.other_rank))
+        comes = size[other] * (
+            1 * (old[other] == exchanges.other_rank) - (old[other] == exchanges.rank)
+        )
+        worth = gain / np.maximum(leaves + comes, 1)
+        if worth.size and worth.max() > 0:
+            yield exchanges.changes(packing, int(worth.argmax()))
+
+    def _moved_now(self, packing: Packing, unit: int) -> int:
+        option = packing.options[unit]
+        return self._moved(unit, option) if option else 0
+
+    def _take_best(
+        self, packing: Packing, moves: list[Move], value: Callable[[], float], enough: float
+    ) -> bool:
+        """Make the move that lowers `value` most for each byte, counting no gain over `enough`."""
+        before, best, best_worth = value(), None, (0.0, 0.0)
+        for move in moves:
+            undo = packing.replace(move)
+            gain, latency_us = min(before - value(), enough), packing.latency_us
+            packing.replace(undo)
+            more = sum(self._moved(*new) for new in move) - sum(self._moved(*old) for old in undo)
+            worth = gain / max(more, 1), -latency_us
+            if gain > 1e-6 * before and worth > best_worth:
+                best, best_worth = move, worth
+        packing.replace(best or ())
+        return best is not None
+
+    def _renamed(self) -> Packing:
+        """The best placement, with like ranks exchanged so that each keeps most of its bytes."""
+        space, packing = self._space, self._best.packing
+        if space.stock:  # Its row-wise shards must stay on rising ranks.
+            return packing.copy()
+        like = [
+            (site, room, column.tobytes())
+            for site, room, column in zip(
+                space.cost.ranks.site.tolist(), space.room.tolist(), space.patterns.T, strict=True
+            )
+        ]
+        shared: Counter[tuple[int, int]] = Counter()
+        for split, option in zip(self._before, packing.options, strict=True):
+            if split and option:
+                for old, (rank, _, size) in zip(split.shards, option.loads, strict=False):
+                    if old.rank != GONE and like[old.rank] == like[rank]:
+                        shared[rank, old.rank] += size
+        names: dict[int, int] = {}
+        unused = dict.fromkeys(range(len(like)))
+        for (rank, name), _ in shared.most_common():
+            if rank not in names and name in unused:
+                names[rank] = name
+                del unused[name]
+        for rank in range(len(like)):
+            if rank not in names:
+                names[rank] = next(name for name in unused if like[name] == like[rank])
+                del unused[names[rank]]
+        splits = {table: _renamed(split, names) for table, split in packing.splits().items()}
+        return Packing.of(self._shardings, splits)
+
+    def _send_back(self, packing: Packing) -> None:
+        """Return units to where they were, the dearest first, while the limit holds."""
+        for _ in range(4):
+            saving = {
+                unit: self._moved_now(packing, unit) - self._moved(unit, kept)
+                for unit, kept in enumerate(self._kept)
+                if kept and kept != packing.options[unit]
+            }
+            returned = False
+            for unit in sorted((u for u in saving if saving[u] > 0), key=lambda u: -saving[u]):
+                kept, away = self._kept[unit], packing.take(unit)
+                back = kept is not None and packing.latency_with(kept) <= self._limit_us
+                packing.put(unit, kept if kept and back else away)
+                returned |= back
+            if not returned:
+                return
+
+    def _solved(self, candidates: list[Packing]) -> list[Packing]:
+        space, whole = self._space, self._shardings.whole
+        if space.group_reach.sum() > _MOST_PAIRS:
+            return []
+        unit_bytes = max(min(map(self._total, candidates)), 1) / SCALE
+        program, before = Formulation(space, self._limit_us), Packing(self._shardings, self._kept)
+        for unit, kept in enumerate(self._kept):
+            ranks = np.flatnonzero(whole.allowed[unit, space.pool] & space.eligible(unit)).tolist()
+            options = [
+                kept,
+                *(p.options[unit] for p in candidates),
+                *(whole.option(unit, r) for r in ranks),
+            ]
+            for rank in dict.fromkeys(load[0] for load in kept.loads) if kept else ():
+                options += shifts(before, unit, rank, 0)
+            for option in {option.splits: option for option in options if option}.values():
+                cost = self._moved(unit, option) / unit_bytes
+                if cost <= SCALE and (variable := program.offer(unit, option)) is not None:
+                    program.costs[variable] = cost
+        program.row(program.close(self._limit_us / SCALE), high=SCALE)
+        values = program.solve(mip_max_nodes=_MOST_NODES, **exact.OPTIONS).values
+        chosen = None if values is None else program.read(values)
+        packing = Packing(self._shardings, chosen or ())
+        return [packing] if packing.fits and packing.latency_us <= self._limit_us else []
+
+
+def _renamed(split: Split, names: dict[int, int]) -> Split:
+    pieces = (piece._replace(rank=names[piece.rank]) for piece in split.shards)
+    return Split(split.kind, tuple(sorted(pieces, key=lambda p: (p.row, p.column, p.rank))))

@@ -1,0 +1,91 @@
+"""What a request and a plan are made of, as frozen values that check themselves."""
+
+from shardplan._schema.constraints import Rule
+from shardplan._schema.diff import PlanDiff, diff, used_bytes
+from shardplan._schema.display import picture_of
+from shardplan._schema.enums import DataType, OutputType, ShardingType, format_bytes
+from shardplan._schema.hardware import Link, presets
+from shardplan._schema.model import Model, Module, Table, find_table
+from shardplan._schema.moved_bytes import Holding
+from shardplan._schema.placement import (
+    Located,
+    Shard,
+    ShardGroup,
+    TablePlacement,
+    by_table,
+    parse_groups,
+)
+from shardplan._schema.plan import (
+    Layout,
+    Output,
+    Plan,
+    Preferences,
+    RankLoad,
+    Replan,
+    SkippedPreference,
+)
+from shardplan._schema.plan_format import plan_id
+from shardplan._schema.request import Request, open_part
+from shardplan._schema.storage import (
+    BITS,
+    OUTPUT_BYTES,
+    ROW_ALIGNMENT,
+    SHARD_ALIGNMENT,
+    column_step,
+    kernel_call,
+    max_columns,
+    row_bytes,
+    scale_bias_bytes,
+    shard_bytes,
+    width_fault,
+)
+from shardplan._schema.topology import DeviceGroup, RankId, Topology
+
+__all__ = [
+    "BITS",
+    "OUTPUT_BYTES",
+    "ROW_ALIGNMENT",
+    "SHARD_ALIGNMENT",
+    "DataType",
+    "DeviceGroup",
+    "Holding",
+    "Layout",
+    "Link",
+    "Located",
+    "Model",
+    "Module",
+    "Output",
+    "OutputType",
+    "Plan",
+    "PlanDiff",
+    "Preferences",
+    "RankId",
+    "RankLoad",
+    "Replan",
+    "Request",
+    "Rule",
+    "Shard",
+    "ShardGroup",
+    "ShardingType",
+    "SkippedPreference",
+    "Table",
+    "TablePlacement",
+    "Topology",
+    "by_table",
+    "column_step",
+    "diff",
+    "find_table",
+    "format_bytes",
+    "kernel_call",
+    "max_columns",
+    "open_part",
+    "parse_groups",
+    "picture_of",
+    "plan_id",
+    "presets",
+    "row_bytes",
+    "scale_bias_bytes",
+    "shard_bytes",
+    "used_bytes",
+    "width_fault",
+]

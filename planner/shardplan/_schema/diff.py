@@ -1,0 +1,96 @@
+"""What changes from one plan to another."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from shardplan._errors import InvalidRequestError
+from shardplan._schema.display import picture_of
+from shardplan._schema.model import Table
+from shardplan._schema.moved_bytes import moved_bytes
+from shardplan._schema.placement import TablePlacement
+from shardplan._schema.plan import Plan
+
+
+class TableChange(NamedTuple):
+    """`resized` is a table with another shape or data type, whether or not it also moved."""
+
+    table: str
+    change: Literal["moved", "resized", "added", "removed"]
+    before: TablePlacement | None
+    after: TablePlacement | None
+    moved_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class PlanDiff:
+    """The change from plan `before` to plan `after`. Printed, it is a picture."""
+
+    before: Plan = field(compare=False)
+    after: Plan = field(compare=False)
+    #: The tables that changed, from the one with the most bytes to copy.
+    tables: tuple[TableChange, ...]
+    moved_bytes: int
+    latency_change_us: float
+    memory_change_bytes: int
+
+    def __rich__(self) -> Any:
+        return picture_of(self)
+
+    def __repr__(self) -> str:
+        return str(self.__rich__()).rstrip()
+
+    def _repr_html_(self) -> str:
+        return str(picture_of(self).html())
+
+
+def diff(before: Plan, after: Plan) -> PlanDiff:
+    """The tables that moved, the bytes to copy, and the change in latency and memory."""
+    for name, plan in (("before", before), ("after", after)):
+        if not isinstance(plan, Plan):
+            raise InvalidRequestError.at(name, f"must be a Plan, not a {type(plan).__name__}")
+    old, new = _tables(before), _tables(after)
+    copied = moved_bytes(before, after)
+    changes = [
+        TableChange(label, "removed", placement, None, 0)
+        for key, (label, _, placement) in old.items()
+        if key not in new
+    ]
+    for key, (label, table, placement) in new.items():
+        if key not in old:
+            changes.append(TableChange(label, "added", None, placement, copied[key]))
+        elif _form(table) != _form(old[key][1]):
+            changes.append(TableChange(label, "resized", old[key][2], placement, copied[key]))
+        elif _layout(placement) != _layout(old[key][2]) or copied[key]:
+            changes.append(TableChange(label, "moved", old[key][2], placement, copied[key]))
+    return PlanDiff(
+        before,
+        after,
+        tables=tuple(sorted(changes, key=lambda change: -change.moved_bytes)),
+        moved_bytes=sum(change.moved_bytes for change in changes),
+        latency_change_us=after.latency_us - before.latency_us,
+        memory_change_bytes=used_bytes(after) - used_bytes(before),
+    )
+
+
+def used_bytes(plan: Plan, device_group: str | None = None) -> int:
+    ranks = (rank for rank in plan.ranks if device_group in (None, rank.device_group))
+    return sum(rank.weight_bytes + rank.buffer_bytes for rank in ranks)
+
+
+def _tables(plan: Plan) -> dict[tuple[str, str], tuple[str, Table, TablePlacement | None]]:
+    model, placements = plan.request.model, plan.placements()
+    return {
+        (module.path, table.name): (label, table, placements.get((module.path, table.name)))
+        for label, (module, table) in zip(model.labels(), model.tables(), strict=True)
+    }
+
+
+def _form(table: Table) -> object:
+    return table.num_embeddings, table.embedding_dim, table.data_type
+
+
+def _layout(placement: TablePlacement | None) -> object:
+    return placement and (
+        placement.sharding_type,
+        {(group, shard.rank, shard.offsets, shard.sizes) for group, shard in placement.shards},
+    )

@@ -1,0 +1,70 @@
+"""What FBGEMM allocates for a shard, and which shards its kernels take."""
+
+from typing import TypeVar
+
+from shardplan._schema.enums import DataType, OutputType
+
+_Rank = TypeVar("_Rank")
+
+BITS = {DataType.INT8: 8, DataType.INT4: 4, DataType.INT2: 2, DataType.FP16: 16, DataType.FP32: 32}
+OUTPUT_BYTES = {OutputType.FP32: 4, OutputType.FP16: 2, OutputType.BF16: 2}
+ROW_ALIGNMENT = {"cpu": 1, "cuda": 16}
+SHARD_ALIGNMENT = 128
+# The kernels read a row in 32-bit words.
+_WORD_BITS = 32
+_CUDA_MAX_ROW_BYTES = {DataType.INT2: 1024, DataType.INT4: 2048, DataType.INT8: 4096}
+_CUDA_MAX_FLOAT_ROW_BYTES = 8192
+
+
+def scale_bias_bytes(data_type: DataType) -> int:
+    """An integer row starts with an FP16 scale and bias, in each column-wise shard again."""
+    return 4 if BITS[data_type] <= 8 else 0
+
+
+def row_bytes(data_type: DataType, columns: int, compute_device: str) -> int:
+    """One stored row, with its padding."""
+    alignment = ROW_ALIGNMENT[compute_device]
+    packed = columns * BITS[data_type] // 8 + scale_bias_bytes(data_type)
+    return -(-packed // alignment) * alignment
+
+
+def shard_bytes(data_type: DataType, rows: int, columns: int, compute_device: str) -> int:
+    stored = rows * row_bytes(data_type, columns, compute_device)
+    return -(-stored // SHARD_ALIGNMENT) * SHARD_ALIGNMENT
+
+
+def column_step(data_type: DataType) -> int:
+    """A shard's width is a multiple of this. A whole row on a CPU may be any width."""
+    return _WORD_BITS // BITS[data_type]
+
+
+def kernel_call(
+    pooled: bool, columns: int, copies: tuple[_Rank, ...]
+) -> tuple[int, tuple[_Rank, ...]]:
+    """What a module's shards on one rank must share, to be read by one kernel call.
+
+    A call has one batch size, which depends on the ranks that hold `copies` of a data-parallel
+    table. For sequences it also has one width.
+    """
+    return 0 if pooled else columns, copies
+
+
+def max_columns(data_type: DataType, compute_device: str) -> int | None:
+    """The widest shard that the device's kernels take, if they have a limit."""
+    if compute_device == "cpu":
+        return None
+    limit = _CUDA_MAX_ROW_BYTES.get(data_type, _CUDA_MAX_FLOAT_ROW_BYTES)
+    return (limit - scale_bias_bytes(data_type)) * 8 // BITS[data_type]
+
+
+def width_fault(data_type: DataType, dim: int, columns: int, compute_device: str) -> str | None:
+    """Why the kernel would refuse a shard of `columns` out of `dim`, if it would."""
+    step = column_step(data_type)
+    if columns % step and (columns != dim or compute_device == "cuda"):
+        return (
+            f"{compute_device} kernels need a multiple of {step} {data_type} columns, not {columns}"
+        )
+    limit = max_columns(data_type, compute_device)
+    if limit is not None and columns > limit:
+        return f"{compute_device} kernels take at most {limit} {data_type} columns, not {columns}"
+    return None

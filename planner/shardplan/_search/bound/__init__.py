@@ -1,0 +1,1 @@
+"""The lower bound on the latency: a Lagrangian relaxation, tightened by branching."""

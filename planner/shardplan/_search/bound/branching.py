@@ -1,0 +1,201 @@
+"""The lower bound: divide all placements into branches, and solve the relaxation in each.
+
+One kind of branch is a range for the slowest rank's time. No shard may be slower than its top, so
+a narrow range rules out what the plain LP would use: a hot table on a slow device, or too few
+shards. The other kind gives a heavy table one form, where the LP mixed several. The lowest
+branch's value is the bound.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator
+from itertools import count, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from shardplan._cost import Floats, Ints
+from shardplan._search.bound.pricing import BYTES, CLAIM, TIME, Bans, Duals, Menu
+from shardplan._search.bound.relaxation import Relaxation, Solution
+from shardplan._sharding import Shardings
+from shardplan._space.space import KINDS, Prices
+
+# A range is not cut if its top is within this of the LP's level,
+_NARROW = 1.025
+# nor a table's forms if it pays less than this part of the bound, or has more twins than this.
+_HEAVY, _MOST_TWINS = 0.04, 3
+
+
+class Guide(NamedTuple):
+    """What the relaxation suggests to the search."""
+
+    bound_us: float
+    level_us: float
+    prices: Prices
+    #: [unit, pool]: its weight in each pool.
+    pools: Floats
+    #: [unit]: its weight in one piece.
+    whole: Floats
+    #: [unit]: the least that it pays at those prices.
+    price: Floats
+
+
+class _Branch(NamedTuple):
+    bound_us: float
+    order: int
+    levels_us: tuple[float, float]
+    bans: Bans
+    seeds: list[Duals]
+    #: None until the branch is solved.
+    solution: Solution | None = None
+
+
+class Bound:
+    def __init__(self, shardings: Shardings) -> None:
+        self._shardings, self._relaxation = shardings, Relaxation(shardings)
+        self._order = count()
+        #: Some placement is faster than this, if any fits.
+        self._ceiling_us = _slowest(shardings)
+        self._menus: dict[float, Menu] = {}
+        menu = self._menu(self._ceiling_us)
+        #: What the gather costs under any placement.
+        self.least_gather_us = float(menu.least(menu.gather_us).sum())
+        edges = [*np.unique(shardings.space.first_call_us).tolist(), self._ceiling_us]
+        seeds = self._relaxation.first_duals(menu)
+        self._branches = [
+            _Branch(levels[0] + self.least_gather_us, next(self._order), levels, {}, seeds)
+            for levels in pairwise(edges)
+        ]
+        # Below the top range some pools are of no use, so it is the likeliest to be the lowest.
+        self._solve(self._branches.pop(), 2 * self._ceiling_us)
+
+    @property
+    def value_us(self) -> float:
+        """Infinite once it is proved that nothing fits."""
+        lowest = self._branches[0].bound_us if self._branches else np.inf
+        return lowest if lowest <= self._ceiling_us else np.inf
+
+    def refine(self, enough_us: float, most_cuts: int) -> None:
+        """Raise the bound, until it is enough or branching stops helping."""
+        enough_us = min(enough_us, 2 * self._ceiling_us)
+        while self._branches and self._branches[0].bound_us < enough_us:
+            lowest = self._branches[0]
+            if lowest.solution is None:
+                self._solve(heapq.heappop(self._branches), enough_us)
+                continue
+            children = self._cut(lowest, lowest.solution) if most_cuts > 0 else []
+            if not children:
+                return
+            most_cuts -= 1
+            heapq.heappop(self._branches)
+            seeds = [lowest.solution.duals, *lowest.seeds[:2]]
+            for levels_us, bans in children:
+                bound_us = max(lowest.bound_us, levels_us[0] + self.least_gather_us)
+                child = _Branch(bound_us, next(self._order), levels_us, bans, seeds)
+                heapq.heappush(self._branches, child)
+
+    def guides(self, most: int) -> list[Guide]:
+        """From the lowest branches that were solved."""
+        solved = [b.solution for b in sorted(self._branches) if b.solution and b.solution.responses]
+        return [self._guide(solution) for solution in solved[:most]]
+
+    def _guide(self, solution: Solution) -> Guide:
+        menu, duals = solution.menu, solution.duals.copy()
+        # The search sees for itself what fits on a rank, and needs no price on lumps.
+        duals[CLAIM + 1 :] = 0
+        pools, forms = self._relaxation.shares(solution)
+        return Guide(
+            solution.bound_us,
+            solution.level_us,
+            Prices(duals[TIME], duals[BYTES] + duals[CLAIM]),
+            pools,
+            forms[:, :: len(KINDS)].sum(axis=1),
+            menu.least(menu.prices(duals)),
+        )
+
+    def _menu(self, level_us: float) -> Menu:
+        if level_us not in self._menus:
+            self._menus[level_us] = Menu(self._shardings, level_us)
+        return self._menus[level_us]
+
+    def _solve(self, branch: _Branch, enough_us: float) -> None:
+        # A branch that is plainly above another waits, half solved, until it is the lowest.
+        others = (1.1 * other.bound_us for other in self._branches if other.solution)
+        enough_us = min(enough_us, max(min(others, default=np.inf), 1.1 * branch.bound_us))
+        menu = self._menu(branch.levels_us[1])
+        menu = menu.without(branch.bans) if branch.bans else menu
+        solution = self._relaxation.solve(menu, branch.levels_us, branch.seeds, enough_us)
+        if solution is not None:
+            solved = solution if solution.bound_us < enough_us else None
+            bound_us = max(branch.bound_us, solution.bound_us)
+            heapq.heappush(self._branches, branch._replace(bound_us=bound_us, solution=solved))
+
+    def _cut(self, branch: _Branch, solution: Solution) -> list[tuple[tuple[float, float], Bans]]:
+        low, high = branch.levels_us
+        level = max(solution.level_us, low)
+        wide = high > 2 * level
+        if not wide and (bans := self._cut_forms(branch, solution)):
+            return [(branch.levels_us, each) for each in bans]
+        if high > level * _NARROW and not self._stands(solution, level):
+            if level > low * _NARROW:
+                middle = min(level * 1.05, math.sqrt(level * high))
+            else:
+                middle = min(math.sqrt(low * high), 1.3 * low) or high / 1024
+                # Just under the slowest whole table, which the lower range must then do without.
+                slowest = 0.999 * self._slowest_whole_us(solution)
+                middle = slowest if middle < slowest < high else middle
+            return [((low, middle), branch.bans), ((middle, high), branch.bans)]
+        return [(branch.levels_us, each) for each in self._cut_forms(branch, solution)] * wide
+
+    def _cut_forms(self, branch: _Branch, solution: Solution) -> list[Bans]:
+        """The heaviest mixed unit has its likeliest form, or it has not."""
+        price = solution.menu.least(solution.menu.prices(solution.duals))
+        _, forms = self._relaxation.shares(solution)
+        bucket = self._relaxation.bucket
+        mixed = (forms.max(axis=1) < 0.999) & (np.bincount(bucket)[bucket] <= _MOST_TWINS)
+        weight = price * mixed * (price >= _HEAVY * solution.bound_us)
+        weight *= np.sqrt(np.maximum(1 - forms.max(axis=1), 0))
+        unit = int(weight.argmax())
+        if not solution.responses or weight[unit] <= 0:
+            return []
+        form, banned = int(forms[unit].argmax()), branch.bans.get(unit, frozenset())
+        others = frozenset(range(forms.shape[1])) - {form}
+        return [{**branch.bans, unit: others}, {**branch.bans, unit: banned | {form}}]
+
+    def _used(self, solution: Solution) -> Iterator[tuple[Ints, Ints]]:
+        """The entries that the LP's solution has some of, and their pools."""
+        bucket = self._relaxation.bucket
+        for response, weights in zip(solution.responses, solution.weights, strict=True):
+            used = weights[bucket[solution.menu.unit[response.entry]]] > 1e-6
+            yield response.entry[used], response.pool[used]
+
+    def _slowest_whole_us(self, solution: Solution) -> float:
+        menu, call_us = solution.menu, self._shardings.space.call_us
+        times = (
+            (menu.time_us[entry, pool] + call_us[menu.unit[entry], pool]) * (menu.way[entry] == 0)
+            for entry, pool in self._used(solution)
+        )
+        return max((float(time_us.max(initial=0)) for time_us in times), default=0.0)
+
+    def _stands(self, solution: Solution, level_us: float) -> bool:
+        """Whether the LP's solution is the same with no shard slower than its own level."""
+        wide, narrow = solution.menu, Menu(self._shardings, level_us)
+        for at in self._used(solution):
+            before, after = (
+                np.array(
+                    [(menu.gather_us[at] + menu.time_us[at]).sum(), menu.amounts[CLAIM][at].sum()]
+                )
+                for menu in (wide, narrow)
+            )
+            if (after > before * 1.002).any():
+                return False
+        return True
+
+
+def _slowest(shardings: Shardings) -> float:
+    """More than the latency of any placement with at most one range of a table's rows a rank."""
+    space, cost = shardings.space, shardings.space.cost
+    shards = cost.ranks.count + cost.dim // space.step
+    terms = cost.terms.max(axis=(1, 2)).sum(axis=1)
+    whole = terms[:, [0, 1, 3, 5]].sum(axis=1) + cost.dim * terms[:, [2, 4, 6]].sum(axis=1)
+    return float((shards * (whole + cost.call_us.max())).sum()) + 1

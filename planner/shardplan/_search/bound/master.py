@@ -1,0 +1,102 @@
+"""The LP that mixes the units' responses so far, and so finds the next prices to try."""
+
+import numpy as np
+
+from shardplan._cost import Floats, Ints
+from shardplan._search.bound.pricing import TIME, Duals, Menu, Response
+from shardplan._space.highs import is_optimal, new_solver
+from shardplan._space.space import Space
+
+# HiGHS takes far larger costs for infinite.
+_MOST_PENALTY = 1e14
+
+
+class Master:
+    """Rows: each pool's resources, then each bucket. A column is a bucket's response."""
+
+    def __init__(self, space: Space, menu: Menu, bucket: Ints, ranks: Ints, low_us: float) -> None:
+        """`bucket[unit]`; `ranks[pool]` may be used; no level is below `low_us`."""
+        self._menu, self._bucket = menu, bucket
+        pools, buckets = self._pools, self._buckets = len(ranks), int(bucket.max()) + 1
+        self._unit_us = max(low_us, 1e-3)
+        #: [resource, pool]: what counts as 1 in each row.
+        self._units = menu.capacity + 1
+        self._units[TIME] = self._unit_us
+        self._responses: list[Response] = []
+        self._columns: list[tuple[int, int]] = []
+        self._known: set[bytes] = set()
+        self._values: Floats = np.zeros(0)
+        self._grown = False
+        self.value_us, self.level_us = np.inf, low_us
+        self._solver = new_solver(presolve="off", simplex_strategy=4)
+        limits = menu.capacity / self._units
+        limits[TIME] = -ranks * space.first_call_us / self._unit_us
+        high = np.concatenate([limits.ravel(), np.ones(buckets)])
+        low = np.concatenate([np.full(limits.size, -np.inf), np.ones(buckets)])
+        empty = np.zeros(0, dtype=np.int32)
+        self._solver.addRows(len(low), low, high, 0, empty, empty, np.zeros(0))
+        rows = np.arange(limits.size, dtype=np.int32)
+        self._solver.addCol(1, low_us / self._unit_us, np.inf, pools, rows[:pools], -1.0 * ranks)
+        # Memory can be overfilled, at a price beyond any that a placement pays for it.
+        work = (
+            np.where(np.isfinite(menu.gather_us), menu.gather_us, 0)
+            + menu.time_us * (menu.way == 0)[:, None]
+        )
+        work_us = work.max(axis=1).sum() + space.first_call_us.max()
+        count = limits.size - pools
+        ones = np.ones(count)
+        costs = min(100 * (1 + work_us / self._unit_us), _MOST_PENALTY) * ones
+        self._solver.addCols(
+            count, costs, 0 * ones, np.inf * ones, count, rows[:count], rows[pools:], -ones
+        )
+        self._first_column = 1 + count
+
+    def add(self, response: Response) -> None:
+        menu, pools, buckets = self._menu, self._pools, self._buckets
+        at, bucket = (response.entry, response.pool), self._bucket[menu.unit[response.entry]]
+        cell = bucket * pools + response.pool
+        used = [
+            np.bincount(cell, amounts[at], buckets * pools).reshape(-1, pools) / unit
+            for amounts, unit in zip(menu.amounts, self._units, strict=True)
+        ]
+        costs = np.bincount(bucket, menu.gather_us[at], buckets) / self._unit_us
+        table = np.column_stack([*used, np.ones(buckets), costs, np.arange(buckets)])
+        keys = [row.tobytes() for row in table]
+        new = [index for index, key in enumerate(keys) if key not in self._known]
+        if not new:
+            return
+        self._known.update(keys)
+        self._columns += [(len(self._responses), index) for index in new]
+        self._responses.append(response)
+        self._grown = True
+        values = table[new, :-2]
+        rows = np.tile(np.arange(self._units.size + 1, dtype=np.int32), (len(new), 1))
+        rows[:, -1] += np.array(new, dtype=np.int32)
+        starts = np.arange(0, values.size, values.shape[1], dtype=np.int32)
+        low, high = np.zeros(len(new)), np.full(len(new), np.inf)
+        self._solver.addCols(
+            len(new), costs[new], low, high, values.size, starts, rows.ravel(), values.ravel()
+        )
+
+    def solve(self) -> Duals | None:
+        """None if there was nothing new to solve, or the solver gave up."""
+        if not self._grown:
+            return None
+        self._grown = False
+        self._solver.run()
+        if not is_optimal(self._solver):
+            return None
+        solution = self._solver.getSolution()
+        self._values = np.array(solution.col_value)
+        self.value_us = self._solver.getObjectiveValue() * self._unit_us
+        self.level_us = float(self._values[0]) * self._unit_us
+        duals = np.maximum(-np.array(solution.row_dual[: self._units.size]), 0)
+        return np.asarray(duals.reshape(self._units.shape) * self._unit_us / self._units)
+
+    def mixture(self) -> tuple[list[Response], Floats]:
+        """The responses in use, and [response, bucket] the weight of each."""
+        weights = np.zeros((len(self._responses), self._buckets))
+        for column, value in zip(self._columns, self._values[self._first_column :], strict=False):
+            weights[column] = value
+        used = np.flatnonzero(weights.max(axis=1) > 1e-9)
+        return [self._responses[index] for index in used], weights[used]

@@ -1,0 +1,153 @@
+"""Whether a placement is one that the request allows and the runtime can run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from shardplan._cost import CostModel, GlobalShard, Split, add_up
+from shardplan._errors import InvalidRequestError, Problem
+from shardplan._schema import (
+    DeviceGroup,
+    Rule,
+    Shard,
+    ShardGroup,
+    ShardingType,
+    format_bytes,
+    shard_bytes,
+    width_fault,
+)
+from shardplan._sharding import SHARDINGS
+from shardplan._space import torchrec_target
+
+_MOST_PROBLEMS = 20
+
+
+def checked_splits(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
+    """Each table's split. Raises `InvalidRequestError` with what is wrong."""
+    splits = _read(cost, groups)
+    rules, labels = cost.request.rules(), cost.request.model.labels()
+    faults = []
+    for table, label in enumerate(labels):
+        split = splits.get(table)
+        if fault := split_fault(cost, table, rules[table], split) if split else "it has no shard":
+            faults.append(f"table {label!r}: {fault}")
+    faults = faults or [*_colocation_faults(cost, rules, splits), *_memory_faults(cost, splits)]
+    _refuse([Problem("groups", fault) for fault in faults])
+    return splits
+
+
+def split_fault(cost: CostModel, index: int, rule: Rule, split: Split) -> str | None:
+    """Why one table may not be placed so, memory and colocation aside."""
+    module, table = cost.tables[index]
+    sharding = SHARDINGS[split.kind]
+    if fault := sharding.cover_fault(table, split.shards):
+        return f"as {split.kind}, {fault}"
+    stock = cost.request.target == "torchrec"
+    names = sorted({cost.ranks.names[piece.rank][0] for piece in split.shards})
+    if len(names) > 1 and (stock or not sharding.spans_groups):
+        whose = "TorchRec's " if stock else ""
+        return f"{whose}{split.kind} shards must be in one device group, and are in {names}"
+    for piece in split.shards:
+        group = cost.ranks.group_of(piece.rank)
+        fault = (
+            width_fault(table.data_type, table.embedding_dim, piece.columns, group.compute_device)
+            or rule_fault(rule, split.kind, *cost.ranks.names[piece.rank])
+            or (torchrec_target.type_fault(module, table, split.kind, group) if stock else None)
+        )
+        if fault:
+            return fault
+    return sharding.stock_fault(split.shards) if stock else None
+
+
+def rule_fault(rule: Rule, kind: ShardingType, group: str, rank: int | None) -> str | None:
+    """The constraint that rules out a shard of this type in this group, on this rank."""
+    for field, value in (("device_group", group), ("sharding_types", kind), ("ranks", rank)):
+        allowed = getattr(rule, field)
+        if allowed is not None and value is not None and value not in allowed:
+            listed = ", ".join(map(str, allowed))
+            return f"constraint {rule.source(field)!r} has {field} [{listed}], and not {value}"
+    return None
+
+
+def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
+    indices = {(module.path, table.name): i for i, (module, table) in enumerate(cost.tables)}
+    known = {group.name: group for group in cost.ranks.groups}
+    found: dict[int, tuple[ShardingType, list[GlobalShard]]] = {}
+    problems = []
+    for g, group in enumerate(groups):
+        if group.device_group not in known:
+            message = f"{group.device_group!r} is not one of the topology's groups, {list(known)}"
+            problems.append(Problem(f"groups[{g}].device_group", message))
+            continue
+        for s, shard in enumerate(group.shards):
+            path = f"groups[{g}].shards[{s}]"
+            try:
+                index = indices.get((shard.module, shard.table))
+                index = _find(cost, shard) if index is None else index
+            except InvalidRequestError as error:
+                problems.append(Problem(f"{path}.table", str(error)))
+                continue
+            kind, pieces = found.setdefault(index, (group.sharding_type, []))
+            if kind is not group.sharding_type:
+                message = f"table {shard.table!r} is both {kind} and {group.sharding_type}"
+                problems.append(Problem(path, message))
+            elif fault := _shard_fault(cost, index, known[group.device_group], shard):
+                problems.append(Problem(path, f"table {shard.table!r}: {fault}"))
+            # TorchRec pads row-wise tables with shards of no rows.
+            elif shard.sizes[0] or kind is not ShardingType.ROW_WISE:
+                rank = cost.ranks.first[group.device_group] + shard.rank
+                (row, column), (rows, columns) = shard.offsets, shard.sizes
+                pieces.append(GlobalShard(rank, row, rows, column, columns))
+    _refuse(problems)
+    return {
+        index: Split(kind, tuple(sorted(pieces, key=lambda piece: (piece.row, piece.column))))
+        for index, (kind, pieces) in found.items()
+        if pieces
+    }
+
+
+def _find(cost: CostModel, shard: Shard) -> int:
+    """A shard may leave out its module where the table's name is enough."""
+    named = "module" in shard.model_fields_set
+    return cost.request.model.find(f"{shard.module}:{shard.table}" if named else shard.table)
+
+
+def _shard_fault(cost: CostModel, index: int, group: DeviceGroup, shard: Shard) -> str | None:
+    if shard.rank >= group.world_size:
+        return f"{group.name!r} has a world_size of {group.world_size}, so no rank {shard.rank}"
+    if not shard.sizes[1]:
+        return "the shard has no columns"
+    size = shard_bytes(cost.tables[index][1].data_type, *shard.sizes, group.compute_device)
+    if shard.bytes not in (None, size):
+        return f"the shard takes {size} bytes, not {shard.bytes}; `bytes` may be left out"
+    return None
+
+
+def _colocation_faults(
+    cost: CostModel, rules: Sequence[Rule], splits: Mapping[int, Split]
+) -> Iterator[str]:
+    ranks: dict[str, set[int]] = {}
+    for table, rule in enumerate(rules):
+        if rule.colocate is not None:
+            ranks.setdefault(rule.colocate, set()).update(p.rank for p in splits[table].shards)
+    for label, used in ranks.items():
+        if len(used) > 1:
+            places = ", ".join(map(cost.ranks.label, sorted(used)))
+            yield f"the tables with colocate {label!r} must share one rank, and are on {places}"
+
+
+def _memory_faults(cost: CostModel, splits: Mapping[int, Split]) -> Iterator[str]:
+    totals = add_up(cost, splits)
+    for rank, capacity in enumerate(cost.ranks.capacity.tolist()):
+        weights, buffers = int(totals.weight_bytes[rank]), int(totals.buffer_bytes[rank])
+        if weights + buffers > capacity:
+            yield (
+                f"{cost.ranks.label(rank)} is over its capacity of {format_bytes(capacity)} by "
+                f"{weights + buffers - capacity} bytes of memory: it would hold "
+                f"{format_bytes(weights)} of weights and {format_bytes(buffers)} of buffers"
+            )
+
+
+def _refuse(problems: Sequence[Problem]) -> None:
+    if problems:
+        more = len(problems) - _MOST_PROBLEMS
+        rest = [Problem("groups", f"and {more} more")] if more > 0 else []
+        raise InvalidRequestError([*problems[:_MOST_PROBLEMS], *rest])

@@ -1,0 +1,1 @@
+"""The search space: what a request allows where, and the solver's programs over it."""

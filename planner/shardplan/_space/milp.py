@@ -1,0 +1,102 @@
+"""The integer program of a whole placement, to which each sharding type adds its variables."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from shardplan._cost import Call, Floats
+from shardplan._space.highs import Program
+from shardplan._space.space import Option, Space
+
+# Rows are scaled to about this, which puts the solver's absolute tolerances near 1e-10 of them.
+SCALE = 1e3
+# Stands for a call that no variable asks for by name.
+_OTHER_WIDTH = -1
+
+
+class Choice(NamedTuple):
+    #: The binary variable that is 1 when the unit is placed this way.
+    variable: int
+    #: The placement in a solution, if it stands for one.
+    read: Callable[[Floats], Option | None]
+
+
+class Formulation(Program):
+    def __init__(self, space: Space, level_us: float) -> None:
+        super().__init__()
+        self.space = space
+        #: No rank of a solution that is worth having is slower than this.
+        self.level_us = level_us
+        self.choices: dict[int, list[Choice]] = defaultdict(list)
+        self._time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        self._bytes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        self._gather: dict[int, float] = defaultdict(float)
+        self._calls: dict[tuple[int, Call], int] = {}
+        self._trips: dict[tuple[int, int], int] = {}
+
+    def use(self, variable: int, rank: int, time_us: float, size: float, gather_us: float) -> None:
+        """Each 1 of the variable takes this much of a rank, and of the gather."""
+        self._time[rank][variable] += time_us
+        self._bytes[rank][variable] += size
+        self._gather[variable] += gather_us
+
+    def needs_call(self, variable: int, rank: int, call: Call, most: float = 1) -> None:
+        if (rank, call) not in self._calls:
+            made = self._calls[rank, call] = self.variable(integer=True)
+            self.use(made, rank, self.space.cost.launch_us[self.space.cost.ranks.site[rank]], 0, 0)
+            self.needs_any_call(made, rank, call[0])
+        self.row({variable: 1, self._calls[rank, call]: -most}, high=0)
+
+    def needs_any_call(self, variable: int, rank: int, module: int) -> None:
+        """The variable needs the module's round trip, and so one of its calls, whichever."""
+        if (rank, module) not in self._trips:
+            cost, trip = self.space.cost, self.variable(integer=True)
+            self._trips[rank, module] = trip
+            self.use(trip, rank, cost.trip_us[module, cost.ranks.site[rank]], 0, 0)
+            self.needs_call(self.variable(), rank, (module, _OTHER_WIDTH, ()))
+        self.row({variable: 1, self._trips[rank, module]: -1}, high=0)
+
+    def offer(self, unit: int, option: Option) -> int | None:
+        """Let a unit be placed just so, unless that is plainly too slow or too large."""
+        space = self.space
+        for rank, time_us, size in option.loads:
+            call_us = space.first_call_us[space.pool[rank]]
+            if size > space.room[rank] or time_us + call_us > self.level_us:
+                return None
+        variable = self.variable(integer=True)
+        self._gather[variable] += option.gather_us
+        for rank, time_us, size in option.loads:
+            self.use(variable, rank, time_us, size, 0)
+        for rank, call in dict.fromkeys(option.calls):
+            self.needs_call(variable, rank, call)
+        self.choices[unit].append(Choice(variable, lambda _: option))
+        return variable
+
+    def close(self, unit_us: float | None) -> Mapping[int, float]:
+        """Add the rows that bind the choices. Gives the latency, in `unit_us`, if one is given."""
+        for unit in range(len(self.space.members)):
+            self.row({choice.variable: 1 for choice in self.choices[unit]}, 1, 1)
+        for (rank, module), trip in self._trips.items():
+            calls = [v for (r, call), v in self._calls.items() if (r, call[0]) == (rank, module)]
+            self.row({trip: -1, **dict.fromkeys(calls, 1)}, low=0)
+        for rank, terms in self._bytes.items():
+            # Half a byte over: sizes are whole, and a rank that is exactly full must pass.
+            scale = SCALE / (self.space.room[rank] + 0.5)
+            self.row({variable: size * scale for variable, size in terms.items()}, high=SCALE)
+        if unit_us is None:
+            return {}
+        level = self.variable(0, np.inf)
+        for terms in self._time.values():
+            self.row({level: -1, **{v: time / unit_us for v, time in terms.items()}}, high=0)
+        return {level: 1, **{v: gather / unit_us for v, gather in self._gather.items()}}
+
+    def read(self, values: Floats) -> list[Option] | None:
+        options = []
+        for unit in range(len(self.space.members)):
+            option = max(self.choices[unit], key=lambda c: values[c.variable]).read(values)
+            if option is None:
+                return None
+            options.append(option)
+        return options

@@ -1,0 +1,93 @@
+"""What stock TorchRec runs correctly, for requests with `target: torchrec`.
+
+Each rule was found by running TorchRec's sharded quantized modules, built with split scale and
+bias, which they need for anything but table-wise shards. The rules about a table's shards
+together are each sharding type's `stock_fault`.
+"""
+
+from collections.abc import Iterator
+
+from shardplan._errors import InvalidRequestError, Problem
+from shardplan._schema import (
+    BITS,
+    DeviceGroup,
+    Model,
+    Module,
+    Request,
+    ShardingType,
+    Table,
+    Topology,
+    scale_bias_bytes,
+)
+
+_MOST_PROBLEMS = 20
+
+
+def check_request(request: Request) -> None:
+    """Refuse a request that stock cannot express under any placement."""
+    problems = [*_topology_problems(request.topology), *_model_problems(request.model)]
+    if problems:
+        raise InvalidRequestError(problems[:_MOST_PROBLEMS])
+
+
+def type_fault(module: Module, table: Table, kind: ShardingType, group: DeviceGroup) -> str | None:
+    """Why stock cannot shard this table this way in this group, if it cannot."""
+    if kind is ShardingType.DATA_PARALLEL:
+        return "TorchRec's quantized modules have no data_parallel"
+    if kind is ShardingType.ROW_WISE and module.pooled and table.pooling == "MEAN":
+        return "TorchRec adds up the means of row-wise shards"
+    if kind is ShardingType.COLUMN_WISE and not module.pooled:
+        if group.compute_device == "cpu":
+            return "TorchRec has no column-wise sequence collection on a CPU"
+        return "TorchRec crashes on column-wise sequence shards when two on a rank differ in width"
+    return None
+
+
+def _topology_problems(topology: Topology) -> Iterator[Problem]:
+    first: dict[str, str] = {}
+    for index, group in enumerate(topology.device_groups):
+        path = f"topology.device_groups[{index}]"
+        other = first.setdefault(group.compute_device, group.name)
+        if other != group.name:
+            yield Problem(
+                path,
+                f"TorchRec has one group for each device type, and {other!r} and {group.name!r} "
+                f"are both {group.compute_device}",
+            )
+        elif group.remote:
+            yield Problem(f"{path}.remote", f"TorchRec cannot serve {group.name!r} remotely")
+        elif (group.local_world_size or group.world_size) < group.world_size:
+            yield Problem(
+                f"{path}.local_world_size",
+                f"TorchRec serves from one process, and {group.name!r} spans several hosts",
+            )
+        elif group.devices and group.devices != tuple(range(group.world_size)):
+            yield Problem(
+                f"{path}.devices",
+                f"TorchRec runs rank N on cuda:N, and {group.name!r} has {list(group.devices)}; "
+                "choose the GPUs with CUDA_VISIBLE_DEVICES",
+            )
+
+
+def _model_problems(model: Model) -> Iterator[Problem]:
+    for m, module in enumerate(model.modules):
+        path = f"model.modules[{m}]"
+        if module.output == "sharded":
+            yield Problem(f"{path}.output", "TorchRec always gathers a module's outputs")
+        for t, table in enumerate(module.tables):
+            if fault := _table_fault(table):
+                yield Problem(f"{path}.tables[{t}]", f"table {table.name!r}: {fault}")
+
+
+def _table_fault(table: Table) -> str | None:
+    if not scale_bias_bytes(table.data_type):
+        return (
+            f"TorchRec's sharded modules crash on {table.data_type} tables with split scale and "
+            "bias; quantize it, or use `target: shardplan`"
+        )
+    if table.embedding_dim * BITS[table.data_type] % 16:
+        return (
+            f"TorchRec cannot quantize {table.embedding_dim} columns to {table.data_type}, "
+            "which is an odd number of bytes"
+        )
+    return None

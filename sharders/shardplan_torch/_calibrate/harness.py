@@ -1,0 +1,162 @@
+"""Times a plan on the runtime's own routing and kernels, with made-up weights."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardplan import Plan, Request
+from shardplan._schema import Model, RankId
+from shardplan_torch._calibrate.traffic import draw_batch
+from shardplan_torch._layout import RankLayout, lay_out
+from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.routed import Lookup
+from shardplan_torch._ranks.fbgemm import Kernel
+from shardplan_torch._ranks.local import _on_huge_pages
+from shardplan_torch._ranks.protocol import Job
+from shardplan_torch._transfer import HOST
+
+_BATCHES = 7
+# Before a rank is timed, it looks up this many rows, which leaves in the caches what serving does.
+_WARM_IDS = 120_000
+_WARM_STEPS = 12
+
+
+def _finest_clock() -> Callable[[], float]:
+    """The thread's CPU time leaves out the turns that other processes take. Some sandboxes count
+    it in ticks of milliseconds, and there the wall clock has to do."""
+    readings = {time.thread_time() for _ in range(100)}
+    return time.thread_time if len(readings) > 10 else time.perf_counter
+
+
+_clock = _finest_clock()
+
+
+def made_up_weights(size_bytes: int) -> torch.Tensor:
+    """Memory that any number of rigs can take turns on, as the runtime would allocate it."""
+    # In every type, and as a scale or a bias, this byte repeated is an ordinary number.
+    return _on_huge_pages(size_bytes).fill_(0x3C)
+
+
+class Call(NamedTuple):
+    """A whole lookup in one process, where the ranks take turns."""
+
+    whole_us: float
+    outside_kernels_us: float
+
+
+class Rig:
+    """A plan's ranks on the CPU. It takes any request with the plan's tables, whatever its
+    batch size and pooling factors. Every batch has new ids."""
+
+    def __init__(self, plan: Plan, weights: torch.Tensor) -> None:
+        self._rng = np.random.default_rng(0)
+        layouts = [layout for layout in lay_out(plan).values() if layout.kernels]
+        sizes = [layout.size_bytes for layout in layouts]
+        self._ranks: dict[RankId, Any] = {
+            layout.place: _TimedRank(layout, buffer)
+            for layout, buffer in zip(
+                layouts, torch.split(weights[: sum(sizes)], sizes), strict=True
+            )
+        }
+        self._lookups = [
+            Lookup(Outputs(module, [t.name for t in module.tables]), self._ranks, HOST, False)
+            for module in plan.request.model.modules
+        ]
+
+    def rank_us(self, requests: Sequence[Request]) -> list[dict[RankId, float]]:
+        """Each rank's kernel time while it runs alone, as it would on a device of its own."""
+        busiest = max((request.model for request in requests), key=_ids_per_sample)
+        size = int(_WARM_IDS * len(self._ranks) / _WARM_STEPS / _ids_per_sample(busiest)) + 1
+        warm = [self._route(busiest, size) for _ in range(_WARM_STEPS)]
+        timed = [[self._route(r.model, r.batch_size) for _ in range(_BATCHES)] for r in requests]
+        times: list[dict[RankId, float]] = [{} for _ in requests]
+        for place, rank in self._ranks.items():
+            for jobs in warm:
+                rank.time(jobs[place])
+            for found, batches in zip(times, timed, strict=True):
+                found[place] = 1e6 * median(rank.time(jobs[place]) for jobs in batches)
+        return times
+
+    def call(self, request: Request) -> Call:
+        calls = []
+        for _ in range(_BATCHES):
+            batches = [draw_batch(m, request.batch_size, self._rng) for m in request.model.modules]
+            busy, start = self._busy_s(), _clock()
+            for lookup, batch in zip(self._lookups, batches, strict=True):
+                lookup(*batch)
+            whole = _clock() - start
+            calls.append((whole, whole - (self._busy_s() - busy)))
+        return Call(*(1e6 * np.median(calls, axis=0)).tolist())
+
+    def _busy_s(self) -> float:
+        return float(sum(rank.busy_s for rank in self._ranks.values()))
+
+    def _route(self, model: Model, batch_size: int) -> dict[RankId, list[Job]]:
+        jobs: dict[RankId, list[Job]] = {place: [] for place in self._ranks}
+        for lookup, module in zip(self._lookups, model.modules, strict=True):
+            batch = lookup.reader.read(*draw_batch(module, batch_size, self._rng))
+            for share in lookup.router.route(batch, lambda _: True):
+                jobs[share.kernel.place].append(share.job)
+        return jobs
+
+
+class _TimedRank:
+    """As much of a rank as a lookup needs. It adds up the time in its kernels."""
+
+    remote = False
+    device = HOST
+
+    def __init__(self, layout: RankLayout, buffer: torch.Tensor) -> None:
+        self.layout = layout
+        self.busy_s = 0.0
+        self._kernels = [Kernel(kernel, buffer, layout.compute_device) for kernel in layout.kernels]
+
+    def is_up(self) -> bool:
+        return True
+
+    def start(self, jobs: Sequence[Job], to_host: bool) -> "_Started":
+        return _Started(self, jobs)
+
+    def run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
+        start = _clock()
+        answers = [self._kernels[k](ids, offsets, weights) for k, ids, offsets, weights in jobs]
+        self.busy_s += _clock() - start
+        return answers
+
+    def time(self, jobs: Sequence[Job]) -> float:
+        # In a lookup the ids have just been written, and so are in the cache.
+        fresh = [job._replace(ids=job.ids.clone(), offsets=job.offsets.clone()) for job in jobs]
+        before = self.busy_s
+        self.run(fresh)
+        return self.busy_s - before
+
+
+class _Started(NamedTuple):
+    rank: _TimedRank
+    jobs: Sequence[Job]
+
+    def collect(self) -> list[torch.Tensor]:
+        return self.rank.run(self.jobs)
+
+    def abandon(self) -> None:
+        """Nothing has run."""
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """A CPU rank is priced as one core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _ids_per_sample(model: Model) -> float:
+    return max(1.0, sum(table.mean_ids for _, table in model.tables()))

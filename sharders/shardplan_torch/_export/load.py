@@ -1,0 +1,183 @@
+"""Opens a saved `torch.export` program, and gives its lookups their tables again."""
+
+import io
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchrec
+from torch import nn
+from torch.export import ExportedProgram
+
+from shardplan import InvalidRequestError, ModelError, Plan, WeightsError
+from shardplan._schema import Module
+from shardplan_torch._export.program import Program, lookups_in
+from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._modules.export_record import FORMAT_VERSION, Record, checksums, spreads_of
+from shardplan_torch._shard import shard
+from shardplan_torch._torchrec.mismatch import refuse_mismatch
+
+
+def load_exported(
+    path: str | os.PathLike[str],
+    plan: Plan,
+    weights: str | os.PathLike[str],
+    *,
+    check_weights: bool = True,
+    **options: Any,
+) -> nn.Module:
+    """A program that `torch.export.save` wrote, as a module that is ready to run.
+
+    `plan` may be any plan for the same tables that leaves the outputs on the same devices.
+    `weights` is a folder from `save_weights`. Its rows must be those that the model held when it
+    was exported, unless `check_weights=False`. `options` go to `shard`; `emulate` and `on_bad_id`
+    default to what the exported model had. Like any pickle, the file must be one that you trust.
+    """
+    if not isinstance(plan, Plan):
+        problem = f"must be a Plan, not a {type(plan).__name__}. Plan.load(path) reads one"
+        raise InvalidRequestError.at("plan", problem)
+    program = _open(path)
+    records = _records(program, path)
+    specs = {spec.path: spec for spec in plan.request.model.modules}
+    for record in records.values():
+        if record.spec.path not in specs:
+            raise ModelError(
+                f"{path} looks up module {record.spec.path!r}, and the plan has only {list(specs)}"
+            )
+        refuse_mismatch(specs[record.spec.path], record.spec, False)
+    options = _as_exported(records.values(), plan) | options
+    tables = shard(_stand_ins(specs.values(), records), plan, weights=weights, **options)
+    for record in records.values():
+        module = tables.get_submodule(record.spec.path)
+        assert isinstance(module, ShardedCollection)
+        _check_outputs(module, record)
+        if check_weights:
+            _check_rows(module, record, weights)
+        _rebind(program, record, module.traced.handle)
+    return Program(program, tables)
+
+
+def _open(path: str | os.PathLike[str]) -> ExportedProgram:
+    # The file has the example inputs, and torch would warn that it must unpickle these freely.
+    known = torch.serialization.get_safe_globals()
+    inputs = [torchrec.KeyedJaggedTensor, torchrec.JaggedTensor, torchrec.KeyedTensor]
+    unknown = [kind for kind in inputs if kind not in known]
+    try:
+        content = io.BytesIO(Path(path).read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot open {path}: {error.strerror}") from None
+    try:
+        with torch.serialization.safe_globals(unknown):
+            return torch.export.load(content)
+    except Exception as error:  # torch has no one type for a file that it cannot read
+        raise ModelError(f"{path} is not a program that torch.export can load: {error}") from error
+
+
+def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
+    """By module path."""
+    records: dict[str, Record] = {}
+    for node in lookups_in(program):
+        fields = json.loads(str(node.args[-1]))
+        if fields["format_version"] > FORMAT_VERSION:
+            raise ModelError(
+                f"{path} has format {fields['format_version']}, from a newer shardplan. "
+                f"This one reads up to {FORMAT_VERSION}"
+            )
+        record = Record.model_validate(fields)
+        if records.setdefault(record.spec.path, record).handle != record.handle:
+            raise ModelError(f"{path} has modules of two plans: shard the whole model with one")
+    if not records:
+        raise ModelError(f"{path} has no sharded lookup: export the model that shard() returned")
+    return records
+
+
+def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
+    first, *_ = records
+    return {
+        "output": "sharded" if first.spreads else "gathered",
+        "on_bad_id": "zero" if first.zero_bad_ids else "raise",
+        "emulate": all(record.plan_id == plan.id and not record.on_cuda for record in records),
+    }
+
+
+def _stand_ins(specs: Iterable[Module], records: dict[str, Record]) -> nn.Module:
+    """A model of nothing but the plan's collections, with no weights, for `shard` to swap."""
+    root = nn.Module()
+    for spec in specs:
+        collection = _collection(spec, records.get(spec.path))
+        if not spec.path:
+            return collection
+        parent, (*steps, name) = root, spec.path.split(".")
+        for step in steps:
+            if not hasattr(parent, step):
+                parent.add_module(step, nn.Module())
+            parent = parent.get_submodule(step)
+        parent.add_module(name, collection)
+    return root
+
+
+def _collection(spec: Module, record: Record | None) -> nn.Module:
+    tables = {table.name: table for table in spec.tables}
+    configs = []
+    for name in record.table_order if record else tables:
+        table = tables[name]
+        fields = {
+            "name": name,
+            "num_embeddings": table.num_embeddings,
+            "embedding_dim": table.embedding_dim,
+            "feature_names": list(table.feature_names),
+        }
+        configs.append(
+            torchrec.EmbeddingBagConfig(**fields, pooling=torchrec.PoolingType[table.pooling])
+            if spec.pooled
+            else torchrec.EmbeddingConfig(**fields)
+        )
+    meta = torch.device("meta")
+    collection: nn.Module = (
+        torchrec.EmbeddingBagCollection(configs, is_weighted=spec.is_weighted, device=meta)
+        if spec.pooled
+        else torchrec.EmbeddingCollection(configs, meta, bool(record and record.need_indices))
+    )
+    return collection
+
+
+def _check_outputs(module: ShardedCollection, record: Record) -> None:
+    if (module.traced.forms, spreads_of(module)) == (record.forms, record.spreads):
+        return
+    exported, loaded = (
+        sorted({form[-1] for form in json.loads(forms)})
+        for forms in (record.forms, module.traced.forms)
+    )
+    cause = f"on {loaded}, not {exported}" if loaded != exported else "in another layout"
+    raise ModelError(
+        f"module {record.spec.path!r} was exported under plan {record.plan_id[:12]}, and plan "
+        f"{module.plan_id[:12]} gives its outputs {cause}. Use that plan, or export again"
+    )
+
+
+def _check_rows(module: ShardedCollection, record: Record, folder: object) -> None:
+    for name, found in checksums(module).items():
+        if record.checksums.get(name, found) != found:
+            raise WeightsError(
+                f"table {name!r} in {folder} has other rows than the model had when it was "
+                "exported. If that is meant, pass check_weights=False"
+            )
+
+
+def _rebind(program: ExportedProgram, record: Record, handle: torch.Tensor) -> None:
+    names = [
+        name
+        for name, constant in program.constants.items()
+        if isinstance(constant, torch.Tensor)
+        and constant.shape == handle.shape
+        and constant.tolist() == [record.handle]
+    ]
+    if not names:
+        raise ModelError(
+            f"the program has lost its link to module {record.spec.path!r}: "
+            "save what torch.export gives for the model that shard() returned"
+        )
+    program.constants.update(dict.fromkeys(names, handle))

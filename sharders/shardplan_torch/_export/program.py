@@ -1,0 +1,129 @@
+"""A loaded export, whose batches are checked against the one that it was traced with."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from shardplan import BatchError
+from shardplan_torch._modules.collections import lengths_of
+
+
+class _Example(NamedTuple):
+    """What an export has fixed of a batch."""
+
+    keys: list[str]
+    has_weights: bool
+    has_lengths: bool
+    has_offsets: bool
+
+
+class Program(nn.Module):
+    """The sharded modules are its children, so that they live as long and `update_rows` works."""
+
+    def __init__(self, program: ExportedProgram, tables: nn.Module) -> None:
+        super().__init__()
+        for lookup in lookups_in(program):
+            _allow_batches_of_one(program, lookup)
+        self.graph_module = program.module()
+        self.tables = tables
+        self._traced = _traced_batches(program)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map_with_path(self._as_traced, (args, kwargs), is_leaf=_is_batch)
+        try:
+            return self.graph_module(*args, **kwargs)
+        except AssertionError as error:
+            if not str(error).startswith("Guard failed"):
+                raise
+            raise BatchError(
+                f"the inputs have sizes that the export does not take ({error}). "
+                "A size that varies must be named in its dynamic_shapes"
+            ) from None
+
+    def train(self, mode: bool = True) -> "Program":
+        """An export keeps the mode that it was traced in, and torch refuses even `eval()`."""
+        return self
+
+    def _as_traced(self, where: Any, given: Any) -> Any:
+        """A batch stores offsets once asked for them, and torch would take it for another input."""
+        traced = self._traced.get(pytree.keystr(where))
+        if traced is None:
+            return given
+        if not _is_batch(given):
+            raise BatchError(f"a batch is a KeyedJaggedTensor, not a {type(given).__name__}")
+        if list(given.keys()) != traced.keys:
+            raise BatchError(
+                f"an export fixes the order of keys: this one takes {traced.keys}, and the batch "
+                f"has {given.keys()}. KeyedJaggedTensor.permute() reorders them"
+            )
+        if given.variable_stride_per_key():
+            raise BatchError("an export cannot take a batch with a stride per key")
+        if traced.has_weights and given.weights_or_none() is None:
+            raise BatchError("the program was exported with weights, and the batch has none")
+        lengths = lengths_of(given)
+        offsets = given.offsets_or_none() if traced.has_offsets else None
+        if traced.has_offsets and offsets is None:
+            offsets = nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
+        return KeyedJaggedTensor(
+            keys=traced.keys,
+            values=given.values(),
+            weights=given.weights() if traced.has_weights else None,
+            lengths=lengths if traced.has_lengths else None,
+            offsets=offsets,
+        )
+
+
+def lookups_in(program: ExportedProgram) -> list[fx.Node]:
+    """Those inside `no_grad` or `cond` too, which are in graphs of their own."""
+    lookup = torch.ops.shardplan.lookup.default
+    modules = [m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
+    return [node for module in modules for node in module.graph.nodes if node.target is lookup]
+
+
+def _allow_batches_of_one(program: ExportedProgram, lookup: Any) -> None:
+    """torch traces a dynamic size as 2 or more, and then lets 1 pass too. A batch size is a
+    quotient, which it does not treat so: lift the bound that the lookup was traced with."""
+    keys, lengths = lookup.args[1], lookup.args[3].meta["val"].numel()
+    if not isinstance(lengths, torch.SymInt):
+        return
+    least, size = 2 * len(json.loads(keys)), lengths.node.expr
+    for index, leaf in enumerate(_inputs(program)):
+        given = leaf.shape[0] if isinstance(leaf, torch.Tensor) and leaf.dim() == 1 else None
+        if not isinstance(given, torch.SymInt) or size - given.node.expr not in (0, -1):
+            continue  # neither the lookup's lengths, nor the offsets that they came from
+        bounds = program.range_constraints.get(given.node.expr)
+        if bounds is not None and size.subs(given.node.expr, bounds.lower) == least:
+            program.range_constraints[given.node.expr] = type(bounds)(2, bounds.upper)
+        source = rf"(_lengths|_offsets|flat_args'\]\[{index}\])\.size\(\)\[0\]"
+        guard = re.compile(rf"{source}\)? >= {least}$")
+        program._guards_code = [code for code in program._guards_code if not guard.search(code)]
+
+
+def _is_batch(value: object) -> bool:
+    return isinstance(value, KeyedJaggedTensor)
+
+
+def _inputs(program: ExportedProgram) -> list[Any]:
+    """The leaves of the example inputs, with fake tensors for the real ones."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    specs = program.graph_signature.input_specs
+    return [nodes[s.arg.name].meta.get("val") for s in specs if s.kind == InputKind.USER_INPUT]
+
+
+def _traced_batches(program: ExportedProgram) -> dict[str, _Example]:
+    """Each batch among the example inputs, by its place."""
+    inputs = pytree.tree_unflatten(_inputs(program), program.call_spec.in_spec)
+    placed, _ = pytree.tree_flatten_with_path(inputs, is_leaf=_is_batch)
+    return {pytree.keystr(where): _example(value) for where, value in placed if _is_batch(value)}
+
+
+def _example(batch: KeyedJaggedTensor) -> _Example:
+    held = batch.weights_or_none(), batch.lengths_or_none(), batch.offsets_or_none()
+    return _Example(list(batch.keys()), *(tensor is not None for tensor in held))

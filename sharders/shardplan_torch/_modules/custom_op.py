@@ -1,0 +1,154 @@
+"""A module's whole lookup as one custom op, which runs the eager code.
+
+The op finds its module by a number that comes in as a tensor. So the graph holds no weights and
+names no instance: it sees `update_rows`, and serves every model of the same form.
+"""
+
+import json
+import secrets
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from shardplan import ModelError
+from shardplan_torch._modules.export_record import record_of
+from shardplan_torch._modules.flat_outputs import (
+    SAMPLES,
+    Form,
+    Parts,
+    flatten,
+    forms_of,
+    jagged_from,
+    sharded_from,
+)
+
+if TYPE_CHECKING:
+    from shardplan_torch._modules.collections import ShardedCollection
+
+_modules: "WeakValueDictionary[int, ShardedCollection]" = WeakValueDictionary()
+
+
+class TracedLookup:
+    """What a module's `forward` does while it is traced. It holds only constants and the handle."""
+
+    def __init__(self, module: "ShardedCollection", need_indices: bool = False) -> None:
+        # Random, so that a handle saved by another process never finds some model of this one.
+        self.number = secrets.randbits(63)
+        _modules[self.number] = module
+        self.handle = torch.tensor([self.number], device="cpu")
+        self.need_indices = need_indices
+        self.forms = json.dumps(forms_of(module, need_indices), separators=(",", ":"))
+        self.parts: tuple[Parts, ...] = ()
+        if module.pieces is not None:
+            self.parts = tuple(map(Parts, module.pieces.spreads, module.pieces.divided))
+        self._pooled = module.spec.pooled
+        self._weighted = module.spec.is_weighted
+        self._keys = tuple(module.lookup.outputs.keys)
+        self._widths = tuple(module.lookup.outputs.widths)
+
+    def __call__(
+        self,
+        module: "ShardedCollection",
+        keys: list[str],
+        values: Tensor,
+        lengths: Tensor,
+        weights: Tensor | None,
+    ) -> Any:
+        weights = weights.detach() if self._weighted and weights is not None else None
+        record = _record(module) if torch.compiler.is_exporting() else ""
+        tensors = _lookup(self.handle, _encode(keys), values, lengths, weights, self.forms, record)
+        return self._answer(tensors)
+
+    def _answer(self, tensors: list[Tensor]) -> Any:
+        if self._pooled and not self.parts:
+            return KeyedTensor(list(self._keys), list(self._widths), tensors[0])
+        rest = iter(tensors)
+        lengths: Any = [None] * len(self._keys) if self._pooled else tensors[-1].unbind()
+        return {
+            key: sharded_from(rest, self.parts[output], lengths[output])
+            if self.parts
+            else jagged_from(rest, self.need_indices, lengths[output])
+            for output, key in enumerate(self._keys)
+        }
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _encode(keys: list[str]) -> str:
+    return json.dumps(keys)
+
+
+@lru_cache(64)
+def _decode(keys: str) -> tuple[str, ...]:
+    return tuple(json.loads(keys))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _record(module: "ShardedCollection") -> str:
+    return record_of(module).model_dump_json()
+
+
+# Routing reads the ids on the host, which a CUDA graph could not replay.
+@torch.library.custom_op("shardplan::lookup", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _lookup(
+    handle: Tensor,
+    keys: str,
+    values: Tensor,
+    lengths: Tensor,
+    weights: Tensor | None,
+    forms: str,
+    record: str,
+) -> list[Tensor]:
+    """`forms` is for tracing, and `record` for `load_exported`."""
+    module = _modules.get(int(handle))
+    if module is None:
+        raise ModelError(
+            "this program looks up tables that are not in this process. "
+            "Open it with load_exported(path, plan, weights)"
+        )
+    names = _decode(keys)
+    answer = module.answer(module.lookup.reader.read(names, values, lengths, weights))
+    return _unshared(flatten(answer, module.spec.pooled))
+
+
+def _unshared(tensors: list[Tensor]) -> list[Tensor]:
+    """An op's results must each own their memory, and a lookup's may be views of one answer."""
+    seen: set[int] = set()
+    owned = []
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        is_all = tensor.is_contiguous() and 0 < tensor.nbytes == storage.nbytes()
+        # Inductor takes every result to be aligned to 16 bytes.
+        if not is_all or address % 16 or address in seen:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(address)
+        owned.append(tensor)
+    return owned
+
+
+@_lookup.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    _, keys, values, lengths, _, forms, record = arguments
+    key_count = max(len(_decode(keys)), 1)
+    if record:
+        # torch would assume in many ways that the quotient is 2 or more. Told so here, it keeps
+        # only this one bound, which `load_exported` lifts.
+        guard_or_false(lengths.numel() >= 2 * key_count)
+    sizes = {SAMPLES: lengths.numel() // key_count}
+    inputs = {"values": values, "lengths": lengths}
+    tensors = []
+    for form in map(Form._make, json.loads(forms)):
+        if form.shape[0] < 0 and form.shape[0] not in sizes:
+            sizes[form.shape[0]] = torch.library.get_ctx().new_dynamic_size()
+        if form.dtype in inputs:
+            dtype = torch.int32 if inputs[form.dtype].dtype == torch.int32 else torch.int64
+        else:
+            dtype = getattr(torch, form.dtype)
+        shape = [sizes.get(size, size) for size in form.shape]
+        tensors.append(torch.empty(shape, dtype=dtype, device=form.device))
+    return tensors

@@ -1,0 +1,106 @@
+"""Reads and writes a sharded module's rows by their ids, wherever the plan put them."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from threading import RLock
+
+import numpy as np
+import torch
+
+from shardplan import RankDownError
+from shardplan._schema import Table, scale_bias_bytes
+from shardplan_torch._layout import Stored
+from shardplan_torch._lookup.routed import Lookup
+from shardplan_torch._ranks.protocol import Rank, RowWrite
+from shardplan_torch._transfer import HOST
+from shardplan_torch._weights.quantize import copy_columns, whole_row_bytes
+
+
+class TableRows:
+    def __init__(self, lookup: Lookup) -> None:
+        self._gate = lookup.gate
+        self.updating = RLock()  # for one who decides what to write by what has been written
+        self._shards: dict[str, list[tuple[Rank, Stored]]] = {}
+        for kernel in lookup.kernels:
+            for stored in (stored for block in kernel.blocks for stored in block.shards):
+                held = lookup.ranks[kernel.place], stored
+                self._shards.setdefault(stored.table.name, []).append(held)
+
+    def views(self) -> dict[str, torch.Tensor]:
+        """The padded rows of each shard in this process, by a name that says where they are."""
+        views = {}
+        for table, shards in self._shards.items():
+            for rank, stored in shards:
+                if not rank.remote:
+                    (group, number), (row, column) = rank.layout.place, stored.shard.offsets
+                    views[f"shards.{table}.{group}.{number}.{row}_{column}"] = rank.view(
+                        stored.index
+                    )
+        return views
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Whole rows. One copy of a data-parallel table is read, from a rank that is up."""
+        table = self._shards[name][0][1].table
+        header = scale_bias_bytes(table.data_type)
+        rows = torch.empty(
+            stop - start, _bytes(table, table.embedding_dim), dtype=torch.uint8, device=HOST
+        )
+        copies: dict[tuple[int, int], list[tuple[Rank, Stored]]] = {}
+        for rank, stored in self._shards[name]:
+            copies.setdefault(stored.shard.offsets, []).append((rank, stored))
+        with self._gate:
+            for (top, left), held in copies.items():
+                height, width = held[0][1].shard.sizes
+                first, last = max(start, top), min(stop, top + height)
+                if first < last:
+                    part = _read_any(held, first - top, last - top)
+                    target = rows[first - start : last - start]
+                    target[:, :header] = part[:, :header]
+                    columns = slice(_bytes(table, left), _bytes(table, left + width))
+                    target[:, columns] = part[:, header : _bytes(table, width)]
+        return rows
+
+    def write(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
+        """Writes whole rows at distinct, rising ids, to every shard and copy that holds them."""
+        writes: dict[Rank, list[RowWrite]] = {}
+        for rank, stored in self._shards[table.name]:
+            (top, left), (height, width) = stored.shard.offsets, stored.shard.sizes
+            first, last = np.searchsorted(ids.numpy(), [top, top + height]).tolist()
+            if first < last:
+                data = torch.empty(last - first, stored.row_bytes, dtype=torch.uint8, device=HOST)
+                copy_columns(rows[first:last], table.data_type, left, width, data)
+                write = RowWrite(stored.index, ids[first:last] - top, data)
+                writes.setdefault(rank, []).append(write)
+        shards = self._shards[table.name]
+        copied = len({stored.shard.offsets for _, stored in shards}) < len(shards)
+        # Workers are asked first, so that one which is already down leaves every rank unchanged.
+        _write_all([(rank, []) for rank in writes if rank.remote], copied)
+        with self.updating, self._gate.alone():
+            _write_all(writes.items(), copied)
+
+
+def _read_any(copies: list[tuple[Rank, Stored]], start: int, stop: int) -> torch.Tensor:
+    for rank, stored in copies[:-1]:
+        with suppress(RankDownError):
+            return rank.read_rows(stored.index, start, stop)
+    rank, stored = copies[-1]
+    return rank.read_rows(stored.index, start, stop)
+
+
+def _write_all(writes: Collection[tuple[Rank, list[RowWrite]]], copied: bool) -> None:
+    """Goes on past a rank that is down, which then serves no lookup until it has caught up.
+
+    That is no error while another rank has a copy of the table.
+    """
+    errors = []
+    for rank, mine in writes:
+        try:
+            rank.write_rows(mine)
+        except RankDownError as error:
+            errors.append(error)
+    if errors and (not copied or len(errors) == len(writes)):
+        raise errors[0]
+
+
+def _bytes(table: Table, columns: int) -> int:
+    return whole_row_bytes(columns, table.data_type)

@@ -1,0 +1,160 @@
+"""A rank in this process: one buffer on one device, and the kernels that read it."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from shardplan import DeviceError
+from shardplan._schema import DeviceGroup, format_bytes
+from shardplan_torch._layout import INT32_ROWS, RankLayout
+from shardplan_torch._ranks.fbgemm import Kernel
+from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
+from shardplan_torch._transfer import HOST, move
+from shardplan_torch._weights import WeightSource
+
+# A CUDA kernel gives each bag to one warp, so a sequence job is cut into bags of this many ids.
+_IDS_PER_WARP = 8
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def device_of(group: DeviceGroup, rank: int, emulate: bool) -> torch.device:
+    """The device that a rank runs on. A missing GPU is an error, never a fallback."""
+    if emulate or group.compute_device == "cpu":
+        return HOST
+    assert group.devices is not None
+    index, count = group.devices[rank], torch.cuda.device_count()
+    if index >= count:
+        found = f"only {count} CUDA device{'s' * (count > 1)}" if count else "no CUDA device"
+        raise DeviceError(
+            f"rank {rank} of device group {group.name!r} runs on cuda:{index}, but torch sees "
+            f"{found}. Pass emulate=True to run cuda groups on the CPU"
+        )
+    return torch.device("cuda", index)
+
+
+class LocalRank:
+    remote = False
+
+    def __init__(self, layout: RankLayout, device: torch.device, source: WeightSource) -> None:
+        """Loads the rank's shards. Call it inside `source.loading`."""
+        self.layout = layout
+        self.device = device
+        self._buffer = _allocate(layout, device)
+        for stored in layout.shards:
+            shard = stored.shard
+            source.fill(
+                shard.module, stored.table, shard.offsets, shard.sizes, self.view(stored.index)
+            )
+        self._kernels = [Kernel(k, self._buffer, layout.compute_device) for k in layout.kernels]
+        self._on_cuda = device.type == "cuda"
+        self._narrow = [all(b.rows <= INT32_ROWS for b in k.blocks) for k in layout.kernels]
+        self._settle()
+
+    def is_up(self) -> bool:
+        return True
+
+    def start(self, jobs: Sequence[Job], to_host: bool) -> Pending:
+        if self.layout.compute_device == "cuda":
+            jobs = [self._shaped_for_cuda(job) for job in jobs]
+        if not self._on_cuda:
+            return _Deferred(self._kernels, jobs)
+        answers = []
+        for job in jobs:
+            weights = None if job.weights is None else move(job.weights, self.device)
+            ids, offsets = move(job.ids, self.device), move(job.offsets, self.device)
+            answers.append(self._kernels[job.kernel](ids, offsets, weights))
+        return _Launched(answers, self.device, to_host)
+
+    def write_rows(self, writes: Sequence[RowWrite]) -> None:
+        self._settle()
+        for shard, rows, data in writes:
+            self.view(shard)[rows.to(self.device)] = data.to(self.device)
+        self._settle()
+
+    def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
+        return self.view(shard)[start:stop].cpu()
+
+    def view(self, shard: int) -> torch.Tensor:
+        stored = self.layout.shards[shard]
+        rows = stored.shard.sizes[0]
+        flat = self._buffer.narrow(0, stored.byte_offset, rows * stored.row_bytes)
+        return flat.view(rows, stored.row_bytes)
+
+    def _shaped_for_cuda(self, job: Job) -> Job:
+        kernel, ids, offsets, weights = job
+        if not self.layout.kernels[kernel].module.pooled:
+            offsets = _short_bags(offsets)
+        if self._narrow[kernel]:
+            ids, offsets = ids.int(), offsets.int()
+        return Job(kernel, ids, offsets, weights)
+
+    def _settle(self) -> None:
+        """Orders a write against the lookups of every stream."""
+        if self._on_cuda:
+            torch.cuda.synchronize(self.device)
+
+
+class _Deferred:
+    """A CPU rank works when it is collected, which is after all other ranks have started."""
+
+    def __init__(self, kernels: list[Kernel], jobs: Sequence[Job]) -> None:
+        self._kernels = kernels
+        self._jobs = jobs
+
+    def collect(self) -> list[torch.Tensor]:
+        kernels = self._kernels
+        return [kernels[k](ids, offsets, weights) for k, ids, offsets, weights in self._jobs]
+
+    def abandon(self) -> None:
+        """Nothing has run."""
+
+
+class _Launched:
+    """Answers that a GPU is still making. The host waits only for those that it reads."""
+
+    def __init__(self, answers: list[torch.Tensor], device: torch.device, to_host: bool) -> None:
+        self._answers = answers
+        self._copied = None
+        if to_host:
+            self._answers = [answer.to(HOST, non_blocking=True) for answer in answers]
+            self._copied = torch.cuda.current_stream(device).record_event()
+
+    def collect(self) -> list[torch.Tensor]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._answers
+
+    def abandon(self) -> None:
+        """The streams finish by themselves."""
+
+
+def _allocate(layout: RankLayout, device: torch.device) -> torch.Tensor:
+    try:
+        # A buffer made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            if device.type == "cpu" and layout.size_bytes >= _HUGE_PAGE_BYTES:
+                return _on_huge_pages(layout.size_bytes)
+            return torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
+    except (RuntimeError, OSError, OverflowError) as error:
+        raise DeviceError(
+            f"{layout.place} needs {format_bytes(layout.size_bytes)} on {device}: {error}"
+        ) from error
+
+
+def _on_huge_pages(size_bytes: int) -> torch.Tensor:
+    """Random rows miss the TLB on nearly every read of small pages. A mapping of its own also
+    goes back to the system when the rank does."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only some Linux kernels have them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _short_bags(offsets: torch.Tensor) -> torch.Tensor:
+    """One bag per slot, cut into equally many short ones per slot."""
+    longest = int(offsets.diff().max())
+    steps = torch.arange(0, longest + 1, _IDS_PER_WARP, dtype=offsets.dtype, device=offsets.device)
+    starts = torch.minimum(offsets[:-1, None] + steps, offsets[1:, None])
+    return torch.cat([starts.flatten(), offsets[-1:]])

@@ -1,0 +1,74 @@
+"""What a lookup needs of a rank, in this process or in another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from shardplan_torch._layout import RankLayout
+
+# The id that FBGEMM reads as a row of zeros. It still counts in a bag's length.
+ZERO_ROW = -1
+
+
+class Job(NamedTuple):
+    """One call of `layout.kernels[kernel]`, as flat tensors on the host.
+
+    `ids` are int32 or int64 rows of their slots' blocks, or `ZERO_ROW`. `offsets` have the same
+    type and rise from 0 to `len(ids)`, with one bag per slot and sample for a pooled kernel, and
+    one per slot for a sequence. `weights` are float32, one per id, for a weighted module.
+    The answer has the kernel's `dtype` and `answer_shape`.
+    """
+
+    kernel: int
+    ids: torch.Tensor
+    offsets: torch.Tensor
+    weights: torch.Tensor | None
+
+
+class RowWrite(NamedTuple):
+    """New contents for `layout.shards[shard]`: distinct int64 `rows` of the shard, and `data`
+    of uint8 `[len(rows), row_bytes]`."""
+
+    shard: int
+    rows: torch.Tensor
+    data: torch.Tensor
+
+
+class Pending(Protocol):
+    """Started jobs. Exactly one of the two methods is called, once, by the starting thread."""
+
+    def collect(self) -> list[torch.Tensor]:
+        """One answer per job, which the caller owns and may change."""
+
+    def abandon(self) -> None:
+        """The answers are not wanted, because the lookup failed elsewhere. Never raises."""
+
+
+class Rank(Protocol):
+    """Any method may raise `RankDownError`. Several threads may call at once."""
+
+    layout: RankLayout
+    remote: bool
+    device: torch.device  # where the answers are made: the CPU, for a remote rank
+
+    def is_up(self) -> bool:
+        """Whether to send it a share of a data-parallel table's batch. Does not wait."""
+
+    def start(self, jobs: Sequence[Job], to_host: bool) -> Pending:
+        """Sets the jobs going without waiting for them. `to_host` asks for answers on the CPU.
+
+        A lookup starts all its ranks, always in the same order, before it collects any.
+        """
+
+    def write_rows(self, writes: Sequence[RowWrite]) -> None:
+        """Returns once the rows are in place. No lookup of their module is under way.
+
+        With no writes, it only finds out whether the rank is there to take some.
+        """
+
+    def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
+        """Some of a shard's padded rows on the CPU. They may be a view."""
+
+    def view(self, shard: int) -> torch.Tensor:
+        """A shard's padded rows as uint8, or an error where they are not in this process."""

@@ -1,0 +1,132 @@
+"""The launcher's end of a link. Threads' requests overlap, and the worker answers them in order."""
+
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from threading import Lock
+from time import monotonic
+from typing import Any
+
+import torch
+
+from shardplan import BatchError, RankDownError
+from shardplan._schema import RankId, format_bytes
+from shardplan_torch._lookup.batch import Array
+from shardplan_torch._remote.link import Link, cause_of
+from shardplan_torch._remote.wire import (
+    HEADER,
+    INBOX_BYTES,
+    INBOX_TAG,
+    MAGIC,
+    RECEIPT,
+    Kind,
+    pack,
+    tag_of,
+    tensor_of,
+)
+from shardplan_torch._transfer import HOST
+
+Form = tuple[tuple[int, int], torch.dtype]
+
+
+class Caller:
+    """Any fault closes the link, so that a late answer has nowhere to go."""
+
+    def __init__(self, link: Link, place: RankId, timeout_s: float, limit_bytes: int) -> None:
+        self.link = link
+        self.timeout_s = timeout_s
+        self.failure: str | None = None
+        self.received = 0
+        self._place = place
+        self._limit_bytes = limit_bytes
+        self._lock = Lock()
+        self._sent = 0
+        # gloo forgets a transfer that nobody holds, and would then stall on its bytes.
+        self._under_way: deque[tuple[int, list[Any]]] = deque()
+
+    def start(self, kind: Kind, arrays: Sequence[Array] = (), forms: Sequence[Form] = ()) -> "Call":
+        """Sends a request, whose answers will have these shapes and types."""
+        request = pack(arrays)
+        answer_bytes = sum([rows * columns * dtype.itemsize for (rows, columns), dtype in forms])
+        sizes = len(request) - HEADER.size, answer_bytes
+        if max(sizes) > self._limit_bytes:
+            raise BatchError(
+                f"this call would move {format_bytes(max(sizes))} to or from {self._place}, and "
+                f"the limit is {format_bytes(self._limit_bytes)}. Split the batch, or plan for it"
+            )
+        with self._lock:
+            self._sent = number = self._sent + 1
+            HEADER.pack_into(request, 0, MAGIC, number, self.received, kind, len(arrays), *sizes)
+            tag, link = tag_of(number), self.link
+            try:
+                # The request leaves first, and the rest is done while the worker looks up.
+                transfers = self._send(request, tag)
+                answers = [torch.empty(shape, dtype=dtype, device=HOST) for shape, dtype in forms]
+                transfers += [link.receive(answer, tag) for answer in answers if answer.nbytes]
+                receipt = bytearray(RECEIPT.size)
+                transfers.append(link.receive(tensor_of(receipt), tag + 1))
+            except RuntimeError as error:
+                raise self.fail(_lost(error)) from None
+            except BaseException:
+                self.fail("a request to it was interrupted")
+                raise
+            while self._under_way and self._under_way[0][0] <= self.received:
+                self._under_way.popleft()
+            self._under_way.append((number, transfers))
+        return Call(self, (number, answer_bytes), transfers, answers, receipt)
+
+    def fail(self, reason: str) -> RankDownError:
+        """The first reason is kept: the others follow from it."""
+        self.failure = self.failure or reason
+        self.link.close()
+        return RankDownError(*self._place, self.failure)
+
+    def _send(self, request: bytearray, tag: int) -> list[Any]:
+        message = tensor_of(request)
+        if len(request) <= INBOX_BYTES:
+            return [self.link.send(message, INBOX_TAG)]
+        header, payload = message[: HEADER.size], message[HEADER.size :]
+        return [self.link.send(header, INBOX_TAG), self.link.send(payload, tag)]
+
+
+class Call:
+    def __init__(
+        self,
+        caller: Caller,
+        expected: tuple[int, int],
+        transfers: list[Any],
+        answers: list[torch.Tensor],
+        receipt: bytearray,
+    ) -> None:
+        self._caller = caller
+        self._expected = expected
+        self._transfers = transfers
+        self._answers = answers
+        self._receipt = receipt
+        self._deadline = monotonic() + caller.timeout_s
+
+    def collect(self) -> list[torch.Tensor]:
+        caller = self._caller
+        try:
+            # gloo counts whole milliseconds, and takes 0 for no limit.
+            self._transfers[-1].wait(timedelta(0, max(self._deadline - monotonic(), 0) + 0.002))
+        except RuntimeError as error:
+            late = "imeout" in str(error) or "Timed out" in str(error)
+            reason = f"it did not answer within {caller.timeout_s:g} s" if late else _lost(error)
+            raise caller.fail(reason) from None
+        number, answer_bytes, refusal = RECEIPT.unpack(self._receipt)
+        if refusal[0]:
+            text = refusal.rstrip(b"\0").decode(errors="replace")
+            raise caller.fail(f"it refused a request: {text!r}")
+        if (number, answer_bytes) != self._expected:
+            raise caller.fail("its answer was not the one asked for")
+        caller.received = max(caller.received, number)
+        self._transfers.clear()
+        return self._answers
+
+    def abandon(self) -> None:
+        """The answers land in buffers of their own, which the caller drops once they have."""
+
+
+def _lost(error: RuntimeError) -> str:
+    return f"its connection was lost ({cause_of(error)})"

@@ -1,0 +1,137 @@
+"""A worker's shards, and the checks that stand between a request and their kernels.
+
+FBGEMM trusts its arguments, so nothing reaches it that could read or write out of bounds.
+"""
+
+from collections.abc import Iterator, Sequence
+from time import monotonic
+
+import numpy as np
+import torch
+
+from shardplan_torch._layout import INT32_ROWS, KernelLayout, Stored
+from shardplan_torch._lookup.batch import Array
+from shardplan_torch._ranks.local import LocalRank
+from shardplan_torch._ranks.protocol import ZERO_ROW, Job, RowWrite
+from shardplan_torch._remote.wire import RefusedError
+from shardplan_torch._weights import WeightSource
+
+_UNSIGNED: dict[int, type] = {4: np.uint32, 8: np.uint64}
+_RUN_ROWS = 4096  # updates are remembered, and undone, in runs of this many rows
+_RESTORE_S = 0.05  # for each request, so that a long restore does not look like a hang
+
+
+class Shards:
+    """Each method takes a request's arrays, and the bytes that the launcher expects back."""
+
+    def __init__(self, rank: LocalRank, checkpoint: WeightSource) -> None:
+        self._rank = rank
+        self._layout = rank.layout
+        self._checkpoint = checkpoint
+        self._heights = [np.array([slot.rows for slot in k.slots]) for k in rank.layout.kernels]
+        self._least_heights = [min(int(heights.min()), INT32_ROWS) for heights in self._heights]
+        self.updated_runs: set[tuple[int, int]] = set()
+
+    def look_up(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
+        jobs, size = [], 0
+        for index, (ids, offsets, weights) in _items(arrays, 3, len(self._heights)):
+            kernel = self._layout.kernels[index]
+            _check_bags(kernel, ids, offsets, weights)
+            self._check_ids(index, ids, offsets)
+            rows, columns = kernel.answer_shape(len(ids), len(offsets))
+            size += rows * columns * kernel.dtype.itemsize
+            factors = torch.from_numpy(weights) if len(weights) else None
+            jobs.append(Job(index, torch.from_numpy(ids), torch.from_numpy(offsets), factors))
+        _check_size(size, answer_bytes)
+        return self._rank.start(jobs, to_host=True).collect()
+
+    def write(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
+        _check_size(0, answer_bytes)
+        writes = [
+            _checked_write(self._layout.shards[index], rows, data)
+            for index, (rows, data) in _items(arrays, 2, len(self._layout.shards))
+        ]
+        for shard, rows, _ in writes:
+            runs = np.unique(rows.numpy() // _RUN_ROWS).tolist()
+            self.updated_runs.update((shard, run) for run in runs)
+        self._rank.write_rows(writes)
+        return []
+
+    def read(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
+        views = []
+        for index, (span,) in _items(arrays, 1, len(self._layout.shards)):
+            view = self._rank.view(index)
+            if span.dtype != np.int64 or len(span) != 2 or not 0 <= span[0] <= span[1] <= len(view):
+                raise RefusedError(f"shard {index} has no rows {span[:2].tolist()}")
+            views.append(view[span[0] : span[1]])
+        _check_size(sum(view.nbytes for view in views), answer_bytes)
+        # Copies, since the next request may write while these are still being sent.
+        return [view.to("cpu", copy=True) for view in views]
+
+    def restore(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
+        """Reads some of the updated rows from the checkpoint again, and counts the runs left."""
+        _check_size(torch.int64.itemsize, answer_bytes)
+        deadline = monotonic() + _RESTORE_S
+        for index, run in list(self.updated_runs):
+            stored, first = self._layout.shards[index], run * _RUN_ROWS
+            out = self._rank.view(index)[first : first + _RUN_ROWS]
+            (top, left), width = stored.shard.offsets, stored.shard.sizes[1]
+            self._checkpoint.fill(
+                stored.shard.module, stored.table, (top + first, left), (len(out), width), out
+            )
+            self.updated_runs.remove((index, run))
+            if monotonic() > deadline:
+                break
+        return [torch.tensor([len(self.updated_runs)])]
+
+    def _check_ids(self, kernel: int, ids: Array, offsets: Array) -> None:
+        # Read as unsigned, a negative id is too large, so one pass clears most requests.
+        if not len(ids) or ids.view(_UNSIGNED[ids.itemsize]).max() < self._least_heights[kernel]:
+            return
+        if (least := ids.min()) < ZERO_ROW:
+            raise RefusedError(f"id {least} is out of range")
+        heights = self._heights[kernel]
+        bounds = offsets[:: (len(offsets) - 1) // len(heights)]
+        used = bounds[:-1] < bounds[1:]
+        largest = np.maximum.reduceat(ids, bounds[:-1][used])
+        if (beyond := largest >= heights[used]).any():
+            raise RefusedError(f"id {largest[beyond][0]} is out of range")
+
+
+def _items(arrays: list[Array], each: int, count: int) -> Iterator[tuple[int, Sequence[Array]]]:
+    """The kernels or shards that the first array lists, with their `each` arrays."""
+    if not arrays or arrays[0].dtype != np.int64 or len(arrays) != 1 + each * len(arrays[0]):
+        raise RefusedError(f"{len(arrays)} arrays do not make a request of this kind")
+    for position, index in enumerate(arrays[0].tolist()):
+        if not 0 <= index < count:
+            raise RefusedError(f"there is no kernel or shard {index}")
+        yield index, arrays[1 + each * position : 1 + each * (position + 1)]
+
+
+def _check_bags(kernel: KernelLayout, ids: Array, offsets: Array, weights: Array) -> None:
+    if ids.dtype.kind != "i" or offsets.dtype != ids.dtype or weights.dtype.kind != "f":
+        raise RefusedError(f"ids, offsets, weights: {ids.dtype}, {offsets.dtype}, {weights.dtype}")
+    bags, slots = len(offsets) - 1, len(kernel.slots)
+    if bags < 0 or (bags % slots if kernel.module.pooled else bags != slots):
+        raise RefusedError(f"{len(offsets)} offsets do not make bags for {slots} features")
+    falls = np.count_nonzero(offsets[1:] < offsets[:-1])
+    if falls or offsets.item(0) != 0 or offsets.item(-1) != len(ids):
+        raise RefusedError(f"the offsets do not rise from 0 to the {len(ids)} ids")
+    if len(weights) != len(ids) * kernel.module.is_weighted:
+        raise RefusedError(f"{len(weights)} weights do not go with {len(ids)} ids")
+
+
+def _checked_write(stored: Stored, rows: Array, data: Array) -> RowWrite:
+    size = len(rows) * stored.row_bytes
+    if rows.dtype != np.int64 or data.dtype != np.uint8 or len(data) != size:
+        raise RefusedError(f"{data.nbytes} bytes are not {len(rows)} rows of shard {stored.index}")
+    if len(beyond := rows[(rows < 0) | (rows >= stored.shard.sizes[0])]):
+        raise RefusedError(f"id {beyond[0]} is out of range")
+    whole = torch.from_numpy(data.reshape(len(rows), stored.row_bytes))
+    return RowWrite(stored.index, torch.from_numpy(rows), whole)
+
+
+def _check_size(size: int, announced: int) -> None:
+    """gloo aborts a process that is sent more than it expects."""
+    if size != announced:
+        raise RefusedError(f"the answer has {size} bytes, and the header announced {announced}")

@@ -1,0 +1,143 @@
+"""Swaps a model's collections for their sharded forms."""
+
+import os
+from typing import Any, Literal, TypeVar, cast
+
+import torch
+from torch import nn
+
+from shardplan import InvalidRequestError, ModelError, Plan
+from shardplan._schema import Module, RankId
+from shardplan_torch._layout import RankLayout, lay_out
+from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.routed import Lookup
+from shardplan_torch._modules.collections import (
+    ShardedCollection,
+    ShardedEmbeddingBagCollection,
+    ShardedEmbeddingCollection,
+)
+from shardplan_torch._ranks.local import LocalRank, device_of
+from shardplan_torch._ranks.protocol import Rank
+from shardplan_torch._remote.launcher.launch import RemoteOptions, remote_ranks
+from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec
+from shardplan_torch._torchrec.mismatch import refuse_mismatch
+from shardplan_torch._transfer import HOST
+from shardplan_torch._weights import Checkpoint, ModuleWeights, WeightSource
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(
+    model: Model,
+    plan: Plan,
+    *,
+    emulate: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+    output: Literal["gathered", "sharded"] = "gathered",
+    on_bad_id: Literal["raise", "zero"] = "raise",
+    rendezvous: str | None = None,
+    bind: str | None = None,
+    timeout: float = 10.0,
+    connect_timeout: float = 600.0,
+) -> Model:
+    """Swaps each planned module for its sharded form, and returns the model.
+
+    Use the result: a model that is itself the collection cannot be changed in place. After any
+    error the model is as it was.
+
+    `emulate=True` runs cuda groups on the CPU, with CUDA's row layout. `weights` is a folder from
+    `save_weights`, read instead of the model's own tables. With `output="sharded"` a module gives
+    a dict of `Sharded`. With `on_bad_id="zero"` an id out of range reads zeros and is counted.
+
+    Remote groups need `weights`, and a `rendezvous`: the "host:port" where this process listens
+    for its workers. They reach it at `bind`, which is that host by default. The timeouts are
+    seconds for one call, and for the workers to be ready.
+    """
+    _check_arguments(plan, output, on_bad_id)
+    specs = plan.request.model.modules
+    sources = {spec.path: _matching_collection(model, spec) for spec in specs}
+    devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
+    source = ModuleWeights(sources) if weights is None else Checkpoint(weights)
+    local, remote = _layouts(plan)
+    options = RemoteOptions(weights, rendezvous, bind, timeout, connect_timeout)
+    sharded: dict[str, ShardedCollection] = {}
+    with remote_ranks(plan, remote, source, options, sharded) as served:
+        ranks = _load_ranks(plan, local, source, emulate) | served
+        for spec in specs:
+            outputs = Outputs(spec, _table_order(sources[spec.path]))
+            lookup = Lookup(outputs, ranks, devices[spec.path], on_bad_id == "zero")
+            kind = ShardedEmbeddingBagCollection if spec.pooled else ShardedEmbeddingCollection
+            sharded[spec.path] = kind(lookup, plan.id, output == "sharded", sources[spec.path])
+    return cast(Model, _swap(model, sources, sharded))
+
+
+def _check_arguments(plan: Plan, output: str, on_bad_id: str) -> None:
+    if not isinstance(plan, Plan):
+        problem = f"must be a Plan, not a {type(plan).__name__}. Plan.load(path) reads one"
+        raise InvalidRequestError.at("plan", problem)
+    if output not in ("gathered", "sharded"):
+        raise InvalidRequestError.at("output", f"is 'gathered' or 'sharded', not {output!r}")
+    if on_bad_id not in ("raise", "zero"):
+        raise InvalidRequestError.at("on_bad_id", f"is 'raise' or 'zero', not {on_bad_id!r}")
+
+
+def _matching_collection(model: nn.Module, spec: Module) -> nn.Module:
+    source = collection_at(model, spec.path)
+    if isinstance(source, ShardedCollection):
+        raise ModelError(
+            f"module {spec.path!r} is already sharded. For another plan, use save_weights() "
+            "and shard a new model with weights=folder"
+        )
+    refuse_mismatch(spec, module_spec(spec.path, source), is_float(source))
+    return source
+
+
+def _output_device(plan: Plan, spec: Module, emulate: bool) -> torch.device:
+    assert spec.output_device is not None
+    group = plan.request.topology.group(spec.output_device.device_group)
+    return HOST if group.remote else device_of(group, spec.output_device.rank, emulate)
+
+
+def _layouts(plan: Plan) -> tuple[list[RankLayout], list[RankLayout]]:
+    """Of the ranks that hold shards: those in this process, and those in workers."""
+    remote = {group.name for group in plan.request.topology.device_groups if group.remote}
+    used = [layout for layout in lay_out(plan).values() if layout.kernels]
+    return (
+        [layout for layout in used if layout.place.device_group not in remote],
+        [layout for layout in used if layout.place.device_group in remote],
+    )
+
+
+def _load_ranks(
+    plan: Plan, layouts: list[RankLayout], source: WeightSource, emulate: bool
+) -> dict[RankId, Rank]:
+    groups = {group.name: group for group in plan.request.topology.device_groups}
+    with source.loading(sum(layout.size_bytes for layout in layouts)):
+        devices = [device_of(groups[x.place.device_group], x.place.rank, emulate) for x in layouts]
+        for spec in plan.request.model.modules:
+            source.check(spec)
+        return {
+            layout.place: LocalRank(layout, device, source)
+            for layout, device in zip(layouts, devices, strict=True)
+        }
+
+
+def _table_order(source: Any) -> list[str]:
+    """The order of the source's outputs, on which the layers after it were trained."""
+    if is_float(source):
+        return list(getattr(source, "embedding_bags", None) or source.embeddings)
+    # Quantized collections regroup their tables: bags by pooling, and sequences by type.
+    return [table.name for tables in source._key_to_tables.values() for table in tables]
+
+
+def _swap(
+    model: nn.Module, sources: dict[str, nn.Module], sharded: dict[str, ShardedCollection]
+) -> nn.Module:
+    if "" in sharded:
+        return sharded[""]
+    # A collection may be registered under several paths, and each would keep it alive.
+    replacements = {source: sharded[path] for path, source in sources.items()}
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            model.set_submodule(path, sharded.get(path, replacements[module]))
+    return model

@@ -1,0 +1,101 @@
+"""`describe`: the `model` part of a request, read from a torch model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from shardplan import ModelError
+from shardplan._schema import Model, Module
+from shardplan_torch._torchrec.collections import (
+    collection_at,
+    find_collections,
+    is_float,
+    module_spec,
+    validated,
+)
+from shardplan_torch._torchrec.samples import Traffic, batches_in
+
+
+def describe(
+    model: nn.Module,
+    samples: object = None,
+    *,
+    data_type: str | Mapping[str, str] | None = None,
+    paths: Iterable[str] | None = None,
+) -> Model:
+    """The model's embedding collections and their tables. No weights are read.
+
+    Args:
+        model: has TorchRec collections: float, quantized, on the meta device, or from `shard`.
+        samples: batches of real traffic, from which pooling factors and `access_cdf` are measured:
+            a KeyedJaggedTensor, or any iterable, mapping or dataclass that holds some.
+        data_type: what float tables are to be quantized to, such as "INT8", or that by table name.
+            Left out, they keep their own type.
+        paths: the collections to describe, as in `named_modules()`; all of them by default.
+    """
+    chosen = find_collections(model) if paths is None else _at_paths(model, paths)
+    if not chosen:
+        raise ModelError(
+            f"{type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection"
+        )
+    spec = Model(modules=tuple(module_spec(path, module) for path, module in chosen.items()))
+    changes: list[dict[str, Any]] = [{} for _ in spec.tables()]
+    for index, name in _data_types(spec, data_type).items():
+        changes[index]["data_type"] = name
+    if samples is not None:
+        for change, traffic in zip(changes, _measure(spec, samples), strict=True):
+            change.update(traffic.fields())
+    changed = _apply(spec, changes)
+    _check_types_kept(spec, changed, chosen)
+    return changed
+
+
+def _at_paths(model: nn.Module, paths: Iterable[str]) -> dict[str, nn.Module]:
+    listed = [paths] if isinstance(paths, str) else paths
+    return {path: collection_at(model, path) for path in listed}
+
+
+def _data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> dict[int, object]:
+    if data_type is None:
+        return {}
+    if isinstance(data_type, Mapping):
+        return {spec.find(name): _spelled(kind) for name, kind in data_type.items()}
+    return dict.fromkeys(range(len(spec.tables())), _spelled(data_type))
+
+
+def _spelled(data_type: object) -> object:
+    """TorchRec's own enum is welcome too."""
+    return getattr(data_type, "name", data_type)
+
+
+def _measure(spec: Model, samples: object) -> list[Traffic]:
+    traffic = [Traffic(table) for _, table in spec.tables()]
+    batches = 0
+    for batch in batches_in(samples):
+        batches += 1
+        features = batch.to_dict()
+        for table in traffic:
+            table.add(features)
+    if not batches:
+        raise ModelError(f"samples holds no KeyedJaggedTensor (it is a {type(samples).__name__})")
+    return traffic
+
+
+def _apply(spec: Model, changes: Iterable[dict[str, Any]]) -> Model:
+    remaining = iter(changes)
+    modules: list[Module] = []
+    for module in spec.modules:
+        fields = module.model_dump()
+        fields["tables"] = [table | next(remaining) for table in fields["tables"]]
+        modules.append(validated(fields))
+    return Model(modules=tuple(modules))
+
+
+def _check_types_kept(before: Model, after: Model, collections: Mapping[str, nn.Module]) -> None:
+    for (module, old), (_, new) in zip(before.tables(), after.tables(), strict=True):
+        if old.data_type != new.data_type and not is_float(collections[module.path]):
+            raise ModelError(
+                f"table {old.name!r} of module {module.path!r} is already quantized to "
+                f"{old.data_type}, so it cannot become {new.data_type}"
+            )

@@ -1,0 +1,126 @@
+"""Measures bag lengths and hot rows in sample batches, in memory that does not grow with them."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from torchrec import KeyedJaggedTensor
+
+from shardplan import ModelError
+from shardplan._schema import Table
+
+_MAX_POINTS = 12
+_SHARE_TOLERANCE = 0.005
+_BINS = 128
+# How often ids that are really uniform may be given a curve.
+_FALSE_ALARMS = 0.001
+
+
+class Traffic:
+    """What the samples ask of one table."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._bags = dict.fromkeys(table.feature_names, 0)
+        self._ids = dict.fromkeys(table.feature_names, 0)
+        self._longest = dict.fromkeys(table.feature_names, 0)
+        # Geometric edges resolve a hot head; even ones resolve heat anywhere else.
+        rows = table.num_embeddings
+        edges = np.r_[np.geomspace(1, rows, _BINS), np.linspace(0, rows, _BINS + 1)]
+        self._edges = np.unique(edges.round().astype(np.int64))
+        self._counts = np.zeros(len(self._edges), dtype=np.int64)
+
+    def add(self, features: Mapping[str, Any]) -> None:
+        for name in self._bags.keys() & features.keys():
+            lengths = features[name].lengths()
+            ids = features[name].values().cpu().numpy()
+            self._check_range(name, ids)
+            self._bags[name] += lengths.numel()
+            self._ids[name] += len(ids)
+            if len(ids):
+                self._longest[name] = max(self._longest[name], int(lengths.max()))
+            bins = np.searchsorted(self._edges, ids, side="right")
+            self._counts += np.bincount(bins, minlength=len(self._edges))
+
+    def fields(self) -> dict[str, Any]:
+        """The measured fields of the table."""
+        for name, bags in self._bags.items():
+            if not bags:
+                raise ModelError(f"no sample has feature {name!r} of table {self._table.name!r}")
+        # A feature that happened to be empty counts as one id, so that it still gets buffers.
+        return {
+            "pooling_factors": [
+                float(f"{max(self._ids[name], 1) / self._bags[name]:.4g}")
+                for name in self._table.feature_names
+            ],
+            "max_pooling_factors": [
+                max(self._longest[name], 1) for name in self._table.feature_names
+            ],
+            "access_cdf": _access_cdf(self._edges, self._counts) or None,
+        }
+
+    def _check_range(self, feature: str, ids: npt.NDArray[Any]) -> None:
+        if ids.dtype.kind not in "iu":
+            raise ModelError(f"feature {feature!r} has ids of type {ids.dtype} in the samples")
+        bad = ids[(ids < 0) | (ids >= self._table.num_embeddings)]
+        if len(bad):
+            raise ModelError(
+                f"feature {feature!r} has id {bad[0]} in the samples, but table "
+                f"{self._table.name!r} has {self._table.num_embeddings} rows"
+            )
+
+
+def batches_in(samples: object) -> Iterator[KeyedJaggedTensor]:
+    """Every KeyedJaggedTensor in a batch, a loader, a model's arguments or TorchRec's `Batch`."""
+    if isinstance(samples, KeyedJaggedTensor):
+        yield samples
+        return
+    parts: Iterable[object] = ()
+    if isinstance(samples, Mapping):
+        parts = samples.values()
+    elif dataclasses.is_dataclass(samples):
+        parts = (getattr(samples, field.name) for field in dataclasses.fields(samples))
+    elif isinstance(samples, Iterable) and not _is_data(samples):
+        parts = samples
+    for part in parts:
+        yield from batches_in(part)
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, str | bytes) or hasattr(value, "dtype")
+
+
+def _access_cdf(
+    edges: npt.NDArray[np.int64], counts: npt.NDArray[np.int64]
+) -> list[tuple[int, float]]:
+    """A few points of the curve, or none where the ids cannot be told from uniform ones."""
+    ids = int(counts.sum())
+    if not ids:
+        return []
+    uniform = edges / edges[-1]
+    seen = counts.cumsum() / ids
+    # The Dvoretzky-Kiefer-Wolfowitz band: how far a sample's curve strays from the true one.
+    noise = math.sqrt(math.log(2 / _FALSE_ALARMS) / (2 * ids))
+    if np.abs(seen - uniform).max() <= max(noise, _SHARE_TOLERANCE):
+        return []
+    # Rows that a sample missed are still read. Spreading sqrt(n) more ids evenly over the
+    # table gives every range a share, large for a small sample and slight for a large one.
+    shares = (ids * seen + math.sqrt(ids) * uniform) / (ids + math.sqrt(ids))
+    kept = _corners(edges, shares, max(noise / 2, _SHARE_TOLERANCE))
+    return [(int(edges[i]), float(f"{shares[i]:.9g}")) for i in kept]
+
+
+def _corners(
+    edges: npt.NDArray[np.int64], shares: npt.NDArray[np.float64], tolerance: float
+) -> list[int]:
+    """Indices of the inner points whose straight lines stay within `tolerance` of the curve."""
+    kept = [0, len(edges) - 1]
+    while len(kept) - 2 < _MAX_POINTS:
+        errors = np.abs(shares - np.interp(edges, edges[kept], shares[kept]))
+        if errors.max() <= tolerance:
+            break
+        kept = sorted([*kept, int(errors.argmax())])
+    return kept[1:-1]

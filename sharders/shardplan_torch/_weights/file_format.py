@@ -1,0 +1,147 @@
+"""The checkpoint's layout: one safetensors file, whose header is enough to check it.
+
+Each table is one tensor: F32 or F16 values, or U8 whole rows. The tensor `checksums` has a
+CRC-32 for every block of every table, so that a slice is verified without reading the rest.
+
+The file is written and read here, not by the safetensors library, which holds every tensor in
+memory to save and maps the file to load, so that the pages read count against the process.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardplan import WeightsError
+from shardplan._schema import DataType, Model
+from shardplan_torch._weights.quantize import whole_row_bytes
+
+_FILE_NAME = "weights.safetensors"
+FORMAT = "shardplan-weights"
+FORMAT_VERSION = 1
+BLOCK_BYTES = 64 << 10
+CHECKSUM_BYTES = 4
+LENGTH_BYTES = 8
+_FLOAT_CODES = {DataType.FP32: "F32", DataType.FP16: "F16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTable:
+    module: str
+    name: str
+    rows: int
+    columns: int
+    data_type: DataType
+
+    @property
+    def row_bytes(self) -> int:
+        return whole_row_bytes(self.columns, self.data_type)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.size_bytes // BLOCK_BYTES)
+
+    def __str__(self) -> str:
+        return f"table {self.name!r} of module {self.module!r}"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a table's checksums and rows start, counted from the end of the header."""
+
+    table: StoredTable
+    checksums: int
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.table.size_bytes
+
+
+def file_in(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise WeightsError(f"a checkpoint's folder must be a path, not {type(folder).__name__}")
+    path = Path(folder)
+    return path if path.name == _FILE_NAME else path / _FILE_NAME
+
+
+def stored_tables(model: Model) -> list[StoredTable]:
+    """In file order: wider elements first, to align every tensor, then by name."""
+    tables = [
+        StoredTable(
+            module=module.path,
+            name=table.name,
+            rows=table.num_embeddings,
+            columns=table.embedding_dim,
+            data_type=table.data_type,
+        )
+        for module in model.modules
+        for table in module.tables
+    ]
+    order = {DataType.FP32: 0, DataType.FP16: 1}
+    return sorted(tables, key=lambda t: (order.get(t.data_type, 2), t.module, t.name))
+
+
+def lay_out(tables: Sequence[StoredTable]) -> list[Extent]:
+    extents = []
+    checksums, start = 0, CHECKSUM_BYTES * sum(table.blocks for table in tables)
+    for table in tables:
+        extents.append(Extent(table, checksums, start))
+        checksums += CHECKSUM_BYTES * table.blocks
+        start += table.size_bytes
+    return extents
+
+
+def encode_tables(tables: Sequence[StoredTable]) -> str:
+    return json.dumps([[t.module, t.name, t.rows, t.columns, t.data_type.name] for t in tables])
+
+
+def decode_tables(text: str) -> list[StoredTable]:
+    return [
+        StoredTable(
+            module=module, name=name, rows=int(rows), columns=int(columns), data_type=DataType[kind]
+        )
+        for module, name, rows, columns, kind in json.loads(text)
+    ]
+
+
+def digest_of(tables: Sequence[StoredTable], checksums: bytes) -> str:
+    """Equal for equal weights, whenever and from whichever plan they were saved."""
+    return hashlib.sha256(encode_tables(tables).encode() + checksums).hexdigest()
+
+
+def tensor_index(extents: Sequence[Extent]) -> dict[str, Any]:
+    """The header's entries as safetensors defines them."""
+    end = extents[0].start
+    index = {"checksums": _entry("U32", [end // CHECKSUM_BYTES], 0, end)}
+    for extent in extents:
+        table = extent.table
+        code = _FLOAT_CODES.get(table.data_type, "U8")
+        shape = [table.rows, table.row_bytes if code == "U8" else table.columns]
+        # A module's name cannot hold a dot, so no two tables get one key.
+        key = ".".join(filter(None, [table.module, table.name, "weight"]))
+        index[key] = _entry(code, shape, extent.start, extent.stop)
+    return index
+
+
+def encode_header(extents: Sequence[Extent], digest: str) -> bytes:
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "digest": digest,
+        "tables": encode_tables([extent.table for extent in extents]),
+    }
+    text = json.dumps({"__metadata__": metadata, **tensor_index(extents)}).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
+def _entry(code: str, shape: list[int], start: int, stop: int) -> dict[str, Any]:
+    return {"dtype": code, "shape": shape, "data_offsets": [start, stop]}

@@ -1,0 +1,87 @@
+"""Writes a checkpoint in pieces, and puts it in place in one step."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import BinaryIO
+
+from torch import nn
+
+from shardplan import RankDownError, WeightsError
+from shardplan._documents.write import replacing
+from shardplan._schema import Model, Table
+from shardplan_torch._torchrec.collections import collection_at
+from shardplan_torch._torchrec.describe import describe
+from shardplan_torch._weights import file_format
+from shardplan_torch._weights.from_modules import ModuleWeights
+from shardplan_torch._weights.source import WeightSource, pieces, progress_bar
+
+
+def save_weights(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    data_type: str | Mapping[str, str] | None = None,
+    paths: Iterable[str] | None = None,
+) -> None:
+    """Writes the model's embedding tables to `folder`, as a checkpoint that fits any plan.
+
+    The model may be float, quantized or sharded. A checkpoint that is already there is replaced
+    in one step, or not at all. `data_type` and `paths` are as in `describe`.
+    """
+    spec = describe(model, data_type=data_type, paths=paths)
+    source = ModuleWeights({m.path: collection_at(model, m.path) for m in spec.modules})
+    for module in spec.modules:
+        source.check(module)
+    target = file_format.file_in(folder)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as file:
+            _write(file, spec, source)
+    except RankDownError:
+        raise
+    except OSError as error:
+        raise WeightsError(f"cannot write the checkpoint {target}: {error.strerror}") from None
+
+
+def _write(file: BinaryIO, model: Model, source: WeightSource) -> None:
+    tables = {(module.path, t.name): t for module in model.modules for t in module.tables}
+    stored = file_format.stored_tables(model)
+    extents = file_format.lay_out(stored)
+    # The header and checksums come first but are known last. Their size is known now.
+    file.seek(
+        len(file_format.encode_header(extents, file_format.digest_of(stored, b"")))
+        + extents[0].start
+    )
+    checksums = bytearray()
+    with progress_bar("Saving weights", sum(table.size_bytes for table in stored)) as advance:
+        for table in stored:
+            data = _table_bytes(source, table.module, tables[table.module, table.name])
+            checksums += _write_blocks(file, data, advance)
+    file.seek(0)
+    file.write(file_format.encode_header(extents, file_format.digest_of(stored, bytes(checksums))))
+    file.write(checksums)
+
+
+def _table_bytes(source: WeightSource, module_path: str, table: Table) -> Iterator[memoryview]:
+    for start, stop in pieces(table, 0, table.num_embeddings):
+        yield source.read(module_path, table, start, stop).cpu().contiguous().numpy().data.cast("B")
+
+
+def _write_blocks(
+    file: BinaryIO, data: Iterable[memoryview], advance: Callable[[int], None]
+) -> bytes:
+    """Writes one table and returns its blocks' checksums. A block may span pieces."""
+    checksums: list[int] = []
+    room = 0
+    for piece in data:
+        file.write(piece)
+        advance(len(piece))
+        while piece:
+            if not room:
+                checksums.append(0)
+                room = file_format.BLOCK_BYTES
+            part, piece = piece[:room], piece[room:]
+            checksums[-1] = zlib.crc32(part, checksums[-1])
+            room -= len(part)
+    return b"".join(crc.to_bytes(file_format.CHECKSUM_BYTES, "little") for crc in checksums)

@@ -1,0 +1,214 @@
+"""Every placement of a small request, and a hill climb for larger ones.
+
+`evaluate` takes a millisecond, so the product of all tables' forms is summed up in arrays, from the
+cost model's price of each form. Whatever is picked from them is then put through `evaluate`, which
+must agree.
+"""
+
+from itertools import combinations, pairwise, product
+
+import numpy as np
+import pytest
+
+from shardplan import InvalidRequestError, NoPlanError, evaluate, make_plan
+from shardplan._cost import CostModel, GlobalShard, Split, price_splits
+from shardplan._schema import ShardingType
+from tests.support.checker import WIDTH_STEP, Block, Spec, check_plan, groups_of, placement_of
+from tests.support.requests import KINDS
+
+#: Tables of up to this many rows, or steps of columns, are cut at every one; others on a grid.
+EVERY_CUT = 4
+
+
+def _cuts(count, shards):
+    points = sorted({count * part // EVERY_CUT for part in range(EVERY_CUT)} - {0})
+    return (list(pairwise([0, *inner, count])) for inner in combinations(points, shards - 1))
+
+
+def _cut_forms(spec, key):
+    (rows, dim), places = spec.shape(key), spec.places(key)
+    step = WIDTH_STEP[spec.tables[key]["data_type"]]
+    for count in range(2, EVERY_CUT + 1):
+        for chosen in combinations(places, count):
+            yield "data_parallel", [Block(0, 0, rows, dim, *place) for place in chosen]
+        for chosen in product(places, repeat=count):
+            for spans in _cuts(rows, count) if len(set(chosen)) == count else ():
+                pairs = zip(spans, chosen, strict=True)
+                yield "row_wise", [Block(a, 0, b - a, dim, *place) for (a, b), place in pairs]
+            # The order of a table's columns changes no price.
+            for spans in _cuts(dim // step, count) if list(chosen) == sorted(chosen) else ():
+                pairs = zip(spans, chosen, strict=True)
+                blocks = [Block(0, a * step, rows, (b - a) * step, *p) for (a, b), p in pairs]
+                yield "column_wise", blocks
+
+
+def forms_of(spec, key):
+    """The ways that `make_plan` may place one table."""
+
+    def allowed(forms):
+        return [
+            form for form in forms if not spec.fault(key, *form) and spec.colocated({key: form})
+        ]
+
+    def whole(kinds):
+        blocks = (Block(0, 0, *spec.shape(key), *place) for place in spec.places(key))
+        return allowed((kind, [block]) for block in blocks for kind in kinds)
+
+    return allowed(_cut_forms(spec, key)) + whole(KINDS[:1]) or whole(KINDS[1:])
+
+
+class BruteForce:
+    """`latency_us` has an axis for each table's forms, and is infinite where they do not fit."""
+
+    def __init__(self, request):
+        self.request, self.spec = request, Spec(request)
+        self.forms = {key: forms_of(self.spec, key) for key in self.spec.tables}
+        self.latency_us = self._add_up(CostModel(request))
+
+    def best(self, values=None):
+        """The plan with the least of `values`, or the quickest. None if they are all infinite."""
+        values = self.latency_us if values is None else values
+        if not np.isfinite(values).any():
+            return None
+        at = np.unravel_index(values.argmin(), values.shape)
+        plan = evaluate(self.request, groups_of(self.placement(at)))
+        assert plan.latency_us == pytest.approx(self.latency_us[at], abs=1e-5)
+        return plan
+
+    def placement(self, at):
+        return {key: forms[i] for (key, forms), i in zip(self.forms.items(), at, strict=True)}
+
+    def total(self, measure):
+        """The sum over the tables of `measure(key, form)`, for every placement."""
+        lists = ([measure(key, form) for form in forms] for key, forms in self.forms.items())
+        return sum(np.ix_(*lists))
+
+    def _add_up(self, cost):
+        priced = {
+            key: [self._priced(cost, table, *form) for form in forms]
+            for table, (key, forms) in enumerate(self.forms.items())
+        }
+
+        def total(measure):
+            return sum(np.ix_(*([measure(p) for p in each] for each in priced.values())))
+
+        shared = {charge for each in priced.values() for p in each for charge in p["shared"]}
+        slowest_us, fits = 0.0, self._colocated()
+        for rank, room in enumerate(cost.ranks.capacity - cost.home_bytes):
+            time_us = total(lambda p, rank=rank: p["time"][rank])
+            for charge in (charge for charge in shared if charge[0] == rank):
+                paid = total(lambda p, charge=charge: int(charge in p["shared"])) > 0
+                time_us = time_us + paid * charge[-1]
+            slowest_us = np.maximum(slowest_us, time_us)
+            fits = fits & (total(lambda p, rank=rank: p["bytes"][rank]) <= room)
+        return np.where(fits, slowest_us + total(lambda p: p["gather"]), np.inf)
+
+    def _priced(self, cost, table, kind, blocks):
+        numbers = list(self.spec.capacity)
+        pieces = (
+            GlobalShard(numbers.index(b.place), b.row, b.rows, b.column, b.columns) for b in blocks
+        )
+        ranks, prices, calls = price_splits(cost, [(table, Split(ShardingType(kind), (*pieces,)))])
+        made = list(zip(ranks.tolist(), calls, cost.ranks.site[ranks], strict=True))
+        return {
+            "time": np.bincount(ranks, prices.time_us, len(numbers)),
+            "bytes": np.bincount(ranks, prices.weight_bytes + prices.buffer_bytes, len(numbers)),
+            "gather": prices.gather_us.sum(),
+            # What a rank pays once, however many shards need it: (rank, what for, time).
+            "shared": {(r, call, cost.launch_us[site]) for r, call, site in made}
+            | {(r, call[0], cost.trip_us[call[0], site]) for r, call, site in made},
+        }
+
+    def _colocated(self):
+        numbers = list(self.spec.capacity)
+        firsts = np.ix_(*([numbers.index(b[0].place) for _, b in f] for f in self.forms.values()))
+        labels = [rule.get("colocate") for rule in self.spec.rules.values()]
+        together = True
+        for (label, rank), (other, other_rank) in combinations(zip(labels, firsts, strict=True), 2):
+            if label is not None and label == other:
+                together = together & (rank == other_rank)
+        return together
+
+
+def random_form(rng, spec, key):
+    """Cut evenly or anywhere, over any ranks. It may be one that the request does not allow."""
+    (rows, dim), kind = spec.shape(key), rng.choice(spec.rules[key].get("sharding_types", KINDS))
+    places = spec.places(key)
+    if kind != "row_wise" or rng.random() < 0.5:
+        group = rng.choice(places)[0]
+        places = [place for place in places if place[0] == group]
+    count = 1 if kind == "table_wise" else min(rng.choice([2, 2, 3, 4, 8, 64]), len(places))
+    chosen = rng.sample(places, count)
+    if kind in ("table_wise", "data_parallel"):
+        return kind, [Block(0, 0, rows, dim, *place) for place in sorted(chosen)]
+    step = WIDTH_STEP[spec.tables[key]["data_type"]]
+    total = rows if kind == "row_wise" else max(dim // step, 1)
+    count = min(count, total)
+    even = [total * part // count for part in range(1, count)]
+    inner = even if rng.random() < 0.5 else sorted(rng.sample(range(1, total), count - 1))
+    pairs = zip(pairwise([0, *inner, total]), chosen, strict=False)
+    if kind == "row_wise":
+        return kind, [Block(a, 0, b - a, dim, *place) for (a, b), place in pairs]
+    return kind, [Block(0, a * step, rows, (b - a) * step, *place) for (a, b), place in pairs]
+
+
+def _nudged(rng, spec, key, kind, blocks):
+    """One shard on another rank, or one cut between rows moved."""
+    blocks, at = list(blocks), rng.randrange(len(blocks))
+    if kind == "row_wise" and at and rng.random() < 0.7:
+        a, b = blocks[at - 1 : at + 1]
+        rows = min(max(round(a.rows * rng.lognormvariate(0, 0.2)), 1), a.rows + b.rows - 1)
+        rest = b._replace(row=a.row + rows, rows=a.rows + b.rows - rows)
+        blocks[at - 1 : at + 1] = a._replace(rows=rows), rest
+    else:
+        blocks[at] = Block(*blocks[at][:4], *rng.choice(spec.places(key)))
+    return kind, blocks
+
+
+def climb(plan, rng, steps):
+    """The quickest plan met on a walk from `plan`, which takes any step that is hardly uphill."""
+    spec, placement = Spec(plan.request), placement_of(plan)
+    best = here = plan
+    for _ in range(steps):
+        step = {
+            key: random_form(rng, spec, key)
+            if rng.random() < 0.5
+            else _nudged(rng, spec, key, *placement[key])
+            for key in rng.choices(list(placement), k=rng.choice([1, 1, 2]))
+        }
+        if any(_beyond_the_bound(spec, key, *form) for key, form in step.items()):
+            continue
+        try:
+            there = evaluate(plan.request, groups_of(placement | step))
+        except InvalidRequestError:
+            continue
+        if there.latency_us <= here.latency_us * 1.001:
+            placement, here = placement | step, there
+            best = min(best, here, key=lambda found: found.latency_us)
+    return best
+
+
+def _beyond_the_bound(spec, key, kind, blocks):
+    """`evaluate` takes a table that is cut in name only, which `make_plan` never gives."""
+    count = len(blocks) if kind == "column_wise" else len({block.place for block in blocks})
+    return spec.fault(key, kind, blocks) or (kind != "table_wise" and count < 2)
+
+
+def check_against_brute_force(request):
+    best = BruteForce(request).best()
+    try:
+        plan = make_plan(request)
+    except NoPlanError as error:
+        plan, proved = None, error.proved
+    if plan is None:
+        assert best is None
+        assert proved
+        return
+    check_plan(plan)
+    # Large tables are cut on a grid only, so the planner may do better.
+    if best is not None:
+        assert plan.lower_bound_us <= best.latency_us
+        # With hot rows the exact step is a relaxation, and only a proved plan is promised optimal.
+        curved = any(table.access_cdf for _, table in request.model.tables())
+        if not curved or plan.latency_us == plan.lower_bound_us:
+            assert plan.latency_us <= best.latency_us + 1e-5

@@ -1,0 +1,206 @@
+"""Workers and launchers as real processes on loopback.
+
+They are forked from one parent that has imported the runtime, and run the real command from there.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+from shardplan import ShardplanError
+from shardplan_api._cli import main
+from shardplan_torch import save_weights, shard, workers
+from tests.support.server import wait_for
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["shardplan_torch._remote.worker.run", "shardplan_api._cli", "pytest"])
+# torch's store asks DNS for its peer's name, only to log it. This keeps that off the network.
+NO_DNS = "RES_OPTIONS", "attempts:0"
+# Long enough for a machine that is very busy. Tests of the timeout give their own.
+PATIENT = {"timeout": 60, "connect_timeout": 300}
+
+
+def topology(world_size=3, compute_device="cpu"):
+    """Two local ranks in "host", and the remote group "pool"."""
+    pool = {"name": "pool", "compute_device": compute_device, "world_size": world_size}
+    return {
+        "device_groups": [
+            {"name": "host", "compute_device": "cpu", "world_size": 2, "memory": "8GiB"},
+            {**pool, "memory": "8GiB", "remote": True},
+        ]
+    }
+
+
+def pool(*ranks):
+    return [("pool", rank) for rank in ranks]
+
+
+def states(model):
+    return [status.state for status in workers(model).status()]
+
+
+def wait_until(model, *expected):
+    wait_for(lambda: states(model) == list(expected))
+
+
+class Child:
+    def __init__(self, log, namespace, function, *arguments):
+        self._log = log
+        log.touch()
+        self._process = FORKS.Process(
+            target=_run, args=(log, namespace, function, arguments), daemon=True
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    def log(self):
+        return self._log.read_text()
+
+    def says(self, text, times=1):
+        wait_for(lambda: self.log().count(text) >= times)
+
+    def is_alive(self):
+        return self._process.is_alive()
+
+    def exit_status(self):
+        self._process.join(90)
+        return self._process.exitcode
+
+    def signal(self, number):
+        if self.is_alive():
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.exit_status()
+
+    def hang(self):
+        self.signal(signal.SIGSTOP)
+        threads = [psutil.Process(thread.id) for thread in psutil.Process(self.pid).threads()]
+        wait_for(lambda: all(_has_stopped(thread) for thread in threads))
+
+    def resume(self):
+        self.signal(signal.SIGCONT)
+
+
+class Launcher(Child):
+    """`call(function, ...)` gives `function(model, ...)` from a launcher in another process."""
+
+    def __init__(self, log, namespace, *arguments):
+        self._pipe, theirs = FORKS.Pipe()
+        super().__init__(log, namespace, _launch, theirs, pickle.dumps(arguments))
+        theirs.close()
+
+    def call(self, function, *arguments):
+        self._pipe.send_bytes(pickle.dumps((function, arguments)))
+        result = pickle.loads(self._pipe.recv_bytes())
+        if isinstance(result, ShardplanError):
+            raise result
+        return result
+
+    def finish(self):
+        self._pipe.close()
+        return self.exit_status()
+
+
+class Cluster:
+    """A plan and its checkpoint in `folder`, and all that is started for them.
+
+    `build()` gives a new copy of the model. As a context manager, it ends what it started.
+    """
+
+    def __init__(self, folder, build, plan, rendezvous=None):
+        self.folder, self.build, self.plan = Path(folder), build, plan
+        self.plan_file, self.weights = self.folder / "plan.json", self.folder / "weights"
+        if not self.weights.exists():
+            save_weights(build(), self.weights)
+        plan.save(self.plan_file)
+        # Bound and not listening, it keeps the port from everyone but our launchers.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.rendezvous = rendezvous or "{}:{}".format(*self._reservation.getsockname())
+        self.workers = {}
+        self._children, self._pools = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for served in self._pools:
+            served.close()
+        for child in self._children:
+            child.kill()
+        self._reservation.close()
+
+    def arguments(self, **changes):
+        options = {"weights": self.weights, "rendezvous": self.rendezvous} | changes
+        plan_file = options.pop("plan_file", self.plan_file)
+        return ["worker", str(plan_file), *(f"--{k}={v}" for k, v in options.items())]
+
+    def start(self, rank, *flags, namespace=None, **changes):
+        arguments = [*self.arguments(rank=rank, **changes), *flags]
+        self.workers[rank] = Child(self._new_log(), namespace, main, arguments)
+        self._children.append(self.workers[rank])
+        return self.workers[rank]
+
+    def start_all(self, *flags):
+        for rank in self.plan.ranks:
+            if rank.device_group == "pool" and rank.weight_bytes:
+                self.start(rank.rank, *flags)
+        return self
+
+    def restart(self, rank):
+        self.workers[rank].kill()
+        return self.start(rank)
+
+    def shard(self, model=None, plan=None, **options):
+        model = self.build() if model is None else model
+        model = shard(model, plan or self.plan, **self.options(**options))
+        self._pools.append(workers(model))
+        return model
+
+    def launcher(self, namespace=None, **options):
+        arguments = self.build, self.plan, self.options(**options)
+        self._children.append(Launcher(self._new_log(), namespace, *arguments))
+        return self._children[-1]
+
+    def options(self, **options):
+        return {"weights": self.weights, "rendezvous": self.rendezvous, **PATIENT, **options}
+
+    def _new_log(self):
+        return self.folder / f"process-{len(self._children)}.log"
+
+
+def _run(log, namespace, function, arguments):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
+    if namespace is not None:
+        entrance = os.open(f"/run/netns/{namespace}", os.O_RDONLY)
+        assert ctypes.CDLL(None).setns(entrance, 0) == 0
+    function(*arguments)
+
+
+def _launch(pipe, arguments):
+    build, plan, options = pickle.loads(arguments)
+    model = shard(build(), plan, **options)
+    while True:
+        try:
+            function, arguments = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            result = function(model, *arguments)
+        except ShardplanError as error:
+            result = error
+        pipe.send_bytes(pickle.dumps(result))
+
+
+def _has_stopped(thread):
+    return not thread.is_running() or thread.status() == psutil.STATUS_STOPPED

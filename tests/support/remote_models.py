@@ -1,0 +1,58 @@
+"""The models that most tests serve, and what a launcher in another process is asked to do."""
+
+from functools import partial
+
+import torch
+
+from shardplan_torch import update_rows
+from tests.support.builders import (
+    Table,
+    collection,
+    column_wise,
+    data_parallel,
+    plan_for,
+    random_batch,
+    row_wise,
+    table_wise,
+)
+from tests.support.cluster import Cluster, pool, topology
+from tests.support.oracle import Oracle, tensors
+
+# FP32 rows are stored as they are given, so the oracle can be told of an update.
+TABLES = [Table(name, data_type="FP32") for name in ("whole", "rows", "columns", "copies")]
+# Ranks 0 and 1 are needed. Rank 2 has only a copy.
+MIXED = {
+    "whole": table_wise(*pool(0)),
+    "rows": row_wise(0, *pool(1, 0), sizes=[20, 30, 50]),
+    "columns": column_wise(*pool(0, 1)),
+    "copies": data_parallel(*pool(1, 2)),
+}
+
+
+def cluster_of(folder, tables=TABLES, placements=MIXED, rendezvous=None, pooled=True):
+    build = partial(collection, tables, pooled)
+    cluster = Cluster(folder, build, plan_for(build(), placements, topology()), rendezvous)
+    cluster.oracle = Oracle(build())
+    return cluster
+
+
+def look_up(model, batch):
+    return model(batch)
+
+
+def check(model, oracle, seed=0, size=40, tables=TABLES):
+    batch = random_batch(tables, size, seed)
+    oracle.check(model(batch), batch)
+
+
+def update(model, oracle, table, ids, seed=0):
+    """The oracle is told first: an update that raises halfway has still reached other ranks."""
+    values = torch.rand(len(ids), 16, generator=torch.Generator().manual_seed(seed))
+    oracle.weights[table][ids] = values.double()
+    update_rows(model, table, ids, values)
+
+
+def assert_equal(result, other):
+    found, expected = tensors(result), tensors(other)
+    assert list(found) == list(expected)
+    assert all(torch.equal(found[key], expected[key]) for key in expected)

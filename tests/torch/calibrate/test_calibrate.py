@@ -1,0 +1,114 @@
+"""No test here judges a time. benchmarks/predictions.py holds predictions against the clock."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import yaml
+
+from shardplan import Request, Topology, evaluate
+from shardplan_api._cli import main
+from shardplan_torch._calibrate.fit import Sample, fit
+from shardplan_torch._calibrate.probes import probes
+from shardplan_torch._calibrate.traffic import draw_batch
+
+MACHINE = {
+    "launch_us": 12.0,
+    "feature_us": 0.9,
+    "bag_ns": 11.0,
+    "id_ns": 3.0,
+    "element_ns": 0.04,
+    "unpack_ns": 0.15,
+    "cache_bytes": 4 << 20,
+    "cache_reach": 16,
+    "miss_ns": 70.0,
+    "read_gb_per_s": 4.0,
+    "write_gb_per_s": 9.0,
+    "route_ns": 7.0,
+    "merge_gb_per_s": 6.0,
+}
+TOPOLOGY = """
+device_groups:
+  - {name: gpu, compute_device: cuda, memory: 16GiB, hardware: {preset: t4, launch_us: 7}}
+  - name: host
+    compute_device: cpu
+    world_size: 2
+    memory: 64GiB
+    hardware: {network_link: {latency_us: 3, gb_per_s: 4}}
+"""
+QUICK = ["calibrate", "--seconds", "0", "--memory-mib", "2"]
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as stopped:
+        main([str(argument) for argument in arguments])
+    return stopped.value.code
+
+
+def on_machine(probe, request):
+    data = request.model_dump()
+    data["topology"]["device_groups"][0]["hardware"] = MACHINE
+    return probe._replace(requests=[Request.parse(data)]).plan()
+
+
+def test_the_fit_recovers_a_known_machine_despite_busy_moments():
+    samples = []
+    for index, probe in enumerate(islice(probes(1 << 30, seed=0), 30)):
+        for request in probe.requests:
+            plan, slowdown = on_machine(probe, request), 3 if index % 15 == 7 else 1
+            times = [slowdown * rank.latency_us for rank in plan.ranks]
+            samples.append(Sample(request, probe.splits, times, 80 + plan.gather_us))
+    figures, error = fit(samples)
+    assert {name: figures[name] for name in MACHINE} == pytest.approx(MACHINE, rel=0.25)
+    assert error < 0.03
+
+
+def test_the_figures_go_into_a_topology_and_price_a_plan(capsys):
+    assert run(*QUICK) == 0
+    figures = yaml.safe_load(capsys.readouterr().out)
+    assert figures.keys() > MACHINE.keys()
+    group = {"name": "g", "compute_device": "cpu", "memory": "1GiB", "hardware": figures}
+    table = {"name": "t", "num_embeddings": 10, "embedding_dim": 8}
+    request = Request(
+        model={"modules": [{"kind": "embedding_bag", "tables": [table]}]},
+        topology={"device_groups": [group]},
+    )
+    shard = {"table": "t", "rank": 0, "offsets": [0, 0], "sizes": [10, 8]}
+    plan = evaluate(
+        request, [{"sharding_type": "table_wise", "device_group": "g", "shards": [shard]}]
+    )
+    assert plan.request.topology.group("g").hardware.id_ns == figures["id_ns"]
+    assert plan.latency_us > figures["launch_us"] > 0
+
+
+def test_a_topology_gets_the_figures_in_its_cpu_groups_and_keeps_the_rest(tmp_path):
+    (source := tmp_path / "in.yaml").write_text(TOPOLOGY)
+    assert run(*QUICK, "--topology", source, "-o", tmp_path / "out.json") == 0
+    before, after = Topology.load(source), Topology.load(tmp_path / "out.json")
+    assert after.group("gpu") == before.group("gpu")
+    old, new = before.group("host"), after.group("host")
+    assert new.hardware != old.hardware
+    assert new.hardware.network_link == old.hardware.network_link
+    assert new.model_copy(update={"hardware": old.hardware}) == old
+
+
+def test_bad_arguments_are_refused_before_the_minute_is_spent(tmp_path, capsys):
+    (gpus := tmp_path / "gpus.yaml").write_text(TOPOLOGY.split("  - name: host")[0])
+    assert run("calibrate", "-o", tmp_path / "no" / "file.yaml") == 2
+    assert run("calibrate", "--topology", gpus) == 2
+    assert run("calibrate", "--memory-mib", 2**40) == 2
+    errors = capsys.readouterr().err
+    assert all(text in errors for text in ("cannot write", "no cpu group", "--memory-mib"))
+
+
+def test_made_up_traffic_follows_the_description():
+    table = {"name": "t", "num_embeddings": 1000, "embedding_dim": 8, "feature_names": ["a", "b"]}
+    table |= {"pooling_factors": [0.5, 6], "access_cdf": [[10, 0.8]]}
+    request = Request(
+        model={"modules": [{"kind": "embedding", "tables": [table]}]},
+        topology=yaml.safe_load(TOPOLOGY),
+    )
+    batch = draw_batch(request.model.modules[0], 20_000, np.random.default_rng(0))
+    assert batch.lengths.view(2, -1).double().mean(1).tolist() == pytest.approx([0.5, 6], rel=0.03)
+    assert (batch.values < 10).double().mean().item() == pytest.approx(0.8, abs=0.01)
+    assert batch.values.max() == 999

@@ -1,0 +1,226 @@
+"""The forms that a batch may take, those that it may not, and what a lookup costs in calls."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan import ShardplanError
+from shardplan_torch import counters, shard
+from tests.support import builders as b
+from tests.support.builders import torchrec
+from tests.support.oracle import Oracle
+
+TABLES = [
+    b.Table("a", 10),
+    b.Table("b", 50, data_type="FP16"),
+    b.Table("c", 20, features=("b", "c")),
+]
+PLACEMENTS = {"a": b.column_wise(0, 1), "b": b.row_wise(1, 0), "c": b.data_parallel(2, 3)}
+
+
+def sharded(pooled=True, tables=TABLES, placements=PLACEMENTS, on_bad_id="raise", **options):
+    source = b.collection(tables, pooled, **options)
+    return shard(source, b.plan_for(source, placements), on_bad_id=on_bad_id), Oracle(source)
+
+
+@pytest.fixture(scope="module", params=["bags", "sequences"])
+def pair(request):
+    return sharded(request.param == "bags", weighted=True, need_indices=True)
+
+
+def batch_of(values=(1, 2, 3), lengths=(1, 1, 1), keys="abc", **fields):
+    fields = {"weights": torch.ones(len(values)), **fields}
+    return torchrec.KeyedJaggedTensor(
+        list(keys), torch.as_tensor(values), lengths=torch.as_tensor(lengths), **fields
+    )
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_offsets_strided_tensors_and_other_number_types(pair, size):
+    model, oracle = pair
+    plain = b.random_batch(TABLES, size)
+
+    def strided(tensor):
+        return torch.stack([tensor, -tensor], 1)[:, 0]
+
+    values, weights, lengths = plain.values(), plain.weights(), plain.lengths()
+    for fields in (
+        {"values": values, "weights": weights, "offsets": plain.offsets()},
+        {"values": strided(values), "weights": strided(weights), "lengths": strided(lengths)},
+        {"values": values.short(), "weights": weights.double(), "lengths": lengths.to(torch.uint8)},
+        {"values": values, "weights": weights.clone().requires_grad_(), "lengths": lengths.long()},
+    ):
+        batch = torchrec.KeyedJaggedTensor(plain.keys(), **fields)
+        before = dict(vars(batch))
+        oracle.check(model(batch), plain)
+        assert all(vars(batch)[name] is value for name, value in before.items())
+
+
+def test_no_ids_written_as_an_empty_float_tensor(pair):
+    model, oracle = pair
+    batch = batch_of(torch.tensor([]), [0] * 6)
+    oracle.check(model(batch), batch)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (batch_of(keys="xyc"), "no feature 'a', 'b', which"),
+        (batch_of([], [], keys=""), "no feature 'a', 'b', 'c'"),
+        (batch_of([1] * 4, [1] * 4, keys="abcb"), "feature 'b' more than once"),
+        (batch_of(lengths=[1, 1, 1, 0]), "4 lengths for 3 keys"),
+        (batch_of(lengths=[1, 1, 2]), "lengths add up to 4, but it has 3 ids"),
+        (batch_of(lengths=[1, 1, 0]), "lengths add up to 2, but it has 3 ids"),
+        (batch_of(lengths=[2, -1, 2]), "feature 'b' has a bag of length -1"),
+        (batch_of(lengths=[2**62] * 4 + [0, 3]), "feature 'a' has a bag of length 46116"),
+        (batch_of([1.0, 2.0, 3.0]), "values must be int32 or int64, not torch.float32"),
+        (batch_of([[1], [2], [3]], weights=torch.ones(3, 1)), "values must have one dimension"),
+        (batch_of(torch.ones(3, dtype=torch.long, device="meta")), "meta device"),
+        (batch_of([1, 20, 3]), "feature 'b' has id 20, but table 'c' has rows 0 to 19"),
+        (batch_of([1] * 4, [1] * 4, stride_per_key_per_rank=[[1], [2], [1]]), "variable stride"),
+        ({"a": [1]}, "a KeyedJaggedTensor, not a dict"),
+    ],
+)
+def test_a_bad_batch_is_named_and_the_next_is_served(pair, batch, message):
+    model, oracle = pair
+    with pytest.raises(ShardplanError, match=message):
+        model(batch)
+    oracle.check(model(batch_of()), batch_of())
+
+
+@pytest.mark.parametrize("weights", [None, torch.ones(2)])
+def test_a_weighted_module_needs_a_weight_for_each_id(weights):
+    with pytest.raises(ShardplanError, match="needs a weight for each of its 3 ids"):
+        sharded(weighted=True)[0](batch_of(weights=weights))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("bad", [-1, 20])
+def test_one_bad_id_among_many_and_beside_empty_features(pair, bad, dtype):
+    batch = b.make_batch({"a": [[]], "c": [[3] * 3000 + [bad]], "b": [[]]}, [1.0] * 3001, dtype)
+    with pytest.raises(ShardplanError, match=f"feature 'c' has id {bad},"):
+        pair[0](batch)
+
+
+def test_an_id_is_zeroed_only_for_the_tables_that_it_is_beyond():
+    model, oracle = sharded(False, on_bad_id="zero", need_indices=True)
+    before = counters()["bad_ids"]
+    result = model(batch := batch_of([1, 30, 3]))
+    oracle.check(result, batch)
+    assert result["b@b"].values().any()
+    assert not result["b@c"].values().any()
+    assert result["b@c"].weights().tolist() == [30]
+    assert counters()["bad_ids"] == before + 1
+
+
+def test_a_sequence_output_is_a_jagged_tensor_like_any_other_and_shares_nothing_with_the_input():
+    tables = [b.Table("a")]
+    model, _ = sharded(False, tables, {"a": b.table_wise(0)}, need_indices=True)
+    batch = b.make_batch({"a": [[5] * 200, [6]]})
+    jagged = model(batch)["a"]
+    made = torchrec.JaggedTensor(jagged.values(), jagged.weights(), jagged.lengths())
+    assert type(jagged) is type(made)
+    assert vars(jagged).keys() == vars(made).keys()
+    assert all(vars(jagged)[name] is value for name, value in vars(made).items())
+    assert jagged.offsets().tolist() == [0, 200, 201]
+    jagged.weights().zero_()
+    jagged.lengths().zero_()
+    assert (batch.values().sum(), batch.lengths().sum()) == (1006, 201)
+
+
+def test_outputs_feed_layers_that_keep_gradients(pair):
+    result = pair[0](batch_of())["a"]
+    values = result if isinstance(result, torch.Tensor) else result.values()
+    layer = torch.nn.Linear(16, 1, bias=False)
+    layer(values).sum().backward()
+    assert torch.equal(layer.weight.grad, values)
+
+
+def test_threads_with_their_own_key_orders_and_sizes(pair):
+    model, oracle = pair
+    batches = [b.random_batch(TABLES, 1 + seed % 40, seed, shuffle=True) for seed in range(60)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(model, batches))
+    for result, batch in zip(results, batches, strict=True):
+        oracle.check(result, batch)
+
+
+@pytest.mark.parametrize("size", [1, 40, 1500])
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("cut", [False, True])
+def test_many_scattered_tables_beside_a_huge_and_a_tiny_one(size, pooled, cut):
+    tables = [b.Table(f"t{i}", 30) for i in range(12)]
+    placements = {table.name: b.table_wise(i % 3) for i, table in enumerate(tables)}
+    if cut:
+        tables += [b.Table("huge", 300_000, data_type="INT2"), b.Table("tiny", 3)]
+        placements |= {
+            "huge": b.row_wise(2, 0, 2, sizes=[1, 7, 299_992]),
+            "tiny": b.row_wise(1, 0, 3),
+        }
+    model, oracle = sharded(pooled, tables, placements)
+    batch = b.random_batch(tables, size, longest=2)
+    oracle.check(model(batch), batch)
+
+
+@pytest.mark.parametrize("pooling", ["SUM", "MEAN"])
+@pytest.mark.parametrize("placement", [b.table_wise(0), b.row_wise(0, 1), b.data_parallel(0, 1)])
+def test_one_sample_over_many_tables_that_are_alike(pooling, placement):
+    tables = [
+        b.Table(f"t{i}", 5 + i, features=[f"f{i}_{j}" for j in range(10)], pooling=pooling)
+        for i in range(7)
+    ]
+    placements = {table.name: placement for table in tables}
+    model, oracle = sharded(True, tables, placements, "zero", weighted=True)
+    for size, dtype in [(1, torch.int32), (1, torch.int64), (2, torch.int64)]:
+        batch = b.random_batch(tables, size, dtype=dtype)
+        batch.values()[::9] = 12
+        oracle.check(model(batch), batch)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    "second",
+    [
+        b.row_wise(2, 0, 1, sizes=[17, 17, 16]),
+        b.row_wise(0, 2, 1, sizes=[17, 17, 16]),
+        b.row_wise(2, 0, 1, sizes=[17, 16, 17]),
+        b.row_wise(2, 0, sizes=[17, 33]),
+        b.table_wise(3),
+    ],
+    ids=["even", "other order", "other cut", "fewer ranks", "whole"],
+)
+def test_even_row_cuts_and_their_near_misses(second, dtype):
+    tables = [b.Table("a", 10, features=("a", "z")), TABLES[1], b.Table("c")]
+    placements = {"a": b.row_wise(2, 0, 1, sizes=[4, 4, 2]), "b": second, "c": b.column_wise(0, 3)}
+    model, oracle = sharded(True, tables, placements, "zero", weighted=True)
+    for size, longest in [(0, 4), (3, 0), (1, 4), (400, 4)]:
+        batch = b.random_batch(tables, size, longest=longest, shuffle=True, dtype=dtype)
+        oracle.check(model(batch), batch)
+    batch.values()[::5] = 60
+    oracle.check(model(batch), batch)
+
+
+class KernelCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.buffers = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "int_nbit_split_embedding" in str(operator):
+            self.buffers.append(args[0].data_ptr())
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_one_kernel_call_per_rank_whatever_the_types_and_poolings(pooled):
+    tables = [
+        b.Table(f"t{i}", data_type=b.DATA_TYPES[i % 5], pooling=["SUM", "MEAN"][i % 2])
+        for i in range(10)
+    ]
+    placements = {t.name: b.table_wise(i % 3) for i, t in enumerate(tables)}
+    model, _ = sharded(pooled, tables, placements | {"t4": b.row_wise(0, 1, 2, 0)})
+    with KernelCalls() as calls:
+        model(b.random_batch(tables, 50))
+    assert len(calls.buffers) == len(set(calls.buffers)) == 3
