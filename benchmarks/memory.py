@@ -22,8 +22,8 @@ import torch
 from benchmarks.runtime import batches_of, build, on_stock, plan_of, verdict
 from shardplan_torch import save_weights, shard
 from shardplan_torch._layout import lay_out
-from shardplan_torch._ranks.local import LocalRank
-from shardplan_torch._weights import Checkpoint
+from shardplan_torch._ranks.local import load_ranks
+from shardplan_torch._weights.checkpoint import Checkpoint
 
 # isort: split
 import torchrec
@@ -68,8 +68,7 @@ def from_float_checkpoint(plan, rows, folder):
 def one_rank(plan, rows, folder):
     """What a worker loads."""
     layout, source = list(lay_out(plan).values())[-1], Checkpoint(folder / f"int8 {rows}")
-    with source.loading(layout.size_bytes):
-        return LocalRank(layout, torch.device("cpu"), source)
+    return load_ranks(plan, [layout], source, emulate=False)
 
 
 def load_and_save(plan, rows, folder):

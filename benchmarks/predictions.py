@@ -38,7 +38,7 @@ from shardplan._planner import assemble
 from shardplan._schema import DataType, ShardingType, column_step, row_bytes, shard_bytes
 from shardplan_torch import from_torchrec
 from shardplan_torch._calibrate import Calibration, undisturbed
-from shardplan_torch._calibrate.harness import Rig, made_up_weights, one_thread
+from shardplan_torch._calibrate.harness import TimingHarness, made_up_weights, one_thread
 
 ERROR_TARGET, CORRELATION_TARGET = 0.15, 0.9
 LARGEST = 1 << 30
@@ -101,7 +101,7 @@ class HeldOut:
         self.request = request_for(self.model, self.ranks, self.batch_size, {})
         tables = [table for _, table in self.request.model.tables()]
         self.splits = {i: random_split(rng, table, self.ranks) for i, table in enumerate(tables)}
-        self.rig = Rig(self.plan({}), weights)
+        self.harness = TimingHarness(self.plan({}), weights)
         self.visits = []
 
     def plan(self, figures):
@@ -109,7 +109,7 @@ class HeldOut:
         return assemble(CostModel(request), self.splits, 0.0)
 
     def visit(self):
-        self.visits += self.rig.rank_us([self.request])
+        self.visits += self.harness.rank_us([self.request])
 
     def times(self, figures):
         """Each busy rank's predicted and measured time."""
@@ -167,9 +167,9 @@ def measure_plans(request, weights, visits):
     """The three times of our plan, of TorchRec's default, and of its best tuned one."""
     stock = [stock_plan(request, setting).plan for setting in (DEFAULT, TABLE_WISE, ALL_TYPES)]
     plans = [make_plan(request), *(evaluate(request, from_torchrec(p, request)) for p in stock)]
-    rigs = [Rig(plan, weights) for plan in plans]
+    harnesses = [TimingHarness(plan, weights) for plan in plans]
     times = [
-        [[*rig.rank_us([request])[0].values(), *rig.call(request)] for rig in rigs]
+        [[*harness.rank_us([request])[0].values(), *harness.call(request)] for harness in harnesses]
         for _ in range(visits)
     ]
     found = []

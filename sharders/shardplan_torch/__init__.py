@@ -16,7 +16,7 @@ from shardplan_torch._spmd.mesh import Mesh
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._torchrec.describe import describe
 from shardplan_torch._torchrec.plans import from_torchrec, to_torchrec
-from shardplan_torch._weights import save_weights
+from shardplan_torch._weights.save import save_weights
 
 __all__ = [
     "Mesh",

@@ -1,12 +1,13 @@
 """How a plan's shards lie in each rank's buffer, and which kernel call reads them.
 
-The layout follows from the plan alone, so a launcher and its workers agree on it unasked.
+The layout follows from the plan alone, so a launcher and its workers each work it out.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import starmap
 
 import torch
 
@@ -35,29 +36,29 @@ INT32_ROWS = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredShard:
     """A shard in its rank's buffer. It is `RankLayout.shards[index]`."""
 
     index: int
     table: Table
     shard: Shard
-    first_row: int  # in its block
+    first_row: int  # in its stack
     byte_offset: int
     row_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Stack:
     """What FBGEMM takes for one table: shards of one type and width, one below the other.
 
-    A pooled block is one shard, or a table's row shards on one rank. A sequence block stacks
+    A pooled stack is one shard, or a table's row shards on one rank. A sequence stack holds
     many tables, because FBGEMM spends over a microsecond on each table of a sequence call.
     """
 
     data_type: DataType
     columns: int
     by_rows: bool  # its shards hold only some rows of their tables
-    shards: tuple[Stored, ...]
+    shards: tuple[StoredShard, ...]
 
     @property
     def rows(self) -> int:
@@ -66,85 +67,47 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class KernelLayout:
-    """One FBGEMM call. It is `RankLayout.kernels[index]`. Blocks cut by rows come last."""
+    """One FBGEMM call. It is `RankLayout.kernels[index]`. Stacks cut by rows come last."""
 
     index: int
     place: RankId
     module: Module
     copies: tuple[RankId, ...]  # the ranks that share the batch, for data-parallel tables
-    blocks: tuple[Block, ...]
+    stacks: tuple[Stack, ...]
     averages: bool  # the kernel divides by the bag's length; otherwise that is left to the merge
     dtype: torch.dtype
 
     @cached_property
-    def slots(self) -> tuple[Block, ...]:
-        """The block behind each of the call's features: a job has bags for each in turn."""
+    def slots(self) -> tuple[Stack, ...]:
+        """The stack behind each of the call's features: a job has bags for each in turn."""
         if not self.module.pooled:
-            return self.blocks
-        return tuple(block for block in self.blocks for _ in block.shards[0].table.feature_names)
+            return self.stacks
+        return tuple(stack for stack in self.stacks for _ in stack.shards[0].table.feature_names)
 
     @cached_property
     def columns(self) -> int:
         """The width of the call's answer."""
         if not self.module.pooled:
-            return self.blocks[0].columns
-        return sum(block.columns for block in self.slots)
+            return self.stacks[0].columns
+        return sum(stack.columns for stack in self.slots)
 
     def answer_shape(self, id_count: int, offset_count: int) -> tuple[int, int]:
         rows = (offset_count - 1) // len(self.slots) if self.module.pooled else id_count
         return rows, self.columns
 
 
-class _Held(NamedTuple):
-    table: Table
-    shard: Shard
-    copies: tuple[RankId, ...]
-
-    @property
-    def by_rows(self) -> bool:
-        return self.shard.sizes[0] < self.table.num_embeddings
-
-
+@dataclass(eq=False)
 class RankLayout:
     """One rank's buffer, for all modules. `size_bytes` is the plan's `weight_bytes`."""
 
-    def __init__(self, place: RankId, compute_device: str) -> None:
-        self.place = place
-        self.compute_device = compute_device
-        self.size_bytes = 0
-        self.shards: list[Stored] = []
-        self.kernels: list[KernelLayout] = []
+    place: RankId
+    compute_device: str
+    size_bytes: int = 0
+    shards: list[StoredShard] = field(default_factory=list)
+    kernels: list[KernelLayout] = field(default_factory=list)
 
-    def _add_module(
-        self, module: Module, held: list[_Held], averages: bool, dtype: torch.dtype
-    ) -> None:
-        calls: dict[tuple[int, tuple[RankId, ...]], list[_Held]] = {}
-        for item in held:
-            call = kernel_call(module.pooled, item.shard.sizes[1], item.copies)
-            calls.setdefault(call, []).append(item)
-        for (_, copies), items in calls.items():
-            stacks = sorted(_stacks(items, module.pooled), key=lambda stack: stack[0].by_rows)
-            blocks: list[Block] = []
-            for stack in stacks:
-                blocks.append(self._add_block(stack, blocks[-1] if blocks else None))
-            index = len(self.kernels)
-            self.kernels.append(
-                KernelLayout(index, self.place, module, copies, tuple(blocks), averages, dtype)
-            )
 
-    def _add_block(self, stack: list[_Held], previous: Block | None) -> Block:
-        data_type, columns = stack[0].table.data_type, stack[0].shard.sizes[1]
-        stride = row_bytes(data_type, columns, self.compute_device)
-        first, start, row = len(self.shards), self.size_bytes, 0
-        if previous and (previous.data_type, previous.columns) == (data_type, columns):
-            # With no gap, blocks that are alike can also be read as one table.
-            start = previous.shards[0].byte_offset + previous.rows * stride
-        for table, shard, _ in stack:
-            index = len(self.shards)
-            self.shards.append(Stored(index, table, shard, row, start + row * stride, stride))
-            row += shard.sizes[0]
-            self.size_bytes += shard_bytes(data_type, *shard.sizes, self.compute_device)
-        return Block(data_type, columns, stack[0].by_rows, tuple(self.shards[first:]))
+_TableShard = tuple[Table, Shard]
 
 
 def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
@@ -156,25 +119,42 @@ def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
     }
     placements = plan.placements()
     for module in plan.request.model.modules:
-        held: dict[RankId, list[_Held]] = {}
-        for table in module.tables:
-            for place, item in _held(table, placements[module.path, table.name]):
-                held.setdefault(place, []).append(item)
-        averages, dtype = _arithmetic(module, [item for items in held.values() for item in items])
-        for place, items in held.items():
-            ranks[place]._add_module(module, items, averages, dtype)
+        calls = _shards_by_call(module, placements)
+        averages, dtype = _arithmetic(module, [shard for call in calls.values() for shard in call])
+        for (place, _, copies), shards in calls.items():
+            rank = ranks[place]
+            stacks: list[Stack] = []
+            for stacked in _stacked(shards, module.pooled):
+                stacks.append(_store(rank, stacked, stacks[-1] if stacks else None))
+            rank.kernels.append(
+                KernelLayout(
+                    len(rank.kernels), place, module, copies, tuple(stacks), averages, dtype
+                )
+            )
     return ranks
 
 
-def _held(table: Table, placement: TablePlacement) -> Iterator[tuple[RankId, _Held]]:
-    places = tuple(RankId(group, shard.rank) for group, shard in placement.shards)
-    copied = placement.sharding_type == ShardingType.DATA_PARALLEL and len(places) > 1
-    for place, (_, shard) in zip(places, placement.shards, strict=True):
-        if 0 not in shard.sizes:
-            yield place, _Held(table, shard, places if copied else ())
+def _shards_by_call(
+    module: Module, placements: Mapping[tuple[str, str], TablePlacement]
+) -> dict[tuple[RankId, int, tuple[RankId, ...]], list[_TableShard]]:
+    """A module's shards that are not empty, by their rank and their `kernel_call`."""
+    calls = defaultdict(list)
+    for table in module.tables:
+        placement = placements[module.path, table.name]
+        places = tuple(RankId(group, shard.rank) for group, shard in placement.shards)
+        copied = placement.sharding_type == ShardingType.DATA_PARALLEL and len(places) > 1
+        for place, (_, shard) in zip(places, placement.shards, strict=True):
+            if 0 not in shard.sizes:
+                call = kernel_call(module.pooled, shard.sizes[1], places if copied else ())
+                calls[place, *call].append((table, shard))
+    return calls
 
 
-def _arithmetic(module: Module, held: list[_Held]) -> tuple[bool, torch.dtype]:
+def _by_rows(table: Table, shard: Shard) -> bool:
+    return shard.sizes[0] < table.num_embeddings
+
+
+def _arithmetic(module: Module, shards: list[_TableShard]) -> tuple[bool, torch.dtype]:
     """Whether the kernels average, and the type that they answer in.
 
     A mean of partial sums is not a sum of partial means, and one call has one pooling mode.
@@ -182,22 +162,40 @@ def _arithmetic(module: Module, held: list[_Held]) -> tuple[bool, torch.dtype]:
     Sums that the merge still adds or divides stay FP32, so that the output is rounded once.
     """
     poolings = {table.pooling for table in module.tables}
-    uncounted = "MEAN" in poolings and any(item.shard.sizes[1] == 1 for item in held)
-    if module.pooled and (len(poolings) > 1 or uncounted or any(item.by_rows for item in held)):
+    uncounted = "MEAN" in poolings and any(shard.sizes[1] == 1 for _, shard in shards)
+    if module.pooled and (len(poolings) > 1 or uncounted or any(starmap(_by_rows, shards))):
         return False, torch.float32
     return module.pooled and poolings == {"MEAN"}, OUTPUT_DTYPES[module.output_dtype]
 
 
-def _stacks(held: Iterable[_Held], pooled: bool) -> list[list[_Held]]:
-    stacks: list[list[_Held]] = []
-    growing: dict[object, tuple[list[_Held], int]] = {}
-    for item in held:
-        table, shard, _ = item
-        key = (table.name, shard.offsets[1]) if pooled else (table.data_type, item.by_rows)
+def _stacked(shards: list[_TableShard], pooled: bool) -> list[list[_TableShard]]:
+    """One call's shards, grouped into stacks. Those that are cut by rows come last."""
+    stacks: list[list[_TableShard]] = []
+    growing: dict[object, tuple[list[_TableShard], int]] = {}
+    for table, shard in shards:
+        key = (
+            (table.name, shard.offsets[1]) if pooled else (table.data_type, _by_rows(table, shard))
+        )
         stack, rows = growing.get(key, ([], 0))
         if not stack or (not pooled and rows + shard.sizes[0] > INT32_ROWS):
             stack, rows = [], 0
             stacks.append(stack)
-        stack.append(item)
+        stack.append((table, shard))
         growing[key] = stack, rows + shard.sizes[0]
-    return stacks
+    return sorted(stacks, key=lambda stack: _by_rows(*stack[0]))
+
+
+def _store(rank: RankLayout, shards: list[_TableShard], previous: Stack | None) -> Stack:
+    """Adds one stack to the end of a rank's buffer."""
+    table, shard = shards[0]
+    data_type, columns, by_rows = table.data_type, shard.sizes[1], _by_rows(table, shard)
+    stride = row_bytes(data_type, columns, rank.compute_device)
+    first, start, row = len(rank.shards), rank.size_bytes, 0
+    if previous and (previous.data_type, previous.columns) == (data_type, columns):
+        # With no gap, stacks that are alike can also be read as one table.
+        start = previous.shards[0].byte_offset + previous.rows * stride
+    for index, (table, shard) in enumerate(shards, first):
+        rank.shards.append(StoredShard(index, table, shard, row, start + row * stride, stride))
+        row += shard.sizes[0]
+        rank.size_bytes += shard_bytes(data_type, *shard.sizes, rank.compute_device)
+    return Stack(data_type, columns, by_rows, tuple(rank.shards[first:]))

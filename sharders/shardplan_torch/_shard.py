@@ -7,22 +7,23 @@ import torch
 from torch import nn
 
 from shardplan import InvalidRequestError, ModelError, Plan
-from shardplan._schema import Module, RankId
+from shardplan._schema import Module
+from shardplan_torch._arguments import check_plan
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.outputs import Outputs
-from shardplan_torch._lookup.routed import Lookup
+from shardplan_torch._lookup.routed import RoutedEngine
 from shardplan_torch._modules.collections import (
     ShardedCollection,
     ShardedEmbeddingBagCollection,
     ShardedEmbeddingCollection,
 )
-from shardplan_torch._ranks.local import LocalRank, device_of
-from shardplan_torch._ranks.protocol import Rank
+from shardplan_torch._ranks.local import device_of, load_ranks
 from shardplan_torch._remote.launcher.launch import RemoteOptions, remote_ranks
-from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec
+from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec, table_order
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights import Checkpoint, ModuleWeights, WeightSource
+from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.from_modules import ModuleWeights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,29 +60,35 @@ def shard(
     devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
     source = ModuleWeights(sources) if weights is None else Checkpoint(weights)
     local, remote = _layouts(plan)
-    options = RemoteOptions(weights, rendezvous, bind, timeout, connect_timeout)
+    options = RemoteOptions(rendezvous, bind, timeout, connect_timeout)
     sharded: dict[str, ShardedCollection] = {}
     with remote_ranks(plan, remote, source, options, sharded) as served:
-        ranks = _load_ranks(plan, local, source, emulate) | served
+        ranks = served | load_ranks(plan, local, source, emulate)
         for spec in specs:
-            outputs = Outputs(spec, _table_order(sources[spec.path]))
-            lookup = Lookup(outputs, ranks, devices[spec.path], on_bad_id == "zero")
+            collection = sources[spec.path]
+            engine = RoutedEngine(
+                plan.id,
+                Outputs(spec, table_order(collection)),
+                ranks,
+                devices[spec.path],
+                sharded=output == "sharded",
+                need_indices=not spec.pooled and bool(collection.need_indices()),
+                on_bad_id=on_bad_id,
+            )
             kind = ShardedEmbeddingBagCollection if spec.pooled else ShardedEmbeddingCollection
-            sharded[spec.path] = kind(lookup, plan.id, output == "sharded", sources[spec.path])
+            sharded[spec.path] = kind(engine, collection)
     return cast(Model, _swap(model, sources, sharded))
 
 
 def _check_arguments(plan: Plan, output: str, on_bad_id: str) -> None:
-    if not isinstance(plan, Plan):
-        problem = f"must be a Plan, not a {type(plan).__name__}. Plan.load(path) reads one"
-        raise InvalidRequestError.at("plan", problem)
+    check_plan(plan)
     if output not in ("gathered", "sharded"):
         raise InvalidRequestError.at("output", f"is 'gathered' or 'sharded', not {output!r}")
     if on_bad_id not in ("raise", "zero"):
         raise InvalidRequestError.at("on_bad_id", f"is 'raise' or 'zero', not {on_bad_id!r}")
 
 
-def _matching_collection(model: nn.Module, spec: Module) -> nn.Module:
+def _matching_collection(model: nn.Module, spec: Module) -> Any:
     source = collection_at(model, spec.path)
     if isinstance(source, ShardedCollection):
         raise ModelError(
@@ -106,28 +113,6 @@ def _layouts(plan: Plan) -> tuple[list[RankLayout], list[RankLayout]]:
         [layout for layout in used if layout.place.device_group not in remote],
         [layout for layout in used if layout.place.device_group in remote],
     )
-
-
-def _load_ranks(
-    plan: Plan, layouts: list[RankLayout], source: WeightSource, emulate: bool
-) -> dict[RankId, Rank]:
-    groups = {group.name: group for group in plan.request.topology.device_groups}
-    with source.loading(sum(layout.size_bytes for layout in layouts)):
-        devices = [device_of(groups[x.place.device_group], x.place.rank, emulate) for x in layouts]
-        for spec in plan.request.model.modules:
-            source.check(spec)
-        return {
-            layout.place: LocalRank(layout, device, source)
-            for layout, device in zip(layouts, devices, strict=True)
-        }
-
-
-def _table_order(source: Any) -> list[str]:
-    """The order of the source's outputs, on which the layers after it were trained."""
-    if is_float(source):
-        return list(getattr(source, "embedding_bags", None) or source.embeddings)
-    # Quantized collections regroup their tables: bags by pooling, and sequences by type.
-    return [table.name for tables in source._key_to_tables.values() for table in tables]
 
 
 def _swap(

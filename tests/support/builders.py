@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 
 from shardplan import Request
 from shardplan._planner import assemble, checked_placement
@@ -158,6 +159,11 @@ def plan_for(model, placements, topology=TOPOLOGY, **describe_options):
     spec = describe(model, **describe_options)
     request = Request(model=spec, topology=topology, batch_size=8)
     return priced(request, groups_of(spec, placements))
+
+
+def digest_of(folder):
+    with safe_open(folder / "weights.safetensors", "pt") as checkpoint:
+        return checkpoint.metadata()["digest"]
 
 
 def random_tables(rng, pooled):

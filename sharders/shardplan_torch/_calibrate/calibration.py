@@ -9,7 +9,7 @@ from shardplan import Request
 from shardplan._cost import Floats, GlobalShard, Split
 from shardplan._schema import Model, Module, ShardingType, Table
 from shardplan_torch._calibrate.fit import Fit, Sample, fit
-from shardplan_torch._calibrate.harness import Rig, made_up_weights, one_thread
+from shardplan_torch._calibrate.harness import TimingHarness, made_up_weights, one_thread
 from shardplan_torch._calibrate.probes import Probe, probes
 
 _PROBES = 60
@@ -27,7 +27,7 @@ class Calibration:
         self._weights = made_up_weights(largest_bytes + _SLACK_BYTES)
         self._probes = list(islice(probes(largest_bytes, seed=0), _PROBES))
         self._turns = cycle(range(_PROBES))
-        self._rigs: dict[int, Rig] = {}
+        self._harnesses: dict[int, TimingHarness] = {}
         #: [probe][visit][request]: each rank's time, then the call's outside its kernels.
         self._times: dict[int, list[list[list[float]]]] = {}
 
@@ -39,13 +39,13 @@ class Calibration:
         """Times the next probe, which takes about a tenth of a second."""
         index = next(self._turns)
         probe = self._probes[index]
-        if index not in self._rigs:
-            self._rigs[index] = Rig(probe.plan(), self._weights)
-        rig = self._rigs[index]
+        if index not in self._harnesses:
+            self._harnesses[index] = TimingHarness(probe.plan(), self._weights)
+        harness = self._harnesses[index]
         with one_thread():
-            visit = [list(ranks.values()) for ranks in rig.rank_us(probe.requests)]
+            visit = [list(ranks.values()) for ranks in harness.rank_us(probe.requests)]
             for times, request in zip(visit, probe.requests, strict=True):
-                times.append(rig.call(request).outside_kernels_us if len(times) > 1 else 0.0)
+                times.append(harness.call(request).outside_kernels_us if len(times) > 1 else 0.0)
         self._times.setdefault(index, []).append(visit)
 
     def fit(self) -> Fit:
@@ -79,5 +79,5 @@ def cached_row_ns() -> float:
         {0: Split(ShardingType.TABLE_WISE, (GlobalShard(0, 0, rows, 0, columns),))}, [request]
     )
     with one_thread():
-        (times,) = Rig(probe.plan(), made_up_weights(_SLACK_BYTES)).rank_us([request])
+        (times,) = TimingHarness(probe.plan(), made_up_weights(_SLACK_BYTES)).rank_us([request])
     return 1e3 * max(times.values()) / (length * samples)

@@ -14,9 +14,9 @@ from shardplan._schema import Model, RankId
 from shardplan_torch._calibrate.traffic import draw_batch
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.outputs import Outputs
-from shardplan_torch._lookup.routed import Lookup
+from shardplan_torch._lookup.routed import RoutedEngine
 from shardplan_torch._ranks.fbgemm import Kernel
-from shardplan_torch._ranks.local import _on_huge_pages
+from shardplan_torch._ranks.local import on_huge_pages
 from shardplan_torch._ranks.protocol import Job
 from shardplan_torch._transfer import HOST
 
@@ -37,19 +37,19 @@ _clock = _finest_clock()
 
 
 def made_up_weights(size_bytes: int) -> torch.Tensor:
-    """Memory that any number of rigs can take turns on, as the runtime would allocate it."""
+    """Memory that any number of harnesses can take turns on, as the runtime would allocate it."""
     # In every type, and as a scale or a bias, this byte repeated is an ordinary number.
-    return _on_huge_pages(size_bytes).fill_(0x3C)
+    return on_huge_pages(size_bytes).fill_(0x3C)
 
 
-class Call(NamedTuple):
+class CallTimes(NamedTuple):
     """A whole lookup in one process, where the ranks take turns."""
 
     whole_us: float
     outside_kernels_us: float
 
 
-class Rig:
+class TimingHarness:
     """A plan's ranks on the CPU. It takes any request with the plan's tables, whatever its
     batch size and pooling factors. Every batch has new ids."""
 
@@ -63,9 +63,9 @@ class Rig:
                 layouts, torch.split(weights[: sum(sizes)], sizes), strict=True
             )
         }
-        self._lookups = [
-            Lookup(Outputs(module, [t.name for t in module.tables]), self._ranks, HOST, False)
-            for module in plan.request.model.modules
+        self._engines = [
+            RoutedEngine(plan.id, Outputs(m, [t.name for t in m.tables]), self._ranks, HOST)
+            for m in plan.request.model.modules
         ]
 
     def rank_us(self, requests: Sequence[Request]) -> list[dict[RankId, float]]:
@@ -82,25 +82,25 @@ class Rig:
                 found[place] = 1e6 * median(rank.time(jobs[place]) for jobs in batches)
         return times
 
-    def call(self, request: Request) -> Call:
+    def call(self, request: Request) -> CallTimes:
         calls = []
         for _ in range(_BATCHES):
             batches = [draw_batch(m, request.batch_size, self._rng) for m in request.model.modules]
             busy, start = self._busy_s(), _clock()
-            for lookup, batch in zip(self._lookups, batches, strict=True):
-                lookup(*batch)
+            for engine, batch in zip(self._engines, batches, strict=True):
+                engine.gathered(engine.reader.read(*batch))
             whole = _clock() - start
             calls.append((whole, whole - (self._busy_s() - busy)))
-        return Call(*(1e6 * np.median(calls, axis=0)).tolist())
+        return CallTimes(*(1e6 * np.median(calls, axis=0)).tolist())
 
     def _busy_s(self) -> float:
         return float(sum(rank.busy_s for rank in self._ranks.values()))
 
     def _route(self, model: Model, batch_size: int) -> dict[RankId, list[Job]]:
         jobs: dict[RankId, list[Job]] = {place: [] for place in self._ranks}
-        for lookup, module in zip(self._lookups, model.modules, strict=True):
-            batch = lookup.reader.read(*draw_batch(module, batch_size, self._rng))
-            for share in lookup.router.route(batch, lambda _: True):
+        for engine, module in zip(self._engines, model.modules, strict=True):
+            batch = engine.reader.read(*draw_batch(module, batch_size, self._rng))
+            for share in engine.router.route(batch, lambda _: True):
                 jobs[share.kernel.place].append(share.job)
         return jobs
 

@@ -40,8 +40,8 @@ def probes(largest_bytes: int, seed: int) -> Iterator[Probe]:
         pooled = rng.random() < 0.7
         tables = _tables(rng, size, pooled)
         requests = [_request(rng, tables, pooled, ranks) for _ in range(_LOADS)]
-        kind = rng.choice(list(ShardingType)[:3]) if ranks > 1 else ShardingType.TABLE_WISE
-        yield Probe({i: _split(t, i, kind, ranks) for i, t in enumerate(tables)}, requests)
+        sharding_type = rng.choice(list(ShardingType)[:3]) if ranks > 1 else ShardingType.TABLE_WISE
+        yield Probe({i: _split(t, i, sharding_type, ranks) for i, t in enumerate(tables)}, requests)
 
 
 def _tables(rng: random.Random, size: float, pooled: bool) -> list[Table]:
@@ -76,18 +76,20 @@ def _request(rng: random.Random, tables: list[Table], pooled: bool, ranks: int) 
     )
 
 
-def _split(table: Table, index: int, kind: ShardingType, ranks: int) -> Split:
+def _split(table: Table, index: int, sharding_type: ShardingType, ranks: int) -> Split:
     rows, columns = table.num_embeddings, table.embedding_dim
-    if kind is ShardingType.ROW_WISE:
+    if sharding_type is ShardingType.ROW_WISE:
         half = rows // 2
         return Split(
-            kind,
+            sharding_type,
             (GlobalShard(0, 0, half, 0, columns), GlobalShard(1, half, rows - half, 0, columns)),
         )
-    if kind is ShardingType.COLUMN_WISE:
+    if sharding_type is ShardingType.COLUMN_WISE:
         half = columns // 2
-        return Split(kind, (GlobalShard(0, 0, rows, 0, half), GlobalShard(1, 0, rows, half, half)))
-    return Split(kind, (GlobalShard(index % ranks, 0, rows, 0, columns),))
+        return Split(
+            sharding_type, (GlobalShard(0, 0, rows, 0, half), GlobalShard(1, 0, rows, half, half))
+        )
+    return Split(sharding_type, (GlobalShard(index % ranks, 0, rows, 0, columns),))
 
 
 def _spread(rng: random.Random, low: float, high: float) -> float:

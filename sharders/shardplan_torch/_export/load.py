@@ -12,11 +12,14 @@ import torchrec
 from torch import nn
 from torch.export import ExportedProgram
 
-from shardplan import InvalidRequestError, ModelError, Plan, WeightsError
+from shardplan import ModelError, Plan, WeightsError
 from shardplan._schema import Module
+from shardplan_torch._arguments import check_plan
 from shardplan_torch._export.program import Program, lookups_in
+from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.export_record import FORMAT_VERSION, Record, checksums, spreads_of
+from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._shard import shard
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 
@@ -36,9 +39,7 @@ def load_exported(
     was exported, unless `check_weights=False`. `options` go to `shard`; `emulate` and `on_bad_id`
     default to what the exported model had. Like any pickle, the file must be one that you trust.
     """
-    if not isinstance(plan, Plan):
-        problem = f"must be a Plan, not a {type(plan).__name__}. Plan.load(path) reads one"
-        raise InvalidRequestError.at("plan", problem)
+    check_plan(plan)
     program = _open(path)
     records = _records(program, path)
     specs = {spec.path: spec for spec in plan.request.model.modules}
@@ -53,9 +54,9 @@ def load_exported(
     for record in records.values():
         module = tables.get_submodule(record.spec.path)
         assert isinstance(module, ShardedCollection)
-        _check_outputs(module, record)
+        _check_outputs(module.engine, record)
         if check_weights:
-            _check_rows(module, record, weights)
+            _check_rows(module.engine, record, weights)
         _rebind(program, record, module.traced.handle)
     return Program(program, tables)
 
@@ -144,22 +145,22 @@ def _collection(spec: Module, record: Record | None) -> nn.Module:
     return collection
 
 
-def _check_outputs(module: ShardedCollection, record: Record) -> None:
-    if (module.traced.forms, spreads_of(module)) == (record.forms, record.spreads):
+def _check_outputs(engine: Engine, record: Record) -> None:
+    if (forms_of(engine), spreads_of(engine)) == (record.forms, record.spreads):
         return
     exported, loaded = (
         sorted({form[-1] for form in json.loads(forms)})
-        for forms in (record.forms, module.traced.forms)
+        for forms in (record.forms, forms_of(engine))
     )
     cause = f"on {loaded}, not {exported}" if loaded != exported else "in another layout"
     raise ModelError(
         f"module {record.spec.path!r} was exported under plan {record.plan_id[:12]}, and plan "
-        f"{module.plan_id[:12]} gives its outputs {cause}. Use that plan, or export again"
+        f"{engine.plan_id[:12]} gives its outputs {cause}. Use that plan, or export again"
     )
 
 
-def _check_rows(module: ShardedCollection, record: Record, folder: object) -> None:
-    for name, found in checksums(module).items():
+def _check_rows(engine: Engine, record: Record, folder: object) -> None:
+    for name, found in checksums(engine).items():
         if record.checksums.get(name, found) != found:
             raise WeightsError(
                 f"table {name!r} in {folder} has other rows than the model had when it was "

@@ -32,7 +32,7 @@ class ByEvenRows:
     @classmethod
     def of(cls, general: ByRows, kernels: Sequence[KernelLayout], outputs: Outputs) -> Self | None:
         tables = [outputs.all[output].table for output in general.outputs]
-        held = [[s for b in k.blocks if b.by_rows for s in b.shards] for k in kernels]
+        held = [[s for b in k.stacks if b.by_rows for s in b.shards] for k in kernels]
         count = sum(map(bool, held))
         if not (count and outputs.module.pooled):
             return None

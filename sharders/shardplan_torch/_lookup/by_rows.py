@@ -24,7 +24,7 @@ _FEW_IDS = 256
 
 class _Range(NamedTuple):
     start: int  # its first address
-    first_row: int  # in its block
+    first_row: int  # in its stack
     output: int  # among the outputs that are cut by rows
     slot: int  # among all kernels' by-rows slots
     bin: int  # ids are sorted by this: the kernel for bags, the slot for sequences
@@ -33,7 +33,7 @@ class _Range(NamedTuple):
 class ByRows:
     def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
         self._pooled = outputs.module.pooled
-        names = {s.table.name for k in kernels for b in k.blocks if b.by_rows for s in b.shards}
+        names = {s.table.name for k in kernels for b in k.stacks if b.by_rows for s in b.shards}
         # A kernel's slots follow the plan's tables, and a stable sort keeps that order.
         order = [o for t in outputs.module.tables if t.name in names for o in outputs.of_table(t)]
         bounds = [0, *accumulate(outputs.all[output].table.num_embeddings for output in order)]
@@ -112,12 +112,12 @@ def _ranges(
     numbers = {output: number for number, output in enumerate(order)}
     ranges, first_slot = [], 0
     for index, kernel in enumerate(kernels):
-        for block in (block for block in kernel.blocks if block.by_rows):
-            for stored in block.shards:
+        for stack in (stack for stack in kernel.stacks if stack.by_rows):
+            for stored in stack.shards:
                 for feature, output in enumerate(outputs.of_table(stored.table)):
                     number, slot = numbers[output], first_slot + feature * pooled
                     start = bounds[number] + stored.shard.offsets[0]
                     sort_bin = index if pooled else slot
                     ranges.append(_Range(start, stored.first_row, number, slot, sort_bin))
-            first_slot += len(outputs.of_block(block)) if pooled else 1
+            first_slot += len(outputs.of_stack(stack)) if pooled else 1
     return ranges

@@ -116,11 +116,11 @@ class BagMerge:
         whole: list[Run] = []
         partial: list[Run] = []
         source = 0
-        for block in kernel.blocks:
-            for output, stored in self._outputs.of_block(block):
+        for stack in kernel.stacks:
+            for output, stored in self._outputs.of_stack(stack):
                 target = self._outputs.first_columns[output] + stored.shard.offsets[1]
-                (partial if block.by_rows else whole).append(Run(source, target, block.columns))
-                source += block.columns
+                (partial if stack.by_rows else whole).append(Run(source, target, stack.columns))
+                source += stack.columns
         return whole, partial
 
     def _plan(self, whole: list[Run], partial: list[Run], reached: set[int]) -> _Steps:

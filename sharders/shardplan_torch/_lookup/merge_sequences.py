@@ -15,7 +15,7 @@ from shardplan_torch._transfer import move
 
 
 class _Served(NamedTuple):
-    """The outputs of a kernel's uncut blocks, in the order of its answer's rows."""
+    """The outputs of a kernel's uncut stacks, in the order of its answer's rows."""
 
     outputs: Array
     first_columns: Array
@@ -94,8 +94,8 @@ class SequenceMerge:
 
 
 def _served(kernel: KernelLayout, outputs: Outputs) -> _Served:
-    uncut = (block for block in kernel.blocks if not block.by_rows)
-    pairs = [(o, s.shard.offsets[1]) for block in uncut for o, s in outputs.of_block(block)]
+    uncut = (stack for stack in kernel.stacks if not stack.by_rows)
+    pairs = [(o, s.shard.offsets[1]) for stack in uncut for o, s in outputs.of_stack(stack)]
     numbers, columns = np.array(pairs, np.intp).reshape(-1, 2).T.copy()
     return _Served(numbers, columns, not kernel.copies and kernel.columns == outputs.widths[0])
 

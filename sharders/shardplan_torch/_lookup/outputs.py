@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from shardplan._schema import Module, Table
-from shardplan_torch._layout import Block, KernelLayout, Stored
+from shardplan_torch._layout import KernelLayout, Stack, StoredShard
 
 
 class Output(NamedTuple):
@@ -35,9 +35,9 @@ class Outputs:
     def of_table(self, table: Table) -> range:
         return self._by_table[table.name]
 
-    def of_block(self, block: Block) -> list[tuple[int, Stored]]:
-        """The outputs that a block serves, in the order of its part of a job and of the answer."""
-        shards = block.shards[:1] if self.module.pooled else block.shards
+    def of_stack(self, stack: Stack) -> list[tuple[int, StoredShard]]:
+        """The outputs that a stack serves, in the order of its part of a job and of the answer."""
+        shards = stack.shards[:1] if self.module.pooled else stack.shards
         return [(output, stored) for stored in shards for output in self.of_table(stored.table)]
 
     def unaveraged(self, kernel: KernelLayout) -> list[bool]:

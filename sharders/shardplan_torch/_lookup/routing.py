@@ -24,22 +24,22 @@ class Share(NamedTuple):
     kernel: KernelLayout
     job: Job
     samples: slice
-    positions: Array | None  # for sequences: where the rows of its by-rows blocks belong
+    positions: Array | None  # for sequences: where the rows of its by-rows stacks belong
 
 
 Answers = Iterable[tuple[Share, Tensor]]
 
 
 class Whole:
-    """Routes to blocks that hold all rows of their tables, and so take all ids of a feature."""
+    """Routes to stacks that hold all rows of their tables, and so take all ids of a feature."""
 
     def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
         self._pooled = outputs.module.pooled
-        blocks = [block for kernel in kernels for block in kernel.blocks if not block.by_rows]
-        served = [outputs.of_block(block) for block in blocks]
+        stacks = [stack for kernel in kernels for stack in kernel.stacks if not stack.by_rows]
+        served = [outputs.of_stack(stack) for stack in stacks]
         self.outputs = np.array([output for items in served for output, _ in items], np.intp)
         self._first_rows = np.array([stored.first_row for items in served for _, stored in items])
-        self._block_bounds = np.cumsum([0, *map(len, served)], dtype=np.intp)
+        self._stack_bounds = np.cumsum([0, *map(len, served)], dtype=np.intp)
         slots = (sum(not slot.by_rows for slot in kernel.slots) for kernel in kernels)
         self._slot_bounds = list(accumulate(slots))
 
@@ -57,7 +57,7 @@ class Whole:
         rows += values
         if batch.limits is None:
             rows[values == ZERO_ROW] = ZERO_ROW
-        return cut((rows, None, offsets[self._block_bounds], None), self._slot_bounds, 1)
+        return cut((rows, None, offsets[self._stack_bounds], None), self._slot_bounds, 1)
 
 
 class Copies:
@@ -89,7 +89,7 @@ class Router:
         sharing: dict[tuple[tuple[RankId, ...], str], list[KernelLayout]] = {}
         for kernel in kernels:
             if kernel.copies:
-                first_table = kernel.blocks[0].shards[0].table.name
+                first_table = kernel.stacks[0].shards[0].table.name
                 sharing.setdefault((kernel.copies, first_table), []).append(kernel)
         self.copies = [Copies(group, outputs) for group in sharing.values()]
 

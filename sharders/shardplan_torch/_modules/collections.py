@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from itertools import repeat
 from typing import Any, NoReturn
 
 import torch
@@ -11,49 +12,42 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 
 from shardplan import BatchError, ModelError
 from shardplan._schema import Module
-from shardplan_torch._lookup.batch import Array, Batch
-from shardplan_torch._lookup.routed import Lookup
-from shardplan_torch._lookup.sharded_outputs import Pieces
+from shardplan_torch._lookup.engine import Engine, LookupResult
+from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._modules.custom_op import TracedLookup
-from shardplan_torch._modules.rows import TableRows
 from shardplan_torch._spmd.sharded import Sharded
-from shardplan_torch._transfer import move
+from shardplan_torch._torchrec.internals import jagged_tensor
 
 
 class ShardedCollection(nn.Module):
-    """The shards are not buffers of the module, so `.to()` and `.half()` move and convert the
-    rest of a model and leave them where the plan put them."""
+    """An embedding collection that `shard` has replaced. Its `engine` does the lookups.
 
-    traced: TracedLookup
+    The shards are not buffers of the module, so `.to()` and `.half()` move and convert the rest
+    of a model and leave them where the plan put them.
+    """
 
-    def __init__(self, lookup: Lookup, plan_id: str, sharded_output: bool, source: Any) -> None:
+    def __init__(self, engine: Engine, source: Any) -> None:
         super().__init__()
-        self.spec: Module = lookup.outputs.module
-        self.plan_id = plan_id
-        self.lookup = lookup
-        self.pieces = Pieces(lookup) if sharded_output else None
-        self.rows = TableRows(lookup)
+        self.engine = engine
+        self.spec = engine.outputs.module
+        self.traced = TracedLookup(self)
         self.training = source.training
         self._take_hooks(source)
 
     @property
     def device(self) -> torch.device:
-        return self.lookup.device
+        return self.engine.device
 
     def output_dtype(self) -> torch.dtype:
-        return self.lookup.dtype
+        return self.engine.dtype
 
     def read_rows(self, table: str, start: int, stop: int) -> torch.Tensor:
         """Whole rows of a table, as uint8 on the CPU."""
-        return self.rows.read(table, start, stop)
-
-    def sharded(self, batch: Batch) -> list[Sharded]:
-        assert self.pieces is not None
-        return self.lookup.run(batch, self.pieces, to_host=False)
+        return self.engine.rows.read(table, start, stop)
 
     def extra_repr(self) -> str:
-        tables, ranks = len(self.spec.tables), len(self.lookup.ranks)
-        return f"{tables} tables on {ranks} ranks, plan {self.plan_id[:12]}"
+        engine, tables = self.engine, len(self.spec.tables)
+        return f"{tables} tables on {len(engine.ranks)} ranks, plan {engine.plan_id[:12]}"
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise ModelError(
@@ -72,10 +66,10 @@ class ShardedCollection(nn.Module):
             self.register_forward_hook(hook, with_kwargs=with_kwargs, always_call=always)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: view for name, view in self.rows.views().items()})
+        destination.update(self.engine.rows.views(prefix))
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-        views = {prefix + name: view for name, view in self.rows.views().items()}
+        views = self.engine.rows.views(prefix)
         for key, value in state_dict.items():
             if key.startswith(prefix) and not (key in views and value.is_set_to(views[key])):
                 raise ModelError(
@@ -93,25 +87,16 @@ class ShardedCollection(nn.Module):
         keys, values, weights = features.keys(), features.values(), features.weights_or_none()
         if torch.compiler.is_compiling():
             return self.traced(self, keys, values, lengths_of(features), weights)
-        batch = self.lookup.reader.read(keys, values, lengths_of(features), weights)
-        return self.answer(batch)
-
-    def answer(self, batch: Batch) -> Any:
-        raise NotImplementedError
+        engine = self.engine
+        return _torchrec_output(engine.outputs, engine(keys, values, lengths_of(features), weights))
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection):
-    def __init__(self, lookup: Lookup, plan_id: str, sharded_output: bool, source: Any) -> None:
-        super().__init__(lookup, plan_id, sharded_output, source)
-        self._configs = _typed(source.embedding_bag_configs(), self.spec)
-        self.traced = TracedLookup(self)
+    """The sharded form of TorchRec's `EmbeddingBagCollection`."""
 
-    def answer(self, batch: Batch) -> KeyedTensor | dict[str, Sharded]:
-        outputs = self.lookup.outputs
-        if self.pieces is not None:
-            return dict(zip(outputs.keys, self.sharded(batch), strict=True))
-        (values,) = self.lookup.gathered(batch)
-        return KeyedTensor(list(outputs.keys), list(outputs.widths), values)
+    def __init__(self, engine: Engine, source: Any) -> None:
+        super().__init__(engine, source)
+        self._configs = _typed(source.embedding_bag_configs(), self.spec)
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
@@ -121,25 +106,12 @@ class ShardedEmbeddingBagCollection(ShardedCollection):
 
 
 class ShardedEmbeddingCollection(ShardedCollection):
-    def __init__(self, lookup: Lookup, plan_id: str, sharded_output: bool, source: Any) -> None:
-        super().__init__(lookup, plan_id, sharded_output, source)
-        self._configs = _typed(source.embedding_configs(), self.spec)
-        self._need_indices = bool(source.need_indices())
-        self._names_by_table: list[list[str]] = source.embedding_names_by_table()
-        self.traced = TracedLookup(self, self._need_indices)
+    """The sharded form of TorchRec's `EmbeddingCollection`."""
 
-    def answer(self, batch: Batch) -> dict[str, JaggedTensor] | dict[str, Sharded]:
-        names = self.lookup.outputs.keys
-        every = self._on_device(batch.lengths.take(batch.key_of, 0).ravel())
-        lengths = every.unsafe_split_with_sizes([batch.size] * len(names))
-        if self.pieces is not None:
-            pieces = self.sharded(batch)
-            for sharded, its_lengths in zip(pieces, lengths, strict=True):
-                sharded.lengths = its_lengths
-            return dict(zip(names, pieces, strict=True))
-        values = self.lookup.gathered(batch)
-        ids = self._ids(batch) if self._need_indices else [None] * len(names)
-        return dict(zip(names, map(_jagged, values, ids, lengths), strict=True))
+    def __init__(self, engine: Engine, source: Any) -> None:
+        super().__init__(engine, source)
+        self._configs = _typed(source.embedding_configs(), self.spec)
+        self._names_by_table: list[list[str]] = source.embedding_names_by_table()
 
     def embedding_configs(self) -> list[Any]:
         return self._configs
@@ -151,18 +123,11 @@ class ShardedEmbeddingCollection(ShardedCollection):
         return self._names_by_table
 
     def need_indices(self) -> bool:
-        return self._need_indices
-
-    def _ids(self, batch: Batch) -> Sequence[torch.Tensor | None]:
-        ids, _, counts, _ = batch.gather(batch.key_of)
-        return self._on_device(ids.copy()).unsafe_split_with_sizes(counts.tolist())
-
-    def _on_device(self, array: Array) -> torch.Tensor:
-        return move(torch.from_numpy(array), self.lookup.device)
+        return self.engine.need_indices
 
 
 def lengths_of(features: KeyedJaggedTensor) -> torch.Tensor:
-    """`features.lengths()` would store what it works out in the caller's batch."""
+    """The batch's lengths. `features.lengths()` would cache them in the caller's batch."""
     lengths: torch.Tensor | None = features.lengths_or_none()
     if lengths is not None:
         return lengths
@@ -172,15 +137,16 @@ def lengths_of(features: KeyedJaggedTensor) -> torch.Tensor:
     return offsets.diff()
 
 
-def _jagged(values: torch.Tensor, ids: torch.Tensor | None, lengths: torch.Tensor) -> JaggedTensor:
-    # JaggedTensor() spends 6 µs on checks and on looking for fx proxies: for a few hundred
-    # features, several times the rest of a small lookup. A test holds these fields against it.
-    jagged = object.__new__(JaggedTensor)
-    jagged._values = values
-    jagged._weights = ids
-    jagged._lengths = lengths
-    jagged._offsets = None
-    return jagged
+def _torchrec_output(
+    outputs: Outputs, result: LookupResult
+) -> KeyedTensor | dict[str, JaggedTensor] | dict[str, Sharded]:
+    values, sharded, lengths, ids = result
+    if sharded:
+        return dict(zip(outputs.keys, sharded, strict=True))
+    if not lengths:
+        return KeyedTensor(list(outputs.keys), list(outputs.widths), values[0])
+    jagged = map(jagged_tensor, values, ids or repeat(None), lengths)
+    return dict(zip(outputs.keys, jagged, strict=True))
 
 
 def _typed(configs: Sequence[Any], spec: Module) -> list[Any]:

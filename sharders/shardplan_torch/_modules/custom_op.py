@@ -7,74 +7,52 @@ names no instance: it sees `update_rows`, and serves every model of the same for
 import json
 import secrets
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from shardplan import ModelError
+from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.export_record import record_of
-from shardplan_torch._modules.flat_outputs import (
-    SAMPLES,
-    Form,
-    Parts,
-    flatten,
-    forms_of,
-    jagged_from,
-    sharded_from,
-)
+from shardplan_torch._modules.flat_outputs import SAMPLES, FlatOutputs, Form, flatten, forms_of
 
-if TYPE_CHECKING:
-    from shardplan_torch._modules.collections import ShardedCollection
 
-_modules: "WeakValueDictionary[int, ShardedCollection]" = WeakValueDictionary()
+class HasEngine(Protocol):
+    """A sharded module, as the op sees it. The op reads `engine` anew in each call."""
+
+    engine: Engine
+
+
+_modules: WeakValueDictionary[int, HasEngine] = WeakValueDictionary()
 
 
 class TracedLookup:
     """What a module's `forward` does while it is traced. It holds only constants and the handle."""
 
-    def __init__(self, module: "ShardedCollection", need_indices: bool = False) -> None:
+    def __init__(self, module: HasEngine) -> None:
         # Random, so that a handle saved by another process never finds some model of this one.
         self.number = secrets.randbits(63)
         _modules[self.number] = module
         self.handle = torch.tensor([self.number], device="cpu")
-        self.need_indices = need_indices
-        self.forms = json.dumps(forms_of(module, need_indices), separators=(",", ":"))
-        self.parts: tuple[Parts, ...] = ()
-        if module.pieces is not None:
-            self.parts = tuple(map(Parts, module.pieces.spreads, module.pieces.divided))
-        self._pooled = module.spec.pooled
-        self._weighted = module.spec.is_weighted
-        self._keys = tuple(module.lookup.outputs.keys)
-        self._widths = tuple(module.lookup.outputs.widths)
+        self.forms = forms_of(module.engine)
+        self._weighted = module.engine.outputs.module.is_weighted
+        self._outputs = FlatOutputs(module.engine)
 
     def __call__(
         self,
-        module: "ShardedCollection",
+        module: HasEngine,
         keys: list[str],
         values: Tensor,
         lengths: Tensor,
         weights: Tensor | None,
     ) -> Any:
         weights = weights.detach() if self._weighted and weights is not None else None
-        record = _record(module) if torch.compiler.is_exporting() else ""
+        record = _record(module, self.number) if torch.compiler.is_exporting() else ""
         tensors = _lookup(self.handle, _encode(keys), values, lengths, weights, self.forms, record)
-        return self._answer(tensors)
-
-    def _answer(self, tensors: list[Tensor]) -> Any:
-        if self._pooled and not self.parts:
-            return KeyedTensor(list(self._keys), list(self._widths), tensors[0])
-        rest = iter(tensors)
-        lengths: Any = [None] * len(self._keys) if self._pooled else tensors[-1].unbind()
-        return {
-            key: sharded_from(rest, self.parts[output], lengths[output])
-            if self.parts
-            else jagged_from(rest, self.need_indices, lengths[output])
-            for output, key in enumerate(self._keys)
-        }
+        return self._outputs.unflatten(tensors)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -88,8 +66,8 @@ def _decode(keys: str) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _record(module: "ShardedCollection") -> str:
-    return record_of(module).model_dump_json()
+def _record(module: HasEngine, handle: int) -> str:
+    return record_of(module.engine, handle).model_dump_json()
 
 
 # Routing reads the ids on the host, which a CUDA graph could not replay.
@@ -110,9 +88,7 @@ def _lookup(
             "this program looks up tables that are not in this process. "
             "Open it with load_exported(path, plan, weights)"
         )
-    names = _decode(keys)
-    answer = module.answer(module.lookup.reader.read(names, values, lengths, weights))
-    return _unshared(flatten(answer, module.spec.pooled))
+    return _unshared(flatten(module.engine(_decode(keys), values, lengths, weights)))
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:

@@ -2,20 +2,20 @@
 
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
 from shardplan._schema import Module, Table
-from shardplan_torch._weights.source import pieces
-
-if TYPE_CHECKING:
-    from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._lookup.engine import Engine
+from shardplan_torch._modules.flat_outputs import forms_of
+from shardplan_torch._weights.source import chunks
 
 FORMAT_VERSION = 1
 
 
 class Record(BaseModel):
+    """One sharded module in a saved program. Its JSON is an argument of the lookup op."""
+
     format_version: int = FORMAT_VERSION
     handle: int
     plan_id: str
@@ -29,45 +29,37 @@ class Record(BaseModel):
     checksums: dict[str, int]
 
 
-def record_of(module: "ShardedCollection") -> Record:
-    lookup, traced = module.lookup, module.traced
-    devices = [lookup.device, *(rank.device for rank in lookup.ranks.values())]
+def record_of(engine: Engine, handle: int) -> Record:
+    devices = [engine.device, *(rank.device for rank in engine.ranks.values())]
     # Tracing makes every tensor in its thread a fake one, and these must be read.
     with ThreadPoolExecutor(1) as untraced:
-        sums = untraced.submit(checksums, module).result()
+        sums = untraced.submit(checksums, engine).result()
     return Record(
-        handle=traced.number,
-        plan_id=module.plan_id,
-        spec=module.spec,
-        table_order=list(dict.fromkeys(output.table.name for output in lookup.outputs.all)),
-        need_indices=traced.need_indices,
-        zero_bad_ids=lookup.reader.zero_bad_ids,
+        handle=handle,
+        plan_id=engine.plan_id,
+        spec=engine.outputs.module,
+        table_order=list(dict.fromkeys(output.table.name for output in engine.outputs.all)),
+        need_indices=engine.need_indices,
+        zero_bad_ids=engine.on_bad_id == "zero",
         on_cuda=any(device.type == "cuda" for device in devices),
-        forms=traced.forms,
-        spreads=spreads_of(module),
+        forms=forms_of(engine),
+        spreads=spreads_of(engine),
         checksums=sums,
     )
 
 
-def spreads_of(module: "ShardedCollection") -> list[str]:
-    return [repr(tuple(parts.spread)) for parts in module.traced.parts]
+def spreads_of(engine: Engine) -> list[str]:
+    return [repr(tuple(layout.spread)) for layout in engine.sharded_layouts]
 
 
-def checksums(module: "ShardedCollection") -> dict[str, int]:
+def checksums(engine: Engine) -> dict[str, int]:
     """The CRC-32 of the quantized rows of each table that is wholly in this process."""
-    lookup = module.lookup
-    remote = {
-        stored.table.name
-        for kernel in lookup.kernels
-        if lookup.ranks[kernel.place].remote
-        for block in kernel.blocks
-        for stored in block.shards
-    }
-    return {t.name: _checksum(module, t) for t in module.spec.tables if t.name not in remote}
+    tables = engine.outputs.module.tables
+    return {t.name: _checksum(engine, t) for t in tables if engine.rows.is_local(t.name)}
 
 
-def _checksum(module: "ShardedCollection", table: Table) -> int:
+def _checksum(engine: Engine, table: Table) -> int:
     crc = 0
-    for start, stop in pieces(table, 0, table.num_embeddings):
-        crc = zlib.crc32(module.read_rows(table.name, start, stop).numpy().data, crc)
+    for start, stop in chunks(table, 0, table.num_embeddings):
+        crc = zlib.crc32(engine.rows.read(table.name, start, stop).numpy().data, crc)
     return crc

@@ -1,109 +1,110 @@
-"""A module's answer as a flat list of tensors, whose forms are known before any batch.
+"""A lookup's result as a flat list of tensors, which is all that a custom op can return.
 
-`forms_of`, `flatten` and the two `*_from` functions keep one order. For each output it is: its
-values or pieces, their positions, its divisor or frame, its ids. The lengths of all
-sequences come last, as one tensor.
+`forms_of`, `flatten` and `unflatten` keep one order. For each output it is: its values or pieces,
+their positions, its divisor or frame, its ids. The lengths of all sequences come last, as one
+tensor.
 """
 
+import json
 from collections.abc import Iterator
-from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import count, zip_longest
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
+from shardplan_torch._lookup.engine import Engine, LookupResult, ShardedLayout
 from shardplan_torch._spmd.gather import ROWS
-from shardplan_torch._spmd.sharded import Sharded, Spread, frame_of
-
-if TYPE_CHECKING:
-    from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._spmd.sharded import Sharded, Spread, dtype_name, frame_of
 
 SAMPLES = -1
 
 
 class Form(NamedTuple):
+    """What tracing knows of one of the flat tensors before any batch."""
+
     shape: list[int]  # a negative entry stands for a size that varies: SAMPLES, or some other
     dtype: str  # a torch type, or "values" or "lengths" for that of this input
     device: str
 
 
-class Parts(NamedTuple):
-    """What one sharded output is made of."""
-
-    spread: Spread
-    divided: bool
-
-
-def forms_of(module: "ShardedCollection", need_indices: bool) -> list[Form]:
-    lookup, labels = module.lookup, count(SAMPLES - 1, -1)
-    dtype, device = _name(lookup.dtype), str(lookup.device)
-    if module.spec.pooled and module.pieces is None:
-        return [Form([SAMPLES, sum(lookup.outputs.widths)], dtype, device)]
+def forms_of(engine: Engine) -> str:
+    """The `Form` of each flat tensor, as JSON."""
+    outputs, labels = engine.outputs, count(SAMPLES - 1, -1)
+    pooled, dtype, device = outputs.module.pooled, dtype_name(engine.dtype), str(engine.device)
     forms = []
-    for output, width in enumerate(lookup.outputs.widths):
-        if module.pieces is not None:
-            forms += _piece_forms(module, output, labels)
-        else:
-            forms.append(Form([next(labels), width], dtype, device))
-            if need_indices:
-                forms.append(Form(forms[-1].shape[:1], "values", device))
-    if not module.spec.pooled:
-        forms.append(Form([len(lookup.outputs.keys), SAMPLES], "lengths", device))
-    return forms
+    if engine.sharded_layouts:
+        for layout in engine.sharded_layouts:
+            forms += _piece_forms(layout, pooled, labels)
+    elif pooled:
+        forms.append(Form([SAMPLES, sum(outputs.widths)], dtype, device))
+    else:
+        for width, height in zip(outputs.widths, labels, strict=False):
+            forms.append(Form([height, width], dtype, device))
+            if engine.need_indices:
+                forms.append(Form([height], "values", device))
+    if not pooled:
+        forms.append(Form([len(outputs.keys), SAMPLES], "lengths", device))
+    return json.dumps(forms, separators=(",", ":"))
 
 
-def _piece_forms(module: "ShardedCollection", output: int, labels: Iterator[int]) -> list[Form]:
-    assert module.pieces is not None
-    spread = module.pieces.spreads[output]
-    shared = SAMPLES if module.spec.pooled else next(labels)
-    own_heights = spread.kind == ROWS or _by_batch(spread)
+def _piece_forms(layout: ShardedLayout, pooled: bool, labels: Iterator[int]) -> list[Form]:
+    shared = SAMPLES if pooled else next(labels)
+    own_heights = layout.spread.kind == ROWS or _by_batch(layout.spread)
     forms = [
-        Form([next(labels) if own_heights else shared, p.columns], _name(p.dtype), str(p.device))
-        for p in module.pieces.pieces[output]
+        Form([next(labels) if own_heights else shared, columns], dtype_name(dtype), str(device))
+        for columns, dtype, device in layout.pieces
     ]
-    if spread.kind == ROWS:
-        return forms + [Form(form.shape[:1], "int64", "cpu") for form in forms]
-    if module.spec.pooled and _by_batch(spread):
-        return [*forms, Form([SAMPLES, forms[0].shape[1], 0], "float32", "cpu")]
-    return forms + [Form([SAMPLES, 1], "float32", "cpu")] * module.pieces.divided[output]
+    if layout.spread.kind == ROWS:
+        forms += [Form(form.shape[:1], "int64", "cpu") for form in forms]
+    elif pooled and _by_batch(layout.spread):
+        forms.append(Form([SAMPLES, forms[0].shape[1], 0], "float32", "cpu"))
+    elif layout.divided:
+        forms.append(Form([SAMPLES, 1], "float32", "cpu"))
+    return forms
 
 
 def _by_batch(spread: Spread) -> bool:
     return len(spread.grid) > 0 and spread.grid[0] > 1
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def flatten(answer: Any, pooled: bool) -> list[Tensor]:
-    if isinstance(answer, KeyedTensor):
-        return [answer.values()]
+def flatten(result: LookupResult) -> list[Tensor]:
     tensors: list[Tensor | None] = []
-    for value in answer.values():
-        if isinstance(value, Sharded):
-            frame = frame_of(value.shape) if pooled and _by_batch(value._spread) else None
-            tensors += [*value.pieces, *value.positions, value._divisor, frame]
-        else:
-            tensors += [value.values(), value.weights_or_none()]
-    if not pooled:
-        lengths: Any = [
-            v.lengths if isinstance(v, Sharded) else v.lengths() for v in answer.values()
-        ]
-        tensors.append(torch.stack(lengths))
+    for values, ids in zip_longest(result.values, result.ids):
+        tensors += [values, ids]
+    for value in result.sharded:
+        frame = frame_of(value.shape) if not result.lengths and _by_batch(value._spread) else None
+        tensors += [*value.pieces, *value.positions, value._divisor, frame]
+    if result.lengths:
+        tensors.append(torch.stack(tuple(result.lengths)))
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def jagged_from(tensors: Iterator[Tensor], need_indices: bool, lengths: Tensor) -> JaggedTensor:
-    values = next(tensors)
-    return JaggedTensor(values, next(tensors) if need_indices else None, lengths)
+class FlatOutputs:
+    """Rebuilds a module's outputs in traced code. It holds constants, and not the engine."""
 
+    def __init__(self, engine: Engine) -> None:
+        self._pooled = engine.outputs.module.pooled
+        self._keys = tuple(engine.outputs.keys)
+        self._widths = tuple(engine.outputs.widths)
+        self._need_indices = engine.need_indices
+        self._layouts = tuple((layout.spread, layout.divided) for layout in engine.sharded_layouts)
 
-def sharded_from(tensors: Iterator[Tensor], parts: Parts, lengths: Tensor | None) -> Sharded:
-    spread = parts.spread
-    pieces = [next(tensors) for _ in spread.places]
-    positions = [next(tensors) for _ in spread.places] if spread.kind == ROWS else []
-    divisor = next(tensors) if parts.divided else None
-    frame = next(tensors) if lengths is None and _by_batch(spread) else None
-    return Sharded(pieces, spread, positions, divisor, lengths, frame)
+    def unflatten(self, tensors: list[Tensor]) -> Any:
+        if self._pooled and not self._layouts:
+            return KeyedTensor(list(self._keys), list(self._widths), tensors[0])
+        rest = iter(tensors)
+        lengths: Any = [None] * len(self._keys) if self._pooled else tensors[-1].unbind()
+        return {key: self._output(rest, n, lengths[n]) for n, key in enumerate(self._keys)}
+
+    def _output(self, tensors: Iterator[Tensor], output: int, lengths: Tensor | None) -> Any:
+        if not self._layouts:
+            values = next(tensors)
+            return JaggedTensor(values, next(tensors) if self._need_indices else None, lengths)
+        spread, divided = self._layouts[output]
+        pieces = [next(tensors) for _ in spread.places]
+        positions = [next(tensors) for _ in spread.places] if spread.kind == ROWS else []
+        divisor = next(tensors) if divided else None
+        frame = next(tensors) if self._pooled and _by_batch(spread) else None
+        return Sharded(pieces, spread, positions, divisor, lengths, frame)

@@ -8,8 +8,9 @@ from torch import nn
 
 from shardplan import BatchError, InvalidRequestError, ModelError
 from shardplan._schema import DataType, Table, find_table, scale_bias_bytes
+from shardplan_torch._arguments import check_model
 from shardplan_torch._modules.collections import ShardedCollection
-from shardplan_torch._weights import quantize_rows
+from shardplan_torch._weights.quantize import quantize_rows
 
 
 def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
@@ -32,12 +33,11 @@ def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
             f"the new row for id {distinct[bad.numpy().argmax()]} of table {spec.name!r} has a "
             f"value that is not finite, or is beyond the range of {spec.data_type}"
         )
-    module.rows.write(spec, torch.from_numpy(distinct), data)
+    module.engine.rows.write(spec, torch.from_numpy(distinct), data)
 
 
 def _find(model: nn.Module, name: str) -> tuple[ShardedCollection, Table]:
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     modules = [module for module in model.modules() if isinstance(module, ShardedCollection)]
     if not modules:
         raise ModelError("the model has no sharded module: pass the one that shard() returned")

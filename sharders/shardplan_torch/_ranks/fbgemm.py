@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from numpy.typing import NDArray
 
 from shardplan._schema import ROW_ALIGNMENT, DataType
-from shardplan_torch._layout import Block, KernelLayout
+from shardplan_torch._layout import KernelLayout, Stack
 from shardplan_torch._ranks.protocol import ZERO_ROW
 
 _TYPES_BY_WIDTH = (DataType.INT2, DataType.INT4, DataType.INT8, DataType.FP16, DataType.FP32)
@@ -77,7 +77,7 @@ class Kernel:
         return answer.new_zeros(len(ids), answer.shape[1]).index_put_((real,), answer)
 
 
-def _tables(slots: Sequence[Block], buffer: torch.Tensor) -> tuple[object, ...]:
+def _tables(slots: Sequence[Stack], buffer: torch.Tensor) -> tuple[object, ...]:
     """The operator's arguments up to the ids."""
 
     def tensor(values: list[int], dtype: torch.dtype) -> torch.Tensor:

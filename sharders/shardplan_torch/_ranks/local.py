@@ -6,13 +6,13 @@ from contextlib import suppress
 
 import torch
 
-from shardplan import DeviceError
-from shardplan._schema import DeviceGroup, format_bytes
+from shardplan import DeviceError, Plan
+from shardplan._schema import DeviceGroup, RankId, format_bytes
 from shardplan_torch._layout import INT32_ROWS, RankLayout
 from shardplan_torch._ranks.fbgemm import Kernel
 from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
 from shardplan_torch._transfer import HOST, move
-from shardplan_torch._weights import WeightSource
+from shardplan_torch._weights.source import WeightSource
 
 # A CUDA kernel gives each bag to one warp, so a sequence job is cut into bags of this many ids.
 _IDS_PER_WARP = 8
@@ -35,21 +35,19 @@ def device_of(group: DeviceGroup, rank: int, emulate: bool) -> torch.device:
 
 
 class LocalRank:
+    """A `Rank` in this process, on a CPU or a GPU."""
+
     remote = False
 
     def __init__(self, layout: RankLayout, device: torch.device, source: WeightSource) -> None:
-        """Loads the rank's shards. Call it inside `source.loading`."""
         self.layout = layout
         self.device = device
         self._buffer = _allocate(layout, device)
         for stored in layout.shards:
-            shard = stored.shard
-            source.fill(
-                shard.module, stored.table, shard.offsets, shard.sizes, self.view(stored.index)
-            )
+            source.fill(stored.table, stored.shard, self.view(stored.index))
         self._kernels = [Kernel(k, self._buffer, layout.compute_device) for k in layout.kernels]
         self._on_cuda = device.type == "cuda"
-        self._narrow = [all(b.rows <= INT32_ROWS for b in k.blocks) for k in layout.kernels]
+        self._narrow = [all(s.rows <= INT32_ROWS for s in k.stacks) for k in layout.kernels]
         self._settle()
 
     def is_up(self) -> bool:
@@ -59,7 +57,7 @@ class LocalRank:
         if self.layout.compute_device == "cuda":
             jobs = [self._shaped_for_cuda(job) for job in jobs]
         if not self._on_cuda:
-            return _Deferred(self._kernels, jobs)
+            return Deferred(self._kernels, jobs)
         answers = []
         for job in jobs:
             weights = None if job.weights is None else move(job.weights, self.device)
@@ -96,8 +94,23 @@ class LocalRank:
             torch.cuda.synchronize(self.device)
 
 
-class _Deferred:
-    """A CPU rank works when it is collected, which is after all other ranks have started."""
+def load_ranks(
+    plan: Plan, layouts: Sequence[RankLayout], source: WeightSource, emulate: bool
+) -> dict[RankId, LocalRank]:
+    """Loads these ranks' shards, once their devices and all of the plan's tables are found."""
+    group = plan.request.topology.group
+    devices = [device_of(group(x.place.device_group), x.place.rank, emulate) for x in layouts]
+    for module in plan.request.model.modules:
+        source.check(module)
+    with source.loading(sum(layout.size_bytes for layout in layouts)):
+        return {
+            layout.place: LocalRank(layout, device, source)
+            for layout, device in zip(layouts, devices, strict=True)
+        }
+
+
+class Deferred:
+    """A CPU rank's jobs. They run when collected, which is after all ranks have started."""
 
     def __init__(self, kernels: list[Kernel], jobs: Sequence[Job]) -> None:
         self._kernels = kernels
@@ -135,7 +148,7 @@ def _allocate(layout: RankLayout, device: torch.device) -> torch.Tensor:
         # A buffer made in inference mode could not be updated outside it.
         with torch.inference_mode(False):
             if device.type == "cpu" and layout.size_bytes >= _HUGE_PAGE_BYTES:
-                return _on_huge_pages(layout.size_bytes)
+                return on_huge_pages(layout.size_bytes)
             return torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
     except (RuntimeError, OSError, OverflowError) as error:
         raise DeviceError(
@@ -143,7 +156,7 @@ def _allocate(layout: RankLayout, device: torch.device) -> torch.Tensor:
         ) from error
 
 
-def _on_huge_pages(size_bytes: int) -> torch.Tensor:
+def on_huge_pages(size_bytes: int) -> torch.Tensor:
     """Random rows miss the TLB on nearly every read of small pages. A mapping of its own also
     goes back to the system when the rank does."""
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)

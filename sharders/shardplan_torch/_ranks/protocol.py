@@ -14,7 +14,7 @@ ZERO_ROW = -1
 class Job(NamedTuple):
     """One call of `layout.kernels[kernel]`, as flat tensors on the host.
 
-    `ids` are int32 or int64 rows of their slots' blocks, or `ZERO_ROW`. `offsets` have the same
+    `ids` are int32 or int64 rows of their slots' stacks, or `ZERO_ROW`. `offsets` have the same
     type and rise from 0 to `len(ids)`, with one bag per slot and sample for a pooled kernel, and
     one per slot for a sequence. `weights` are float32, one per id, for a weighted module.
     The answer has the kernel's `dtype` and `answer_shape`.

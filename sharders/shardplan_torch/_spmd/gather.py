@@ -11,6 +11,8 @@ from shardplan._xla import coordinates
 from shardplan_torch._counters import count
 from shardplan_torch._transfer import move
 
+# Pieces are tiles of a grid; or partial sums, added in order in FP32 and divided by any divisor;
+# or some rows each, with their positions.
 TILES, SUMS, ROWS = "tiles", "sums", "rows"
 
 
@@ -31,7 +33,7 @@ def tile_spans(edges: Sequence[Sequence[int]], index: int) -> list[tuple[int, in
     return [(cuts[at], cuts[at + 1]) for cuts, at in zip(edges, place, strict=True)]
 
 
-def block(tensor: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
+def tile_view(tensor: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
     for dim, (start, stop) in enumerate(spans):
         tensor = tensor.narrow(dim, start, stop - start)
     return tensor
@@ -59,7 +61,7 @@ def gather(
     whole = torch.empty(shape, dtype=dtype, device=device)
     edges = tile_edges(pieces, grid)
     for index, piece in enumerate(pieces):
-        block(whole, tile_spans(edges, index)).copy_(move(piece, device))
+        tile_view(whole, tile_spans(edges, index)).copy_(move(piece, device))
     return whole
 
 
@@ -101,7 +103,7 @@ def _scatter(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     elif ctx.kind == ROWS:
         parts = [grad[rows.to(grad.device)] for rows in ctx.positions]
     else:
-        parts = [block(grad, tile_spans(ctx.edges, index)) for index in range(len(ctx.forms))]
+        parts = [tile_view(grad, tile_spans(ctx.edges, index)) for index in range(len(ctx.forms))]
     grads = [part.to(*form) for part, form in zip(parts, ctx.forms, strict=True)]
     return grads, *ctx.no_grads
 

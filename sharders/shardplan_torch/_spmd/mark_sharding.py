@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, is_concrete_in
 
 from shardplan import ShardingError
 from shardplan._xla import Slices, coordinates, mesh_sharding, read_tiling, tile_bounds, tile_of
-from shardplan_torch._spmd.gather import TILES, block
+from shardplan_torch._spmd.gather import TILES, tile_view
 from shardplan_torch._spmd.mesh import Mesh, PartitionSpec, split_axes
 from shardplan_torch._spmd.sharded import Sharded, Spread, frame_of
 
@@ -77,7 +77,7 @@ def _split(tensor: Tensor, mesh: Mesh, spread: Spread, lengths: Tensor | None) -
     return Sharded(pieces, spread, lengths=lengths, frame=frame_of(tensor.shape))
 
 
-def _blocks(shape: Sequence[int], sharding: str, ranks: int) -> list[Slices]:
+def _slices_by_rank(shape: Sequence[int], sharding: str, ranks: int) -> list[Slices]:
     grid, tiles = _tiling(sharding, len(shape), ranks)
     return [tile_of(shape, grid, tile) for tile in tiles]
 
@@ -85,16 +85,16 @@ def _blocks(shape: Sequence[int], sharding: str, ranks: int) -> list[Slices]:
 @torch.library.custom_op("shardplan::mark_sharding", mutates_args=())
 def _mark(tensor: Tensor, sharding: str, devices: str) -> list[Tensor]:
     """The pieces under an XLA string. `devices` is each rank's, as in "cuda:0,cuda:1"."""
-    blocks = _blocks(tensor.shape, sharding, len(devices.split(",")))
+    slices = _slices_by_rank(tensor.shape, sharding, len(devices.split(",")))
     # An op may not return its input, so even a piece that is all of it is a copy.
     return [
-        block(tensor, spans).to(
+        tile_view(tensor, spans).to(
             device,
             non_blocking=tensor.is_cuda and device != "cpu",
             copy=True,
             memory_format=torch.contiguous_format,
         )
-        for spans, device in zip(blocks, devices.split(","), strict=True)
+        for spans, device in zip(slices, devices.split(","), strict=True)
     ]
 
 
@@ -124,8 +124,8 @@ def _tile_sizes(size: int, count: int) -> Sequence[int | torch.SymInt]:
 @torch.library.custom_op("shardplan::mark_sharding_backward", mutates_args=())
 def _add_back(grads: list[Tensor], shape: list[int], sharding: str, device: torch.device) -> Tensor:
     total = grads[0].new_zeros(shape, device=device)
-    for grad, spans in zip(grads, _blocks(shape, sharding, len(grads)), strict=True):
-        block(total, spans).add_(grad.to(device))
+    for grad, spans in zip(grads, _slices_by_rank(shape, sharding, len(grads)), strict=True):
+        tile_view(total, spans).add_(grad.to(device))
     return total
 
 

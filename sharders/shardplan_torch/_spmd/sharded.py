@@ -26,31 +26,13 @@ from shardplan_torch._spmd.gather import (
 class Spread(NamedTuple):
     """How pieces make up a tensor. It holds no sizes, so one serves every batch."""
 
-    kind: str
+    kind: str  # TILES, SUMS or ROWS
     places: tuple[tuple[str, int], ...]  # each piece's (device group, rank)
     device: str  # where the whole tensor goes
     dtype: str | None = None  # the whole tensor's, if not the pieces'
     grid: tuple[int, ...] = ()  # how many tiles each dimension has
     tiles: tuple[int, ...] = ()  # each piece's tile, in row-major order; copies repeat one
     sharding: str | None = None  # set by a mesh, whose cuts are XLA's at every size
-
-    @classmethod
-    def split(cls, dim: int, places: Sequence[tuple[str, int]], device: torch.device) -> "Spread":
-        """A matrix cut along `dim` into pieces of any sizes, in order. One piece is all of it."""
-        grid = (1, len(places)) if dim else (len(places), 1)
-        return cls(TILES, tuple(places), str(device), None, grid, tuple(range(len(places))))
-
-    @classmethod
-    def sums(
-        cls, places: Sequence[tuple[str, int]], device: torch.device, dtype: torch.dtype
-    ) -> "Spread":
-        """Pieces that are added in order in FP32, divided by any `divisor`, and cast to `dtype`."""
-        return cls(SUMS, tuple(places), str(device), str(dtype).removeprefix("torch."))
-
-    @classmethod
-    def rows(cls, places: Sequence[tuple[str, int]], device: torch.device) -> "Spread":
-        """Pieces that each hold some rows. `positions` says which."""
-        return cls(ROWS, tuple(places), str(device))
 
 
 class Tile(NamedTuple):
@@ -60,6 +42,10 @@ class Tile(NamedTuple):
     rank: int
     slices: list[tuple[int, int]]
     bytes: int
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def frame_of(shape: Sequence[int]) -> Tensor:

@@ -18,13 +18,12 @@ from torchrec.quant import embedding_modules as quantized
 
 from shardplan import InvalidRequestError, ModelError
 from shardplan._schema import Module
+from shardplan_torch._arguments import check_model
+from shardplan_torch._torchrec.internals import quantized_rows, quantized_table_order
 
 _FLOAT = (floats.EmbeddingBagCollection, floats.EmbeddingCollection)
 _QUANTIZED = (quantized.EmbeddingBagCollection, quantized.EmbeddingCollection)
-_COLLECTIONS = (
-    floats.EmbeddingBagCollectionInterface,
-    floats.EmbeddingCollectionInterface,
-)
+_COLLECTIONS = (floats.EmbeddingBagCollectionInterface, floats.EmbeddingCollectionInterface)
 # Each of these changes ids or weights before the lookup, which a sharded module would not do.
 _UNSUPPORTED: dict[type, str] = {
     BaseManagedCollisionEmbeddingCollection: "managed collision",
@@ -41,7 +40,7 @@ _OUTPUT_TYPES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "
 
 def find_collections(model: nn.Module) -> dict[str, nn.Module]:
     """Every outermost collection by its path, those that `module_spec` refuses included."""
-    _check_model(model)
+    check_model(model)
     found: dict[str, nn.Module] = {}
     inside: set[nn.Module] = set()
     for path, module in model.named_modules():
@@ -53,7 +52,7 @@ def find_collections(model: nn.Module) -> dict[str, nn.Module]:
 
 def collection_at(model: nn.Module, path: str) -> nn.Module:
     """The supported collection at `path`, or an error that says what is there instead."""
-    _check_model(model)
+    check_model(model)
     names = path.split(".") if path else []
     try:
         for depth in range(len(names) + 1):
@@ -114,19 +113,25 @@ def validated(fields: dict[str, Any]) -> Module:
     raise ModelError(f"{where}: {problem}")
 
 
-def float_weight(module: Any, table: str) -> torch.Tensor:
+def table_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Each table of an unsharded collection: its float weights, or its quantized rows."""
+    if is_float(module):
+        return {name: table.weight for name, table in _float_tables(module).items()}
+    return quantized_rows(module)
+
+
+def table_order(module: nn.Module) -> list[str]:
+    """The order of a collection's outputs, on which the layers after it were trained."""
+    return list(_float_tables(module)) if is_float(module) else quantized_table_order(module)
+
+
+def _float_tables(module: Any) -> Any:
     pooled = isinstance(module, floats.EmbeddingBagCollection)
-    weight: torch.Tensor = (module.embedding_bags if pooled else module.embeddings)[table].weight
-    return weight
+    return module.embedding_bags if pooled else module.embeddings
 
 
 def _is_collection(module: nn.Module) -> bool:
     return isinstance(module, (*_COLLECTIONS, *_UNSUPPORTED)) or is_sharded(module)
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def _refuse_unsupported(path: str, module: nn.Module) -> None:
@@ -175,5 +180,6 @@ def _data_type(module: nn.Module, config: Any) -> str:
     name: str = config.data_type.name
     if is_float(module) and not name.startswith("INT"):
         # `.half()` and `.float()` change the weights and leave the config behind.
-        return "FP16" if float_weight(module, config.name).dtype == torch.float16 else "FP32"
+        dtype = _float_tables(module)[config.name].weight.dtype
+        return "FP16" if dtype == torch.float16 else "FP32"
     return name

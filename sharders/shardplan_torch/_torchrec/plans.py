@@ -17,9 +17,10 @@ from shardplan._schema import (
     row_bytes,
     scale_bias_bytes,
 )
+from shardplan_torch._arguments import check_plan
 
 # TorchRec's mixed types are the plain ones, kept within one host.
-_SHARDING_TYPES = {kind.value: kind for kind in ShardingType} | {
+_SHARDING_TYPES = {member.value: member for member in ShardingType} | {
     "table_row_wise": ShardingType.ROW_WISE,
     "table_column_wise": ShardingType.COLUMN_WISE,
 }
@@ -27,7 +28,7 @@ _SHARDING_TYPES = {kind.value: kind for kind in ShardingType} | {
 _RESIDENT_KERNELS = ("quant", "fused", "dense")
 
 #: A shard's rank, offsets and sizes.
-_Block = tuple[int, tuple[int, int], tuple[int, int]]
+_RankShard = tuple[int, tuple[int, int], tuple[int, int]]
 
 
 def to_torchrec(plan: Plan) -> tuple[stock.ShardingPlan, dict[str, stock.ShardingEnv]]:
@@ -36,7 +37,7 @@ def to_torchrec(plan: Plan) -> tuple[stock.ShardingPlan, dict[str, stock.Shardin
     A plan that stock would crash on, or run wrongly, is refused with the reason. Plans made with
     `target: torchrec` never are.
     """
-    _check_type("to_torchrec", plan, Plan)
+    check_plan(plan)
     request = plan.request.model_copy(update={"target": "torchrec"})
     checked_placement(request, plan.groups)
     topology = request.topology
@@ -67,8 +68,8 @@ def from_torchrec(
     A shard goes to the topology's group of its device type. Where there are several,
     `device_groups` chooses, as in `{"cpu": "host"}`.
     """
-    _check_type("from_torchrec", plan, stock.ShardingPlan)
-    _check_type("from_torchrec", request, Request)
+    _check_type(plan, stock.ShardingPlan)
+    _check_type(request, Request)
     tables = {(module.path, table.name): table for module, table in request.model.tables()}
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for path, module in plan.plan.items():
@@ -76,10 +77,10 @@ def from_torchrec(
             where = f"table {name!r} of module {path!r}"
             if (path, name) not in tables:
                 raise InvalidRequestError.at("", f"TorchRec's plan has {where}, the request not")
-            kind = _sharding_type(where, sharding)
-            for device, (rank, offsets, sizes) in _blocks(sharding, tables[path, name], request):
+            sharding_type = _sharding_type(where, sharding)
+            for device, (rank, offsets, sizes) in _shards_of(sharding, tables[path, name], request):
                 group = (device_groups or {}).get(device) or _group_of(device, where, request)
-                groups.setdefault((kind.value, group), []).append(
+                groups.setdefault((sharding_type.value, group), []).append(
                     {
                         "module": path,
                         "table": name,
@@ -89,14 +90,14 @@ def from_torchrec(
                     }
                 )
     return [
-        {"sharding_type": kind, "device_group": group, "shards": shards}
-        for (kind, group), shards in groups.items()
+        {"sharding_type": sharding_type, "device_group": group, "shards": shards}
+        for (sharding_type, group), shards in groups.items()
     ]
 
 
-def _check_type(function: str, value: object, expected: type) -> None:
+def _check_type(value: object, expected: type) -> None:
     if not isinstance(value, expected):
-        message = f"{function} needs a {expected.__name__}, not a {type(value).__name__}"
+        message = f"from_torchrec needs a {expected.__name__}, not a {type(value).__name__}"
         raise InvalidRequestError.at("", message)
 
 
@@ -104,30 +105,30 @@ def _parameter_sharding(
     table: Table, placement: TablePlacement, topology: Topology
 ) -> stock.ParameterSharding:
     group = topology.group(placement.shards[0].device_group)
-    blocks = [(shard.rank, shard.offsets, shard.sizes) for _, shard in placement.shards]
-    kind = placement.sharding_type
-    if len(blocks) == 1 and BITS[table.data_type] < 8:
+    shards = [(shard.rank, shard.offsets, shard.sizes) for _, shard in placement.shards]
+    sharding_type = placement.sharding_type
+    if len(shards) == 1 and BITS[table.data_type] < 8:
         # Stock cannot load a row-wise INT4 or INT2 shard that is the whole table.
-        kind = ShardingType.TABLE_WISE
-    if kind is ShardingType.ROW_WISE:
-        blocks = _on_every_rank(blocks, group.world_size)
+        sharding_type = ShardingType.TABLE_WISE
+    if sharding_type is ShardingType.ROW_WISE:
+        shards = _on_every_rank(shards, group.world_size)
     return stock.ParameterSharding(
-        sharding_type=kind.value,
+        sharding_type=sharding_type.value,
         compute_kernel="quant",
-        ranks=[rank for rank, _, _ in blocks],
+        ranks=[rank for rank, _, _ in shards],
         sharding_spec=stock.EnumerableShardingSpec(
             [
                 stock.ShardMetadata(list(offsets), list(sizes), _placement_of(group, rank))
-                for rank, offsets, sizes in blocks
+                for rank, offsets, sizes in shards
             ]
         ),
     )
 
 
-def _on_every_rank(blocks: list[_Block], world_size: int) -> list[_Block]:
+def _on_every_rank(shards: list[_RankShard], world_size: int) -> list[_RankShard]:
     """Stock gives row-wise shard N to rank N, so the ranks left out get shards of no rows."""
-    rows = {rank: sizes[0] for rank, _, sizes in blocks}
-    columns = blocks[0][2][1]
+    rows = {rank: sizes[0] for rank, _, sizes in shards}
+    columns = shards[0][2][1]
     padded, start = [], 0
     for rank in range(world_size):
         padded.append((rank, (start, 0), (rows.get(rank, 0), columns)))
@@ -151,9 +152,9 @@ def _sharding_type(where: str, sharding: stock.ParameterSharding) -> ShardingTyp
     return _SHARDING_TYPES[sharding.sharding_type]
 
 
-def _blocks(
+def _shards_of(
     sharding: stock.ParameterSharding, table: Table, request: Request
-) -> Iterator[tuple[str, _Block]]:
+) -> Iterator[tuple[str, _RankShard]]:
     """Each shard that has rows, with its device type."""
     if sharding.sharding_spec is None:
         # Copies have ranks and no placement. They go where TorchRec's compute device would be.

@@ -11,13 +11,11 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan import WeightsError
-from shardplan._schema import DataType, Model
-from shardplan_torch._weights.quantize import whole_row_bytes
+from shardplan._schema import DataType, Model, row_bytes
 
 _FILE_NAME = "weights.safetensors"
 FORMAT = "shardplan-weights"
@@ -28,8 +26,9 @@ LENGTH_BYTES = 8
 _FLOAT_CODES = {DataType.FP32: "F32", DataType.FP16: "F16"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredTable:
+class StoredTable(NamedTuple):
+    """A table as the checkpoint's header lists it."""
+
     module: str
     name: str
     rows: int
@@ -38,7 +37,7 @@ class StoredTable:
 
     @property
     def row_bytes(self) -> int:
-        return whole_row_bytes(self.columns, self.data_type)
+        return row_bytes(self.data_type, self.columns, "cpu")
 
     @property
     def size_bytes(self) -> int:
@@ -52,8 +51,7 @@ class StoredTable:
         return f"table {self.name!r} of module {self.module!r}"
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """Where a table's checksums and rows start, counted from the end of the header."""
 
     table: StoredTable
@@ -75,15 +73,8 @@ def file_in(folder: object) -> Path:
 def stored_tables(model: Model) -> list[StoredTable]:
     """In file order: wider elements first, to align every tensor, then by name."""
     tables = [
-        StoredTable(
-            module=module.path,
-            name=table.name,
-            rows=table.num_embeddings,
-            columns=table.embedding_dim,
-            data_type=table.data_type,
-        )
-        for module in model.modules
-        for table in module.tables
+        StoredTable(module.path, t.name, t.num_embeddings, t.embedding_dim, t.data_type)
+        for module, t in model.tables()
     ]
     order = {DataType.FP32: 0, DataType.FP16: 1}
     return sorted(tables, key=lambda t: (order.get(t.data_type, 2), t.module, t.name))
@@ -105,10 +96,8 @@ def encode_tables(tables: Sequence[StoredTable]) -> str:
 
 def decode_tables(text: str) -> list[StoredTable]:
     return [
-        StoredTable(
-            module=module, name=name, rows=int(rows), columns=int(columns), data_type=DataType[kind]
-        )
-        for module, name, rows, columns, kind in json.loads(text)
+        StoredTable(module, name, int(rows), int(columns), DataType[data_type])
+        for module, name, rows, columns, data_type in json.loads(text)
     ]
 
 

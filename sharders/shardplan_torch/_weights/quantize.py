@@ -1,17 +1,13 @@
 """FBGEMM's row format: an FP16 scale and bias in front of packed integers, or plain floats.
 
-"Whole rows" are uint8 tensors of full-width rows in this format, without padding.
+"Whole rows" are uint8 tensors of full-width rows in this format, unpadded as on a CPU.
 """
 
 import torch
 
-from shardplan._schema import BITS, DataType, scale_bias_bytes
+from shardplan._schema import BITS, DataType, row_bytes, scale_bias_bytes
 
 FLOAT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
-
-
-def whole_row_bytes(columns: int, data_type: DataType) -> int:
-    return scale_bias_bytes(data_type) + _data_bytes(columns, data_type)
 
 
 def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
@@ -20,7 +16,8 @@ def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
     if data_type in FLOAT_DTYPES:
         return values.to(FLOAT_DTYPES[data_type]).contiguous().view(torch.uint8)
     values = values.float()
-    data_bytes = _data_bytes(values.shape[1], data_type)
+    header = scale_bias_bytes(data_type)
+    data_bytes = row_bytes(data_type, values.shape[1], "cpu") - header
     if data_bytes % 2:
         # The quantizer wants an even number of bytes. Repeated columns keep a row's range.
         values = torch.cat([values, values[:, : 8 // BITS[data_type]]], dim=1)
@@ -28,7 +25,7 @@ def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
         values.contiguous(), BITS[data_type]
     )
     # The quantizer puts scale and bias last, and the lookup kernels read them first.
-    return torch.cat([fused[:, -scale_bias_bytes(data_type) :], fused[:, :data_bytes]], dim=1)
+    return torch.cat([fused[:, -header:], fused[:, :data_bytes]], dim=1)
 
 
 def copy_columns(
@@ -39,15 +36,10 @@ def copy_columns(
     A slice keeps its row's scale and bias, so it decodes to exactly the row's values.
     """
     header = scale_bias_bytes(data_type)
-    start = header + _data_bytes(first_column, data_type)
-    width = _data_bytes(columns, data_type)
+    start, end = row_bytes(data_type, first_column, "cpu"), row_bytes(data_type, columns, "cpu")
     if start == header:
-        out[:, : header + width].copy_(rows[:, : header + width])
+        out[:, :end].copy_(rows[:, :end])
     else:
         out[:, :header].copy_(rows[:, :header])
-        out[:, header : header + width].copy_(rows[:, start : start + width])
-    out[:, header + width :].zero_()
-
-
-def _data_bytes(columns: int, data_type: DataType) -> int:
-    return columns * BITS[data_type] // 8
+        out[:, header:end].copy_(rows[:, start : start + end - header])
+    out[:, end:].zero_()

@@ -1,4 +1,4 @@
-"""Writes a checkpoint in pieces, and puts it in place in one step."""
+"""Writes a checkpoint in chunks, and puts it in place in one step."""
 
 import os
 import zlib
@@ -14,7 +14,7 @@ from shardplan_torch._torchrec.collections import collection_at
 from shardplan_torch._torchrec.describe import describe
 from shardplan_torch._weights import file_format
 from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.source import WeightSource, pieces, progress_bar
+from shardplan_torch._weights.source import WeightSource, chunks, progress_bar
 
 
 def save_weights(
@@ -64,24 +64,24 @@ def _write(file: BinaryIO, model: Model, source: WeightSource) -> None:
 
 
 def _table_bytes(source: WeightSource, module_path: str, table: Table) -> Iterator[memoryview]:
-    for start, stop in pieces(table, 0, table.num_embeddings):
+    for start, stop in chunks(table, 0, table.num_embeddings):
         yield source.read(module_path, table, start, stop).cpu().contiguous().numpy().data.cast("B")
 
 
 def _write_blocks(
     file: BinaryIO, data: Iterable[memoryview], advance: Callable[[int], None]
 ) -> bytes:
-    """Writes one table and returns its blocks' checksums. A block may span pieces."""
+    """Writes one table and returns its blocks' checksums. A block may span chunks."""
     checksums: list[int] = []
     room = 0
-    for piece in data:
-        file.write(piece)
-        advance(len(piece))
-        while piece:
+    for chunk in data:
+        file.write(chunk)
+        advance(len(chunk))
+        while chunk:
             if not room:
                 checksums.append(0)
                 room = file_format.BLOCK_BYTES
-            part, piece = piece[:room], piece[room:]
+            part, chunk = chunk[:room], chunk[room:]
             checksums[-1] = zlib.crc32(part, checksums[-1])
             room -= len(part)
     return b"".join(crc.to_bytes(file_format.CHECKSUM_BYTES, "little") for crc in checksums)

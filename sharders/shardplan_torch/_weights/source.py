@@ -2,21 +2,23 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from rich import progress
 from rich.console import Console
 
-from shardplan._schema import Module, Table
+from shardplan._schema import Module, Shard, Table
 from shardplan_torch._weights.quantize import copy_columns
 
-# Rows pass through memory in pieces of this size as FP32, the widest that a source has them.
-_PIECE_BYTES = 2 << 20
+# Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
+_CHUNK_BYTES = 2 << 20
 
 
 class WeightSource(ABC):
+    """Something that gives any run of a table's rows, quantized to the plan's type."""
+
     _advance: Callable[[int], None] | None = None
 
     @abstractmethod
@@ -27,40 +29,32 @@ class WeightSource(ABC):
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         """Whole rows in the table's data type. They may be a view, and on any device."""
 
-    @abstractmethod
-    def close(self) -> None:
-        """Lets go of the source."""
+    def close(self) -> None:  # noqa: B027
+        """Closes the source's file, if it has one."""
 
-    def fill(
-        self,
-        module_path: str,
-        table: Table,
-        offsets: Sequence[int],
-        sizes: Sequence[int],
-        out: torch.Tensor,
-    ) -> None:
-        """Writes one shard to `out`, a uint8 [rows, padded row bytes] view on any device."""
-        first = offsets[0]
-        for start, stop in pieces(table, first, first + sizes[0]):
-            rows = self.read(module_path, table, start, stop)
+    def fill(self, table: Table, shard: Shard, out: torch.Tensor, first_row: int = 0) -> None:
+        """Writes a shard's padded rows, from its `first_row` on, to uint8 `out` on any device."""
+        first = shard.offsets[0] + first_row
+        for start, stop in chunks(table, first, first + len(out)):
+            rows = self.read(shard.module, table, start, stop)
             target = out[start - first : stop - first]
-            copy_columns(rows, table.data_type, offsets[1], sizes[1], target)
+            copy_columns(rows, table.data_type, shard.offsets[1], shard.sizes[1], target)
             if self._advance:
                 self._advance(target.numel())
 
     @contextmanager
     def loading(self, total_bytes: int) -> Iterator[None]:
-        """Shows the progress of the `fill` calls inside, and closes the source after them."""
+        """Shows the progress of the `fill` calls inside."""
         try:
             with progress_bar("Loading weights", total_bytes) as self._advance:
                 yield
         finally:
             self._advance = None
-            self.close()
 
 
-def pieces(table: Table, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    step = max(1, _PIECE_BYTES // (4 * table.embedding_dim))
+def chunks(table: Table, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The `(start, stop)` of each chunk of these rows."""
+    step = max(1, _CHUNK_BYTES // (4 * table.embedding_dim))
     for first in range(start, stop, step):
         yield first, min(first + step, stop)
 

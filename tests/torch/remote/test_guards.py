@@ -34,7 +34,7 @@ def served(tmp_path_factory):
 
 
 def refusal(model, kind, payload, edit=None, **announced):
-    (rank,) = model.lookup.ranks.values()
+    (rank,) = model.engine.ranks.values()
     link, request = rank.caller.link, pack([np.asarray(array) for array in payload])
     header = Header(MAGIC, next(NUMBERS), 0, kind, len(payload), len(request) - HEADER.size, 0)
     HEADER.pack_into(request, 0, *header._replace(**announced))

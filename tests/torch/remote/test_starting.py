@@ -12,8 +12,7 @@ import pytest
 
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, workers
-from shardplan_torch._weights import Checkpoint
-from tests.support.builders import collection, plan_for, random_batch, table_wise
+from tests.support.builders import collection, digest_of, plan_for, random_batch, table_wise
 from tests.support.cluster import FORKS, pool, states, topology
 from tests.support.remote_models import MIXED, TABLES, check, cluster_of
 from tests.support.server import wait_for
@@ -75,7 +74,7 @@ def test_a_worker_of_another_plan_or_other_weights_is_refused_with_both_named(cl
         names = cluster.plan.id, other_plan(cluster).id
         worker = cluster.start(1, plan_file=cluster.folder / "other.json")
     else:
-        names = [Checkpoint(x).digest for x in (cluster.weights, other_weights(cluster))]
+        names = [digest_of(x) for x in (cluster.weights, other_weights(cluster))]
         worker = cluster.start(1, weights=cluster.folder / "other")
     message = f"the worker has {differs} {names[1]} and the launcher has {differs} {names[0]}"
     with pytest.raises(ShardplanError, match=f"rank 1 of device group 'pool'.*{message}"):

@@ -12,13 +12,14 @@ from torch import nn
 
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows
-from shardplan_torch._weights import Checkpoint
+from shardplan_torch._weights.checkpoint import Checkpoint
 from tests.support import builders
 from tests.support.builders import (
     MIXED_TOPOLOGY,
     Table,
     collection,
     column_wise,
+    digest_of,
     float_collection,
     make_batch,
     plan_for,
@@ -77,7 +78,7 @@ def test_every_source_gives_torchrec_s_own_quantization_under_any_plan(seed, tmp
     for folder in tmp_path.iterdir():
         loaded = shard(meta(tables, pooled), plan, emulate=True, weights=folder)
         assert stored_bytes(loaded) == stored_bytes(expected), folder.name
-    assert len({Checkpoint(f).digest for f in tmp_path.iterdir() if f.name != "float"}) == 1
+    assert len({digest_of(f) for f in tmp_path.iterdir() if f.name != "float"}) == 1
 
 
 def test_a_table_of_many_pieces_and_blocks_keeps_every_row(tmp_path):
@@ -109,7 +110,7 @@ def test_updated_rows_are_saved_and_change_the_digest(file, tmp_path):
     update_rows(model, "a", torch.tensor([2500]), torch.full((1, 64), 3.0))
     save_weights(model, tmp_path / "new")
     assert file.read_bytes() == before
-    assert Checkpoint(tmp_path / "new").digest != Checkpoint(file.parent).digest
+    assert digest_of(tmp_path / "new") != digest_of(file.parent)
     batch = make_batch({"a": [[2500]], "b": [[]], "c": [[]]})
     assert load(tmp_path / "new")(batch)["a"].tolist() == [[3.0] * 64]
 
@@ -127,10 +128,12 @@ def test_the_safetensors_library_reads_it(tmp_path):
 def test_only_the_slice_is_read_and_nothing_is_mapped(tmp_path):
     model = collection([Table("a", 100_000, 128)])
     save_weights(model, tmp_path)
-    ((_, table),) = plan_for(model, {"a": table_wise(0)}).request.model.tables()
+    plan = plan_for(model, {"a": row_wise(0, 1, 2, sizes=[50_000, 10_000, 40_000])})
+    ((_, table),) = plan.request.model.tables()
+    # Only a worker loads less than a whole table, so this goes to the reader itself.
     process, out = psutil.Process(), torch.empty(10_000, 132, dtype=torch.uint8)
     before, source = process.io_counters().read_chars, Checkpoint(tmp_path)
-    source.fill("", table, (50_000, 0), (10_000, 128), out)
+    source.fill(table, plan.groups[0].shards[1], out)
     assert out.numel() <= process.io_counters().read_chars - before < 1.3 * out.numel()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 

@@ -26,7 +26,8 @@ from shardplan_torch._remote.wire import (
 )
 from shardplan_torch._transfer import HOST
 
-Form = tuple[tuple[int, int], torch.dtype]
+# The shape and type of an answer that is expected.
+AnswerSpec = tuple[tuple[int, int], torch.dtype]
 
 
 class Caller:
@@ -44,10 +45,12 @@ class Caller:
         # gloo forgets a transfer that nobody holds, and would then stall on its bytes.
         self._under_way: deque[tuple[int, list[Any]]] = deque()
 
-    def start(self, kind: Kind, arrays: Sequence[Array] = (), forms: Sequence[Form] = ()) -> "Call":
+    def start(
+        self, kind: Kind, arrays: Sequence[Array] = (), specs: Sequence[AnswerSpec] = ()
+    ) -> "Call":
         """Sends a request, whose answers will have these shapes and types."""
         request = pack(arrays)
-        answer_bytes = sum([rows * columns * dtype.itemsize for (rows, columns), dtype in forms])
+        answer_bytes = sum([rows * columns * dtype.itemsize for (rows, columns), dtype in specs])
         sizes = len(request) - HEADER.size, answer_bytes
         if max(sizes) > self._limit_bytes:
             raise BatchError(
@@ -61,7 +64,7 @@ class Caller:
             try:
                 # The request leaves first, and the rest is done while the worker looks up.
                 transfers = self._send(request, tag)
-                answers = [torch.empty(shape, dtype=dtype, device=HOST) for shape, dtype in forms]
+                answers = [torch.empty(shape, dtype=dtype, device=HOST) for shape, dtype in specs]
                 transfers += [link.receive(answer, tag) for answer in answers if answer.nbytes]
                 receipt = bytearray(RECEIPT.size)
                 transfers.append(link.receive(tensor_of(receipt), tag + 1))

@@ -1,8 +1,7 @@
 """What `shard` does about a plan's remote ranks."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from shardplan import InvalidRequestError, Plan
@@ -11,15 +10,16 @@ from shardplan_torch._layout import RankLayout
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._ranks.protocol import Rank
 from shardplan_torch._remote.address import own_address, parse_rendezvous
-from shardplan_torch._remote.checkpoints import kept_open
 from shardplan_torch._remote.handshake import Identity
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
 from shardplan_torch._remote.launcher.workers import Workers, attach, checked_seconds
-from shardplan_torch._weights import Checkpoint, WeightSource
+from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.source import WeightSource
 
 
 class RemoteOptions(NamedTuple):
-    weights: str | os.PathLike[str] | None
+    """The arguments of `shard` that only remote groups use."""
+
     rendezvous: str | None
     bind: str | None
     timeout: float
@@ -36,30 +36,30 @@ def remote_ranks(
 ) -> Iterator[dict[RankId, Rank]]:
     """Workers join while the body loads the local ranks and fills `modules`, which then own them.
 
-    It ends when all have joined. After any error the rendezvous is free again.
+    It ends when all have joined. After any error the rendezvous is free again. It takes `source`
+    over: with workers the checkpoint stays open, to undo updates from even if it is replaced.
     """
     timeout_s = checked_seconds(options.timeout, "timeout")
     connect_s = checked_seconds(options.connect_timeout, "connect_timeout")
     if not layouts:
-        yield {}
+        with closing(source):
+            yield {}
         return
-    if options.rendezvous is None or options.weights is None:
+    if options.rendezvous is None or not isinstance(source, Checkpoint):
         raise InvalidRequestError.at(
             "rendezvous" if options.rendezvous is None else "weights",
             f"is needed, since {layouts[0].place} is remote: pass rendezvous='host:port' and "
             "weights=folder, as given to `shardplan worker`",
         )
-    assert isinstance(source, Checkpoint)
     address = parse_rendezvous(options.rendezvous, "rendezvous")
     bind = None if options.bind is None else own_address(options.bind, "bind")
-    checkpoint = kept_open(source, options.weights)
-    identity = Identity.of(plan, checkpoint.digest)
+    identity = Identity.of(plan, source.digest)
     rendezvous = Rendezvous(plan, layouts, identity, address, bind, timeout_s)
-    pool = Workers(rendezvous, checkpoint)
+    workers = Workers(rendezvous, source)
     try:
         yield {rank.layout.place: rank for rank in rendezvous.ranks}
-        pool.wait(connect_s)
+        workers.wait(connect_s)
     except BaseException:
-        pool.close()
+        workers.close()
         raise
-    attach(pool, modules.values())
+    attach(workers, modules.values())

@@ -22,8 +22,8 @@ _HEARTBEAT_S = 0.25
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What all keepers of one launcher share."""
+class MonitorSettings:
+    """What all monitors of one launcher share."""
 
     identity: Identity
     store: Address
@@ -33,34 +33,34 @@ class Terms:
     closed: Event
 
 
-class Keeper(Thread):
-    def __init__(self, rank: RemoteRank, limit_bytes: int, terms: Terms) -> None:
+class RankMonitor(Thread):
+    def __init__(self, rank: RemoteRank, limit_bytes: int, settings: MonitorSettings) -> None:
         super().__init__(name=f"shardplan: {rank.layout.place}", daemon=True)
         self.rank = rank
         self.has_refused = False
         self._place = rank.layout.place
         self._limit_bytes = limit_bytes
-        self._terms = terms
+        self._settings = settings
         self._history: str | None = None
 
     def run(self) -> None:
-        while not self._terms.closed.is_set():
+        while not self._settings.closed.is_set():
             try:
                 self._join()
             except (RuntimeError, RankDownError, ValidationError) as error:
                 cause = error.reason if isinstance(error, RankDownError) else cause_of(error)
                 self._lose(f"the handshake with its worker failed: {cause}")
-                self._terms.closed.wait(self._terms.poll_s)
+                self._settings.closed.wait(self._settings.poll_s)
             else:
                 self._watch()
 
     def _join(self) -> None:
-        store = TCPStore(*self._terms.store, timeout=HANDSHAKE)
+        store = TCPStore(*self._settings.store, timeout=HANDSHAKE)
         if (claim := self._await_claim(store)) is None:
             return
         try:
-            link = Link(store, claim.link, LAUNCHER, self._terms.bind)
-            caller = Caller(link, self._place, self._terms.timeout_s, self._limit_bytes)
+            link = Link(store, claim.link, LAUNCHER, self._settings.bind)
+            caller = Caller(link, self._place, self._settings.timeout_s, self._limit_bytes)
             # An unknown worker may hold updates from an earlier launcher, or from before another
             # worker took its place. The other ranks do not, so it goes back to the checkpoint.
             restored = claim.history != self._history
@@ -81,7 +81,7 @@ class Keeper(Thread):
     def _await_claim(self, store: TCPStore) -> Claim | None:
         seat, refused = seat_key(self._place), refused_key(self._place)
         store.set(seat, VACANT)
-        while not self._terms.closed.wait(self._terms.poll_s):
+        while not self._settings.closed.wait(self._settings.poll_s):
             if (text := store.get(seat)) != VACANT.encode():
                 claim = Claim.model_validate_json(text)
                 if self._admits(claim.identity):
@@ -94,7 +94,7 @@ class Keeper(Thread):
         return None
 
     def _admits(self, worker: Identity) -> bool:
-        if refusal := self._terms.identity.refusal(worker):
+        if refusal := self._settings.identity.refusal(worker):
             self._lose(refusal)
         self.has_refused = refusal is not None
         return refusal is None
@@ -105,14 +105,14 @@ class Keeper(Thread):
             return
         with suppress(RankDownError):
             received = caller.received
-            while not self._terms.closed.wait(_HEARTBEAT_S) and caller.failure is None:
+            while not self._settings.closed.wait(_HEARTBEAT_S) and caller.failure is None:
                 if caller.received == received:
                     caller.start(Kind.PING).collect()
                 received = caller.received
         self._lose(caller.fail("the launcher has closed").reason)
 
     def _lose(self, reason: str) -> None:
-        if not self._terms.closed.is_set():
+        if not self._settings.closed.is_set():
             if reason != self.rank.absence:
                 _LOG.warning("%s is down: %s", self._place, reason)
             self.rank.absence = reason

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardplan import ModelError, RankDownError
-from shardplan_torch._layout import RankLayout, Stored
+from shardplan_torch._layout import RankLayout, StoredShard
 from shardplan_torch._lookup.batch import Array
 from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
 from shardplan_torch._remote.launcher.calls import Caller
@@ -17,7 +17,7 @@ from shardplan_torch._remote.wire import Kind
 from shardplan_torch._transfer import HOST
 
 _NO_WEIGHTS = np.empty(0, np.float32)
-# An update is sent in pieces, so that its size meets neither the limit nor the timeout.
+# An update is sent in chunks, so that its size meets neither the limit nor the timeout.
 _WRITE_BYTES = 4 << 20
 
 
@@ -62,13 +62,13 @@ class RemoteRank:
     def start(self, jobs: Sequence[Job], to_host: bool) -> Pending:
         caller = self._up_to_date()
         arrays: list[Array] = [np.array([job.kernel for job in jobs], np.int64)]
-        forms = []
+        specs = []
         for index, ids, offsets, weights in jobs:
             kernel = self.layout.kernels[index]
-            forms.append((kernel.answer_shape(ids.numel(), offsets.numel()), kernel.dtype))
+            specs.append((kernel.answer_shape(ids.numel(), offsets.numel()), kernel.dtype))
             factors = _NO_WEIGHTS if weights is None else weights.numpy()
             arrays += ids.numpy(), offsets.numpy(), factors
-        return caller.start(Kind.LOOKUP, arrays, forms)
+        return caller.start(Kind.LOOKUP, arrays, specs)
 
     def write_rows(self, writes: Sequence[RowWrite]) -> None:
         if not writes:
@@ -85,13 +85,13 @@ class RemoteRank:
 
     def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
         arrays = [np.array([shard], np.int64), np.array([start, stop], np.int64)]
-        form = (stop - start, self.layout.shards[shard].row_bytes), torch.uint8
-        return self._up_to_date().start(Kind.READ, arrays, [form]).collect()[0]
+        spec = (stop - start, self.layout.shards[shard].row_bytes), torch.uint8
+        return self._up_to_date().start(Kind.READ, arrays, [spec]).collect()[0]
 
     def view(self, shard: int) -> torch.Tensor:
         raise ModelError(f"the rows of {self.layout.place} are in its worker")
 
-    def missed_ids(self) -> list[tuple[Stored, Array]]:
+    def missed_ids(self) -> list[tuple[StoredShard, Array]]:
         """What a worker that is not connected lacks is known only once it is back."""
         with self._lock:
             return list(self._missed.ids()) if self.is_connected() else []
@@ -110,7 +110,7 @@ class RemoteRank:
         for shard, rows, _ in writes:
             self._updated.add(shard, rows.numpy())
             self._missed.add(shard, rows.numpy())
-        for shard, rows, data in _pieces(writes):
+        for shard, rows, data in _chunks(writes):
             arrays = [np.array([shard], np.int64), rows.numpy(), data.numpy()]
             self._connected().start(Kind.WRITE, arrays).collect()
             self._missed.remove(shard, rows.numpy())
@@ -141,7 +141,7 @@ class RemoteRank:
         return caller
 
 
-def _pieces(writes: Sequence[RowWrite]) -> Iterator[RowWrite]:
+def _chunks(writes: Sequence[RowWrite]) -> Iterator[RowWrite]:
     for shard, rows, data in writes:
         step = max(1, _WRITE_BYTES // (data.shape[1] + rows.itemsize))
         for first in range(0, len(rows), step):

@@ -13,7 +13,7 @@ from shardplan import InvalidRequestError, Plan, RankDownError
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._remote.address import Address, listen
 from shardplan_torch._remote.handshake import LAUNCHER_KEY, Identity
-from shardplan_torch._remote.launcher.monitor import Keeper, Terms
+from shardplan_torch._remote.launcher.monitor import MonitorSettings, RankMonitor
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
 from shardplan_torch._remote.link import HANDSHAKE
 from shardplan_torch._remote.wire import limit_bytes
@@ -37,21 +37,24 @@ class Rendezvous:
         self._store, listening = _host_store(address, bind)
         self._store.set(LAUNCHER_KEY, identity.model_dump_json())
         poll_s = max(_POLL_S, _POLL_S_PER_RANK * len(layouts))
-        self._terms = Terms(identity, listening, bind or listening.host, timeout_s, poll_s, Event())
+        self._settings = MonitorSettings(
+            identity, listening, bind or listening.host, timeout_s, poll_s, Event()
+        )
         self.ranks = [RemoteRank(x, f"no worker has come to {listening}") for x in layouts]
-        self._keepers = [
-            Keeper(rank, limit_bytes(plan, rank.layout.place), self._terms) for rank in self.ranks
+        self._monitors = [
+            RankMonitor(rank, limit_bytes(plan, rank.layout.place), self._settings)
+            for rank in self.ranks
         ]
-        for keeper in self._keepers:
-            keeper.start()
+        for monitor in self._monitors:
+            monitor.start()
 
     def wait(self, timeout_s: float) -> None:
         """Returns when every rank has a worker, and raises as soon as one is refused."""
         deadline = monotonic() + timeout_s
-        while absent := [keeper for keeper in self._keepers if not keeper.rank.is_connected()]:
-            for keeper in absent:
-                if keeper.has_refused or self._terms.closed.is_set():
-                    raise RankDownError(*keeper.rank.layout.place, keeper.rank.absence)
+        while absent := [monitor for monitor in self._monitors if not monitor.rank.is_connected()]:
+            for monitor in absent:
+                if monitor.has_refused or self._settings.closed.is_set():
+                    raise RankDownError(*monitor.rank.layout.place, monitor.rank.absence)
             if monotonic() > deadline and (fault := absent[0].rank.fault()):
                 others = f". {len(absent)} ranks in all have no worker" * (len(absent) > 1)
                 reason = f"{fault}, after a wait of {timeout_s:g} s{others}"
@@ -64,21 +67,21 @@ class Rendezvous:
             # Destroying these in a fork would wait for threads that it does not have.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
-        self._terms.closed.set()
+        self._settings.closed.set()
         for rank in self.ranks:
             rank.absence = "workers(model).close() was called"
             if (caller := rank.caller) is not None:
                 caller.fail(rank.absence)
-        self._join_keepers(0.5)
+        self._join_monitors(0.5)
         self._store = None  # which also ends a handshake that waits in it
         # A thread that comes back from gloo while Python shuts down would abort the process.
-        self._join_keepers(6 * HANDSHAKE.total_seconds())
+        self._join_monitors(6 * HANDSHAKE.total_seconds())
 
-    def _join_keepers(self, seconds: float) -> None:
+    def _join_monitors(self, seconds: float) -> None:
         deadline = monotonic() + seconds
-        for keeper in self._keepers:
-            if keeper is not current_thread():
-                keeper.join(max(0, deadline - monotonic()))
+        for monitor in self._monitors:
+            if monitor is not current_thread():
+                monitor.join(max(0, deadline - monotonic()))
 
 
 def _host_store(address: Address, bind: str | None) -> tuple[TCPStore, Address]:

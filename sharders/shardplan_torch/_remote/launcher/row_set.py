@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import numpy as np
 
-from shardplan_torch._layout import RankLayout, Stored
+from shardplan_torch._layout import RankLayout, StoredShard
 from shardplan_torch._lookup.batch import Array
 
 
@@ -32,7 +32,7 @@ class RowSet:
         other.count, other._bits = self.count, deepcopy(self._bits)
         return other
 
-    def ids(self) -> Iterator[tuple[Stored, Array]]:
+    def ids(self) -> Iterator[tuple[StoredShard, Array]]:
         """Each shard that has some, and their ids in its table."""
         for shard, bits in self._bits.items():
             if len(used := np.flatnonzero(bits)):

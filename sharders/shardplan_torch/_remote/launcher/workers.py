@@ -12,11 +12,11 @@ from shardplan import InvalidRequestError, ModelError
 from shardplan._documents.messages import shown
 from shardplan._schema import Table
 from shardplan_torch._lookup.batch import Array
+from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._modules.collections import ShardedCollection
-from shardplan_torch._modules.rows import TableRows
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
-from shardplan_torch._weights import Checkpoint
+from shardplan_torch._weights.checkpoint import Checkpoint
 
 _LONGEST_S = 1e6  # gloo's clock overflows on much more
 _RESTORE_ROWS = 4096
@@ -100,11 +100,11 @@ def workers(model: nn.Module) -> Workers:
     return found.pop()
 
 
-def attach(pool: Workers, modules: Iterable[ShardedCollection]) -> None:
+def attach(workers: Workers, modules: Iterable[ShardedCollection]) -> None:
     for module in modules:
-        _OF_MODULE[module] = pool
-        for table in module.spec.tables:
-            pool._tables[_name(module.spec.path, table)] = module.spec.path, table, module.rows
+        _OF_MODULE[module] = workers
+        path, rows = module.spec.path, module.engine.rows
+        workers._tables |= {_name(path, table): (path, table, rows) for table in module.spec.tables}
 
 
 def checked_seconds(value: object, name: str) -> float:

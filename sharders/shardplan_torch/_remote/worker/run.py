@@ -16,9 +16,8 @@ from torch._C._distributed_c10d import TCPStore
 from shardplan import Plan, RankDownError
 from shardplan._schema import RankId, format_bytes
 from shardplan_torch._layout import lay_out
-from shardplan_torch._ranks.local import LocalRank, device_of
+from shardplan_torch._ranks.local import LocalRank, load_ranks
 from shardplan_torch._remote.address import Address, own_address, parse_rendezvous, route_to
-from shardplan_torch._remote.checkpoints import kept_open
 from shardplan_torch._remote.handshake import (
     LAUNCHER_KEY,
     VACANT,
@@ -31,7 +30,7 @@ from shardplan_torch._remote.link import HANDSHAKE, WORKER, Link, cause_of
 from shardplan_torch._remote.wire import limit_bytes
 from shardplan_torch._remote.worker.server import Server
 from shardplan_torch._remote.worker.shards import Shards
-from shardplan_torch._weights import Checkpoint
+from shardplan_torch._weights.checkpoint import Checkpoint
 
 Result = TypeVar("Result")
 
@@ -51,23 +50,18 @@ def run_worker(
 ) -> NoReturn:
     address = parse_rendezvous(rendezvous, "--rendezvous")
     bind = None if bind is None else own_address(bind, "--bind")
-    source = Checkpoint(weights)
-    checkpoint = kept_open(source, weights)
-    shards = Shards(_load(plan, place, source, emulate), checkpoint)
+    checkpoint = Checkpoint(weights)
+    shards = Shards(_load(plan, place, checkpoint, emulate), checkpoint)
     server = Server(shards, limit_bytes(plan, place))
     _Worker(server, Identity.of(plan, checkpoint.digest), place, address, bind).run()
 
 
 def _load(plan: Plan, place: RankId, source: Checkpoint, emulate: bool) -> LocalRank:
     layout = lay_out(plan)[place]
-    with source.loading(layout.size_bytes):
-        device = device_of(plan.request.topology.group(place.device_group), place.rank, emulate)
-        for module in plan.request.model.modules:
-            source.check(module)
-        rank = LocalRank(layout, device, source)
+    rank = load_ranks(plan, [layout], source, emulate)[place]
     count, size = len(layout.shards), format_bytes(layout.size_bytes)
     shards = f"{count} shard{'s' * (count != 1)}"
-    _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, device)
+    _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, rank.device)
     if not count:
         _LOG.warning("the plan puts nothing here, so no launcher will call")
     return rank

@@ -9,12 +9,12 @@ from time import monotonic
 import numpy as np
 import torch
 
-from shardplan_torch._layout import INT32_ROWS, KernelLayout, Stored
+from shardplan_torch._layout import INT32_ROWS, KernelLayout, StoredShard
 from shardplan_torch._lookup.batch import Array
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import ZERO_ROW, Job, RowWrite
 from shardplan_torch._remote.wire import RefusedError
-from shardplan_torch._weights import WeightSource
+from shardplan_torch._weights.source import WeightSource
 
 _UNSIGNED: dict[int, type] = {4: np.uint32, 8: np.uint64}
 _RUN_ROWS = 4096  # updates are remembered, and undone, in runs of this many rows
@@ -75,10 +75,7 @@ class Shards:
         for index, run in list(self.updated_runs):
             stored, first = self._layout.shards[index], run * _RUN_ROWS
             out = self._rank.view(index)[first : first + _RUN_ROWS]
-            (top, left), width = stored.shard.offsets, stored.shard.sizes[1]
-            self._checkpoint.fill(
-                stored.shard.module, stored.table, (top + first, left), (len(out), width), out
-            )
+            self._checkpoint.fill(stored.table, stored.shard, out, first)
             self.updated_runs.remove((index, run))
             if monotonic() > deadline:
                 break
@@ -121,7 +118,7 @@ def _check_bags(kernel: KernelLayout, ids: Array, offsets: Array, weights: Array
         raise RefusedError(f"{len(weights)} weights do not go with {len(ids)} ids")
 
 
-def _checked_write(stored: Stored, rows: Array, data: Array) -> RowWrite:
+def _checked_write(stored: StoredShard, rows: Array, data: Array) -> RowWrite:
     size = len(rows) * stored.row_bytes
     if rows.dtype != np.int64 or data.dtype != np.uint8 or len(data) != size:
         raise RefusedError(f"{data.nbytes} bytes are not {len(rows)} rows of shard {stored.index}")

@@ -1,51 +1,59 @@
 """Reads and writes a sharded module's rows by their ids, wherever the plan put them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from threading import RLock
 
 import numpy as np
 import torch
 
 from shardplan import RankDownError
-from shardplan._schema import Table, scale_bias_bytes
-from shardplan_torch._layout import Stored
-from shardplan_torch._lookup.routed import Lookup
+from shardplan._schema import RankId, Table, row_bytes, scale_bias_bytes
+from shardplan_torch._layout import KernelLayout, StoredShard
+from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._ranks.protocol import Rank, RowWrite
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.quantize import copy_columns, whole_row_bytes
+from shardplan_torch._weights.quantize import copy_columns
 
 
 class TableRows:
-    def __init__(self, lookup: Lookup) -> None:
-        self._gate = lookup.gate
-        self.updating = RLock()  # for one who decides what to write by what has been written
-        self._shards: dict[str, list[tuple[Rank, Stored]]] = {}
-        for kernel in lookup.kernels:
-            for stored in (stored for block in kernel.blocks for stored in block.shards):
-                held = lookup.ranks[kernel.place], stored
-                self._shards.setdefault(stored.table.name, []).append(held)
+    """One module's tables as whole rows. `gate` keeps updates apart from the module's lookups."""
 
-    def views(self) -> dict[str, torch.Tensor]:
+    def __init__(
+        self, kernels: Sequence[KernelLayout], ranks: Mapping[RankId, Rank], gate: Gate
+    ) -> None:
+        self._gate = gate
+        self.updating = RLock()  # held by every write; hold it to check, then write, in one step
+        self._shards: dict[str, list[tuple[Rank, StoredShard]]] = {}
+        for kernel in kernels:
+            for stored in (stored for stack in kernel.stacks for stored in stack.shards):
+                self._shards.setdefault(stored.table.name, []).append((ranks[kernel.place], stored))
+
+    def is_local(self, name: str) -> bool:
+        """Whether all of a table's shards are in this process."""
+        return not any(rank.remote for rank, _ in self._shards[name])
+
+    def views(self, prefix: str) -> dict[str, torch.Tensor]:
         """The padded rows of each shard in this process, by a name that says where they are."""
         views = {}
         for table, shards in self._shards.items():
             for rank, stored in shards:
                 if not rank.remote:
                     (group, number), (row, column) = rank.layout.place, stored.shard.offsets
-                    views[f"shards.{table}.{group}.{number}.{row}_{column}"] = rank.view(
-                        stored.index
-                    )
+                    name = f"{prefix}shards.{table}.{group}.{number}.{row}_{column}"
+                    views[name] = rank.view(stored.index)
         return views
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Whole rows. One copy of a data-parallel table is read, from a rank that is up."""
         table = self._shards[name][0][1].table
         header = scale_bias_bytes(table.data_type)
+        bytes_of = partial(row_bytes, table.data_type, compute_device="cpu")
         rows = torch.empty(
-            stop - start, _bytes(table, table.embedding_dim), dtype=torch.uint8, device=HOST
+            stop - start, bytes_of(table.embedding_dim), dtype=torch.uint8, device=HOST
         )
-        copies: dict[tuple[int, int], list[tuple[Rank, Stored]]] = {}
+        copies: dict[tuple[int, int], list[tuple[Rank, StoredShard]]] = {}
         for rank, stored in self._shards[name]:
             copies.setdefault(stored.shard.offsets, []).append((rank, stored))
         with self._gate:
@@ -56,8 +64,8 @@ class TableRows:
                     part = _read_any(held, first - top, last - top)
                     target = rows[first - start : last - start]
                     target[:, :header] = part[:, :header]
-                    columns = slice(_bytes(table, left), _bytes(table, left + width))
-                    target[:, columns] = part[:, header : _bytes(table, width)]
+                    columns = slice(bytes_of(left), bytes_of(left + width))
+                    target[:, columns] = part[:, header : bytes_of(width)]
         return rows
 
     def write(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
@@ -79,7 +87,7 @@ class TableRows:
             _write_all(writes.items(), copied)
 
 
-def _read_any(copies: list[tuple[Rank, Stored]], start: int, stop: int) -> torch.Tensor:
+def _read_any(copies: list[tuple[Rank, StoredShard]], start: int, stop: int) -> torch.Tensor:
     for rank, stored in copies[:-1]:
         with suppress(RankDownError):
             return rank.read_rows(stored.index, start, stop)
@@ -100,7 +108,3 @@ def _write_all(writes: Collection[tuple[Rank, list[RowWrite]]], copied: bool) ->
             errors.append(error)
     if errors and (not copied or len(errors) == len(writes)):
         raise errors[0]
-
-
-def _bytes(table: Table, columns: int) -> int:
-    return whole_row_bytes(columns, table.data_type)

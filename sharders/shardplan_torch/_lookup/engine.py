@@ -1,0 +1,67 @@
+"""What a sharded module needs of the engine behind it: a batch in, outputs out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shardplan._schema import RankId
+from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.rows import TableRows
+from shardplan_torch._ranks.protocol import Rank
+from shardplan_torch._spmd.sharded import Sharded, Spread
+
+OnBadId = Literal["raise", "zero"]
+
+
+class LookupResult(NamedTuple):
+    """One batch's outputs, in the order of `Engine.outputs`. A field that does not apply is empty.
+
+    The caller owns the tensors. They may be views of one another, and never of the batch.
+    """
+
+    # Gathered: one `[samples, all widths]` for bags, or `[ids, width]` per output for sequences.
+    values: Sequence[Tensor] = ()
+    sharded: Sequence[Sharded] = ()  # instead of `values`, if the engine has `sharded_layouts`
+    lengths: Sequence[Tensor] = ()  # for sequences: `[samples]` per output, also in its `Sharded`
+    ids: Sequence[Tensor] = ()  # for gathered sequences with `need_indices`: the ids as given
+
+
+class ShardedLayout(NamedTuple):
+    """How one sharded output is made of pieces. It holds for every batch."""
+
+    spread: Spread
+    pieces: tuple[tuple[int, torch.dtype, torch.device], ...]  # each one's columns, type, device
+    divided: bool  # the pieces are partial sums of a mean, so they come with a divisor
+
+
+class Engine(Protocol):
+    """One module's lookups under one plan. Its attributes never change, and threads may share it.
+
+    A module reads its `engine` once in each call, so one assignment replaces it between calls.
+    """
+
+    plan_id: str
+    outputs: Outputs  # their keys, widths and tables, and the module's description
+    device: torch.device  # of gathered values, lengths and ids
+    dtype: torch.dtype  # of gathered values
+    ranks: Mapping[RankId, Rank]  # those that hold shards of this module
+    sharded_layouts: Sequence[ShardedLayout]  # one per output, or none where they are gathered
+    need_indices: bool
+    on_bad_id: OnBadId  # "zero" reads a row of zeros, and adds to the counter `bad_ids`
+    rows: TableRows  # reads and updates the tables; a lookup sees all of an update or none
+
+    def __call__(
+        self, keys: Sequence[str], values: Tensor, lengths: Tensor, weights: Tensor | None
+    ) -> LookupResult:
+        """Looks up a `KeyedJaggedTensor`'s fields, which are unchecked and on any device.
+
+        `keys` come in any order, and those that no table reads are ignored. `values` has the ids,
+        and `lengths` has one bag per key and sample, key by key. `weights` has one per id, and
+        only a weighted module reads it. None of them is changed. The result's lengths and ids are
+        int32 where the batch's are, and otherwise int64.
+
+        Raises `BatchError` for a malformed batch, and `RankDownError` if it needs a rank that is
+        down.
+        """
