@@ -1,6 +1,7 @@
-"""The OpenAPI document.
+"""The parts of the OpenAPI document that FastAPI cannot infer from the routes.
 
-The plan routes take and give raw bytes, so FastAPI cannot infer their schemas; they are added here.
+The plan routes take and give raw bytes, so they declare their bodies with `responses=` and
+`openapi_extra=`, by reference to the schemas that `describe_api` adds.
 """
 
 from http import HTTPStatus
@@ -10,7 +11,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from shardplan import Plan, Request, Topology
+from shardplan import Plan, Request
 from shardplan._documents.document import read_source
 from shardplan_api._examples import examples
 from shardplan_api._http.problems import (
@@ -21,83 +22,76 @@ from shardplan_api._http.problems import (
     ProblemDocument,
 )
 
-_SCHEMAS = "#/components/schemas/"
-_REPLIES = (Plan, Topology, ProblemDocument, InvalidRequestDocument, NoPlanDocument)
-_ERROR_STATUSES = {
-    "make_plan": (403, 408, 413, 422, 503, 504),
-    "list_plans": (422, 503),
-    "get_plan": (404, 503),
-}
+_REFERENCE = "#/components/schemas/{model}"
+_REPLIES = (Plan, ProblemDocument, InvalidRequestDocument, NoPlanDocument)
+
+
+def schema(name: str) -> dict[str, str]:
+    """A reference. A model in both requests and replies is `NAME-Input` and `NAME-Output`."""
+    return {"$ref": _REFERENCE.format(model=name)}
+
+
+def json_reply(body: dict[str, Any]) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": body}}}
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """The problem documents with these statuses, for a route's `responses=`."""
+    return {str(status): _error_reply(status) for status in statuses}
+
+
+def request_body() -> dict[str, Any]:
+    """A request as JSON or YAML, with the examples, for a route's `openapi_extra=`."""
+    values = {
+        name: {"summary": example.title, "value": read_source(example.text, name).data}
+        for name, example in examples().items()
+    }
+    body = {"schema": schema("PlanRequest"), "examples": values}
+    content = {"application/json": body, "application/yaml": body}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 def describe_api(app: FastAPI, *, secured: bool) -> dict[str, Any]:
     spec = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
-    found, definitions = models_json_schema(
-        [(Request, "validation"), *((model, "serialization") for model in _REPLIES)],
-        ref_template=_SCHEMAS + "{model}",
-    )
-    reference = {model: schema for (model, _), schema in found.items()}
-    schemas = spec["components"]["schemas"] | definitions["$defs"]
-    # FastAPI's own form of 422, which is never sent.
+    schemas = spec["components"]["schemas"]
+    schemas |= _model_schemas()
+    # FastAPI gives its own 422 to a route that has parameters and declares none. It is never sent.
+    del spec["paths"]["/v1/plans/{plan_id}"]["get"]["responses"]["422"]
     del schemas["HTTPValidationError"], schemas["ValidationError"]
-    schemas["PlanRequest"] = _with_named_topology(schemas, reference[Request])
-    spec["components"] = {"schemas": schemas}
-
-    operations = {o["operationId"]: o for path in spec["paths"].values() for o in path.values()}
-    operations["make_plan"]["requestBody"] = _request_body()
-    topologies = {"type": "object", "additionalProperties": reference[Topology]}
-    for name, schema in [
-        ("make_plan", reference[Plan]),
-        ("get_plan", reference[Plan]),
-        ("list_topologies", topologies),
-    ]:
-        operations[name]["responses"]["200"]["content"] = {"application/json": {"schema": schema}}
-    operations["make_plan"]["responses"]["200"]["links"] = {
-        "stored": {"operationId": "get_plan", "parameters": {"plan_id": "$response.body#/id"}}
-    }
-    operations["metrics"]["responses"]["200"]["content"] = {"text/plain": {}}
-
-    for name, operation in operations.items():
-        operation["responses"].pop("422", None)
-        statuses = _ERROR_STATUSES.get(name, ())
-        if secured and name != "health":
-            operation["security"], statuses = [{"token": []}], (401, *statuses)
-        for status in statuses:
-            operation["responses"][str(status)] = _error_response(status, reference)
     if secured:
         spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path in spec["paths"].keys() - {"/healthz"}:
+            for operation in spec["paths"][path].values():
+                operation["security"] = [{"token": []}]
+                operation["responses"] |= errors(401)
     return spec
 
 
-def _with_named_topology(schemas: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
-    schema = schemas[request["$ref"].removeprefix(_SCHEMAS)]
+def _model_schemas() -> dict[str, Any]:
+    # These are not left to `responses={200: {"model": ...}}`. FastAPI would drop each default of
+    # null, and it describes a model as input only where it parses the body itself.
+    _, found = models_json_schema(
+        [(Request, "validation"), *((model, "serialization") for model in _REPLIES)],
+        ref_template=_REFERENCE,
+    )
+    request = found["$defs"]["Request-Input"]
     name = {"type": "string", "description": "A name from GET /v1/topologies."}
-    topology = {"anyOf": [schema["properties"]["topology"], name]}
-    properties = {**schema["properties"], "topology": topology}
-    return {**schema, "title": "PlanRequest", "properties": properties}
+    topology = {"anyOf": [request["properties"]["topology"], name]}
+    properties = {**request["properties"], "topology": topology}
+    plan_request = {**request, "title": "PlanRequest", "properties": properties}
+    return {**found["$defs"], "PlanRequest": plan_request}
 
 
-def _request_body() -> dict[str, Any]:
-    content = {
-        "schema": {"$ref": _SCHEMAS + "PlanRequest"},
-        "examples": {
-            name: {"summary": example.title, "value": read_source(example.text, name).data}
-            for name, example in examples().items()
-        },
-    }
-    return {"required": True, "content": {"application/json": content, "application/yaml": content}}
-
-
-def _error_response(status: int, reference: dict[Any, Any]) -> dict[str, Any]:
+def _error_reply(status: int) -> dict[str, Any]:
     codes = " or ".join(f"`{code}`" for code in STATUS if STATUS[code] == status)
-    schema = reference[ProblemDocument]
+    body: dict[str, Any] = schema("ProblemDocument")
     if status == 422:
-        schema = {"oneOf": [reference[InvalidRequestDocument], reference[NoPlanDocument]]}
-    response: dict[str, Any] = {
+        body = {"oneOf": [schema("InvalidRequestDocument"), schema("NoPlanDocument")]}
+    reply: dict[str, Any] = {
         "description": f"{HTTPStatus(status).phrase}: {codes}",
-        "content": {MEDIA_TYPE: {"schema": schema}},
+        "content": {MEDIA_TYPE: {"schema": body}},
     }
     if status == 503:
         seconds = {"description": "Seconds.", "required": True, "schema": {"type": "integer"}}
-        response["headers"] = {"Retry-After": seconds}
-    return response
+        reply["headers"] = {"Retry-After": seconds}
+    return reply

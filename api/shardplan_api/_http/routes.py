@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from shardplan import ServiceError, Topology
+from shardplan_api._http.openapi import errors, json_reply, request_body, schema
 from shardplan_api._http.uploads import Uploads
 from shardplan_api._planning.metrics import Metrics
 from shardplan_api._planning.planning import Planning
@@ -47,17 +48,25 @@ async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
 # For a route with `{plan_id}` in its path.
 FoundPlan = Annotated[StoredPlan, Depends(_find_plan)]
 
+_PLAN = json_reply(schema("Plan"))
+_LINKS = {"stored": {"operationId": "get_plan", "parameters": {"plan_id": "$response.body#/id"}}}
+_TOPOLOGIES = json_reply({"type": "object", "additionalProperties": schema("Topology-Output")})
+
 router = APIRouter()
 
 
-@router.post("/v1/plans")
+@router.post(
+    "/v1/plans",
+    responses={200: {**_PLAN, "links": _LINKS}, **errors(403, 408, 413, 422, 503, 504)},
+    openapi_extra=request_body(),
+)
 async def make_plan(request: Request, service: ThisService) -> Response:
     """Plan a request, given as JSON or YAML. The plan is stored before it is returned."""
     plan = await service.planning.plan(await service.uploads.receive(request))
     return await _plan_response(request, plan)
 
 
-@router.get("/v1/plans")
+@router.get("/v1/plans", responses=errors(422, 503))
 async def list_plans(
     service: ThisService,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
@@ -67,13 +76,13 @@ async def list_plans(
     return await service.planning.stored(service.store.recent, limit, before)
 
 
-@router.get("/v1/plans/{plan_id}")
+@router.get("/v1/plans/{plan_id}", responses={200: _PLAN, **errors(404, 503)})
 async def get_plan(request: Request, plan: FoundPlan) -> Response:
     """A stored plan, exactly as it was first returned."""
     return await _plan_response(request, plan)
 
 
-@router.get("/v1/topologies", response_model=None)
+@router.get("/v1/topologies", response_model=None, responses={200: _TOPOLOGIES})
 async def list_topologies(service: ThisService) -> dict[str, Any]:
     """The topologies that a request may name."""
     return {name: value.model_dump(mode="json") for name, value in service.topologies.items()}
@@ -86,7 +95,7 @@ async def health() -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/metrics", response_class=Response)
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(service: ThisService) -> Response:
     """Prometheus metrics."""
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -69,3 +69,13 @@ def test_the_token_never_reaches_the_log(secured):
     request_id = secured.http.get(f"/v1/plans/{TOKEN}").headers["x-request-id"]
     wait_for(lambda: secured.log()[-1].get("request_id") == request_id)
     assert "sesame" not in secured.log_path.read_text()
+
+
+def test_the_spec_differs_only_by_the_token(secured, server):
+    spec = secured.http.get("/openapi.json", auth=("anyone", TOKEN)).json()
+    assert spec["components"].pop("securitySchemes")["token"]["scheme"] == "bearer"
+    for path in spec["paths"].keys() - {"/healthz"}:
+        for operation in spec["paths"][path].values():
+            assert operation.pop("security") == [{"token": []}]
+            assert "unauthorized" in operation["responses"].pop("401")["description"]
+    assert spec == server.http.get("/openapi.json").json()
