@@ -12,7 +12,7 @@ from shardplan_api._http.openapi import describe_api
 from shardplan_api._http.problems import handle_errors
 from shardplan_api._http.uploads import Uploads
 from shardplan_api._http.web import routes as pages
-from shardplan_api._planning.metrics import Metrics
+from shardplan_api._metrics import Metrics
 from shardplan_api._planning.planning import Planning
 from shardplan_api._planning.topologies import load_topologies
 from shardplan_api._settings import Settings

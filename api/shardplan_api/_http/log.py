@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardplan import ServiceError
 from shardplan_api._http.problems import problem_response
-from shardplan_api._planning.metrics import Metrics
+from shardplan_api._metrics import Metrics
 
 log = logging.getLogger("shardplan")
 

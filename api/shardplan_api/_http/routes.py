@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from shardplan import ServiceError, Topology
 from shardplan_api._http.openapi import errors, json_reply, request_body, schema
 from shardplan_api._http.uploads import Uploads
-from shardplan_api._planning.metrics import Metrics
+from shardplan_api._metrics import Metrics
 from shardplan_api._planning.planning import Planning
 from shardplan_api._store.store import PlanPage, Store
 from shardplan_api._store.stored_plan import StoredPlan

@@ -14,9 +14,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardplan import ServiceError, Topology
+from shardplan_api._metrics import Metrics
 from shardplan_api._planning import jobs
 from shardplan_api._planning.fingerprint import planner_fingerprint
-from shardplan_api._planning.metrics import Metrics
 from shardplan_api._planning.pool import Pool
 from shardplan_api._settings import Settings
 from shardplan_api._store.database import CONNECTIONS
@@ -29,6 +29,9 @@ _MAX_HELD_BYTES = 256 << 20
 # How long a killed replica's claim holds up the others.
 _CLAIM_S = 5.0
 _STORE_WAIT_S = 10.0
+# A short --queue or --deadline is meant for searches, and must not refuse a stored answer.
+_EXTRA_READING_QUEUE = 64
+_LEAST_READING_DEADLINE_S = 60.0
 
 
 class Planning:
@@ -40,9 +43,17 @@ class Planning:
         workers, queue = settings.workers, settings.queue
         # Reading has workers of its own, so that bad input and stored answers never wait for a
         # search, and searches are the first to give up the cores.
-        self._readers = Pool("reading", workers + 1, queue + 64, max(self._deadline_s, 60), 0)
-        self._searchers = Pool("search", workers, queue, self._deadline_s, niceness=5)
-        metrics.watch(self._readers, self._searchers)
+        self._readers = Pool(
+            "reading",
+            metrics,
+            size=workers + 1,
+            queue=queue + _EXTRA_READING_QUEUE,
+            deadline_s=max(self._deadline_s, _LEAST_READING_DEADLINE_S),
+            nice=0,
+        )
+        self._searchers = Pool(
+            "search", metrics, size=workers, queue=queue, deadline_s=self._deadline_s, nice=5
+        )
         self._threads = ThreadPoolExecutor(CONNECTIONS, "store")
         self._connections = asyncio.Semaphore(CONNECTIONS)
         self._fingerprint = planner_fingerprint()

@@ -1,6 +1,8 @@
 """The queue, the deadline, dying workers and stopping, with real processes."""
 
+import os
 import socket
+import sys
 
 import psutil
 import pytest
@@ -64,10 +66,14 @@ def test_a_worker_that_dies_costs_one_request(small, threads):
     assert post(small, 5).status_code == 200
 
 
-def test_an_idle_worker_that_dies_costs_nothing(small):
-    (searcher,) = searchers(small)
+def _kill_the_idle_searcher(server):
+    (searcher,) = searchers(server)
     searcher.kill()
     wait_for(lambda: not searcher.is_running())
+
+
+def test_an_idle_worker_that_dies_costs_nothing(small):
+    _kill_the_idle_searcher(small)
     assert post(small, 7).status_code == 200
 
 
@@ -113,3 +119,35 @@ def test_a_stop_finishes_the_requests_in_hand(tmp_path, threads):
         assert server.process.wait(60) == 0
         assert all(map(has_ended, workers))
         assert {line["level"] for line in server.log()} == {"info"}
+
+
+def test_workers_get_no_secret_and_searches_yield_the_cores(tmp_path):
+    secrets = {"SHARDPLAN_STORE": "secret.db", "PGPASSWORD": "secret"}
+    with Server(tmp_path, token="secret", environment=secrets) as server:
+        service = psutil.Process(server.process.pid)
+        workers = {worker.cmdline()[-1]: worker for worker in service.children()}
+        for worker in workers.values():
+            assert not {"SHARDPLAN_TOKEN", *secrets} & worker.environ().keys()
+        assert workers["reading"].nice() == service.nice()
+        assert workers["search"].nice() == min(service.nice() + 5, 19)
+
+
+def test_a_new_worker_imports_nothing_from_the_working_directory(tmp_path):
+    with Server(tmp_path, "--workers", 1) as server:
+        (tmp_path / "numpy.py").write_text("raise SystemExit")
+        _kill_the_idle_searcher(server)
+        assert post(server).status_code == 200
+
+
+def test_a_worker_that_cannot_start_costs_one_request(tmp_path):
+    library = tmp_path / "library"
+    library.mkdir()
+    path = os.pathsep.join([str(library), *sys.path])
+    with Server(tmp_path, "--workers", 1, environment={"PYTHONPATH": path}) as server:
+        (library / "numpy.py").write_text("raise SystemExit")
+        _kill_the_idle_searcher(server)
+        refused = post(server)
+        assert code_of(refused) == (503, "worker_died")
+        assert "as it started" in refused.json()["detail"]
+        (library / "numpy.py").unlink()
+        assert post(server).status_code == 200

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from shardplan import NoPlanError
-from shardplan_api._planning.pool import Pool
 
 _BUCKETS_S = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 120)
 
 
 class Metrics:
+    """One replica's counters, histograms and gauges, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -41,17 +41,13 @@ class Metrics:
             buckets=_BUCKETS_S,
             registry=registry,
         )
-        self._jobs = Gauge(
+        self.jobs = Gauge(
             "shardplan_jobs", "Jobs for worker processes.", ["task", "state"], registry=registry
         )
 
-    def watch(self, *pools: Pool) -> None:
-        for pool in pools:
-            for state in ("running", "waiting"):
-                self._jobs.labels(pool.task, state).set_function(partial(getattr, pool, state))
-
     @contextmanager
     def search(self) -> Iterator[None]:
+        """Count and time the search inside, if it ends with a plan or a refusal."""
         started = time.monotonic()
         try:
             yield
