@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardplan import ShardplanError
-from shardplan_api._cli import plan, runtime, serve, show, worker
+from shardplan_api._cli import calibrate, doctor, plan, serve, show, worker
 from shardplan_api._cli.output import report
 
 app = typer.Typer(
@@ -24,8 +24,8 @@ app.command()(show.show)
 app.command()(show.diff)
 app.command()(serve.serve)
 app.command()(worker.worker)
-app.command()(runtime.doctor)
-app.command()(runtime.calibrate)
+app.command()(doctor.doctor)
+app.command()(calibrate.calibrate)
 
 
 def _print_version(asked: bool) -> None:

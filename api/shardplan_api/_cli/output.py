@@ -1,9 +1,24 @@
-"""Messages for the person at the terminal."""
+"""What the commands share in writing: messages for the terminal, and a check of output files."""
 
+import os
 import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardplan import InvalidRequestError
 
 
 def report(message: str) -> None:
     """Write to standard error. Control characters from users' names are shown, not obeyed."""
     text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
     print(text, file=sys.stderr)
+
+
+def refuse_overwrite(
+    option: str, output: Path | None, what: str, inputs: Iterable[str | Path]
+) -> None:
+    """Raise if `output` is one of the files that the command reads, under any of its names."""
+    if output and os.path.isfile(output):
+        for file in inputs:
+            if os.path.isfile(file) and output.samefile(file):
+                raise InvalidRequestError.at(option, f"would overwrite the {what} in {output}")

@@ -1,4 +1,4 @@
-"""`shardplan example` and `shardplan plan`."""
+"""`shardplan plan`, and `shardplan example`, which prints a request for it."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from shardplan import Client, InvalidRequestError, Plan, Request
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._documents.read import merge
 from shardplan._schema import open_part
-from shardplan_api._cli.output import report
+from shardplan_api._cli.output import refuse_overwrite, report
 from shardplan_api._examples import NAMES, examples
 from shardplan_api._planning.topologies import parse_request
 
@@ -49,8 +49,7 @@ def plan(
     ] = None,
 ) -> None:
     """Plan a request, and print the plan's overview."""
-    if output and any(_same_file(output, file) for file in files):
-        raise InvalidRequestError.at("--output", f"would overwrite the request in {output}")
+    refuse_overwrite("--output", output, "request", files)
     client = None if server is None else Client(server, os.environ.get("SHARDPLAN_TOKEN"))
     request = _read(files, previous, client)
     made = client.plan(request) if client else shardplan.make_plan(request)
@@ -76,10 +75,3 @@ def _read(files: list[str], previous: Path | None, client: Client | None) -> Req
             raise InvalidRequestError.at("--previous", "the request has a `previous` already")
         data["previous"] = Plan.load(previous)
     return parse_request(data, sources, client.topologies if client else dict)
-
-
-def _same_file(one: Path, other: str) -> bool:
-    try:
-        return one.is_file() and one.samefile(other)
-    except OSError:
-        return False

@@ -1,4 +1,4 @@
-"""`shardplan serve`."""
+"""`shardplan serve`. The HTTP service is imported only when it runs."""
 
 import os
 from pathlib import Path

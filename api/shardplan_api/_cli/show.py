@@ -1,4 +1,4 @@
-"""`shardplan show` and `shardplan diff`."""
+"""`shardplan show` and `shardplan diff`: the commands that draw plans."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import typer
 import shardplan
 from shardplan import InvalidRequestError, Plan
 from shardplan._documents.messages import shown
-from shardplan_api._cli.output import report
+from shardplan_api._cli.output import refuse_overwrite, report
 
 _Everything = Annotated[
     bool, typer.Option("--all", help="List every rank, table and tile; summarise nothing.")
@@ -44,7 +44,7 @@ def show(
         raise InvalidRequestError.at("--shape", "is needed with an XLA sharding string")
     if shape is not None and not plan.lstrip().startswith("{"):
         raise InvalidRequestError.at("--shape", "goes only with an XLA sharding string")
-    _spare(html, plan)
+    refuse_overwrite("--html", html, "plan", [plan])
     shardplan.show(
         Plan.load(plan) if shape is None else plan,
         table=table,
@@ -65,16 +65,11 @@ def diff(
     everything: _Everything = False,
 ) -> None:
     """Show what moves from plan A to plan B, and the change in latency and memory."""
-    _spare(html, before, after)
+    refuse_overwrite("--html", html, "plan", [before, after])
     changes = shardplan.diff(Plan.load(before), Plan.load(after))
     shardplan.show(changes, everything=everything, html=html)
     if html:
         report(f"Wrote {html}")
-
-
-def _spare(html: Path | None, *plans: str | Path) -> None:
-    if html and os.path.realpath(html) in map(os.path.realpath, plans):
-        raise InvalidRequestError.at("--html", f"would overwrite the plan {html}")
 
 
 def _numbers(option: str, text: str | None) -> list[int] | None:

@@ -11,6 +11,7 @@ import typer
 
 from shardplan import InvalidRequestError, Plan
 from shardplan._documents.messages import did_you_mean, shown
+from shardplan._schema import RankId
 from shardplan_api._cli.output import report
 
 
@@ -47,21 +48,20 @@ def worker(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
     plan = Plan.load(plan_file)
-    place = _checked_place(plan, device_group, rank)
+    rank_id = _checked_rank(plan, device_group, rank)
     logger = logging.getLogger("shardplan.remote")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_Lines(f"{place[0]}/{place[1]}"))
+    logger.addHandler(_RankLog(rank_id))
     logger.propagate = False
     # Otherwise torch prints a C++ stack each time that a launcher goes away.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-    from shardplan._schema import RankId
     from shardplan_torch._remote.worker.run import run_worker
 
-    run_worker(plan, weights, RankId(*place), rendezvous, bind, emulate)
+    run_worker(plan, weights, rank_id, rendezvous, bind, emulate)
 
 
-def _checked_place(plan: Plan, name: str | None, rank: int | None) -> tuple[str, int]:
+def _checked_rank(plan: Plan, name: str | None, rank: int | None) -> RankId:
     sizes = {g.name: g.world_size for g in plan.request.topology.device_groups if g.remote}
     if not sizes:
         raise InvalidRequestError.at("PLAN", "has no device group with `remote: true`")
@@ -77,21 +77,23 @@ def _checked_place(plan: Plan, name: str | None, rank: int | None) -> tuple[str,
     if not 0 <= rank < sizes[name]:
         problem = f"device group {name!r} has ranks 0 to {sizes[name] - 1}, not {rank}"
         raise InvalidRequestError.at("--rank", problem)
-    return name, rank
+    return RankId(name, rank)
 
 
 def _stop(*_: object) -> NoReturn:
-    """A worker has nothing to save, and Python cannot shut down around threads that are in gloo."""
+    """Exit at once. There is nothing to save, and Python cannot stop threads that wait in gloo."""
     try:
         os.write(2, b"the worker has stopped\n")
     finally:
         os._exit(0)
 
 
-class _Lines(logging.Handler):
-    def __init__(self, label: str) -> None:
+class _RankLog(logging.Handler):
+    """A log handler that writes each message to standard error, after the time and the rank."""
+
+    def __init__(self, rank_id: RankId) -> None:
         super().__init__()
-        self._label = label
+        self._label = f"{rank_id.device_group}/{rank_id.rank}"
 
     def emit(self, record: logging.LogRecord) -> None:
         report(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {self._label}: {record.getMessage()}")

@@ -1,12 +1,9 @@
-"""`shardplan doctor` and `shardplan calibrate`. The runtime is imported only when they run."""
+"""`shardplan calibrate`. The runtime is imported only when it runs."""
 
 import json
 import os
-import platform
 import sys
 import time
-import warnings
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,35 +11,14 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
-from shardplan import InvalidRequestError, SetupError, Topology
+from shardplan import InvalidRequestError, Topology
 from shardplan._documents.write import write_atomically
 from shardplan._documents.yaml_text import to_yaml
-from shardplan._installed import Stack
 from shardplan._schema import presets
 from shardplan_api._cli.output import report
 
 # Beyond this median error, the machine was too busy or too unsteady to be timed.
 _TRUSTED_ERROR = 0.2
-
-
-def doctor() -> None:
-    """Check the runtime: its versions, clashing FBGEMM builds, and the kernels' speed.
-
-    Exits with 1, and the command that mends it, if something is wrong.
-    """
-    stack = Stack.installed()
-    _row("Python", f"{platform.python_version()} ({sys.executable})")
-    _row("shardplan", version("shardplan"))
-    _row("torch", stack.torch)
-    _row("FBGEMM", ", ".join(f"{build} {number}" for build, number in stack.fbgemm.items()))
-    _row("TorchRec", stack.torchrec)
-    _row("NVIDIA driver", "found" if stack.has_driver else "none")
-    problems = _runtime_problems(stack)
-    for problem in problems:
-        report(f"\n{problem}")
-    if problems:
-        raise typer.Exit(1)
-    print("\nThe runtime works.")
 
 
 def calibrate(
@@ -83,29 +59,6 @@ def calibrate(
         report("Put them under `hardware:` in a cpu device group, or use --topology FILE.")
 
 
-def _row(label: str, value: str | None) -> None:
-    print(f"{label:<15}{value or 'not installed'}", flush=True)
-
-
-def _runtime_problems(stack: Stack) -> list[str]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the same faults are reported below
-            from shardplan_torch._calibrate import cached_row_ns
-            from shardplan_torch._startup import cuda_devices, import_order_matters, slow_kernels
-    except SetupError as error:
-        return [str(error)]
-    _row("GPUs", ", ".join(cuda_devices()) or "none: cuda groups need emulate=True")
-    slow = slow_kernels()
-    kind = "slow reference kernels" if slow else "on one core"
-    _row("CPU lookups", f"{cached_row_ns():.0f} ns for an INT8 row of 128 columns, {kind}")
-    if import_order_matters():
-        _row("Note", "import shardplan_torch before torchrec, or CPU lookups are 30 times slower")
-    if not stack.is_tested():
-        _row("Note", "shardplan has not been tested with these versions")
-    return [problem for problem in (stack.clash_advice(), slow) if problem]
-
-
 def _cpu_topology(path: Path) -> Topology:
     topology = Topology.load(path)
     if all(group.compute_device != "cpu" for group in topology.device_groups):
@@ -136,10 +89,14 @@ def _measure(seconds: float, largest_bytes: int) -> tuple[dict[str, float], floa
 
 
 def _with_hardware(topology: Topology, hardware: dict[str, Any]) -> dict[str, Any]:
-    """Figures that were not measured are kept, and left out where they are the preset's."""
+    """The topology with `hardware` in each cpu group. Other figures stay, unless the preset's."""
     groups = topology.model_dump(mode="json", exclude_defaults=True)["device_groups"]
     for group in groups:
         preset = presets()[group["hardware"]["preset"]]
-        own = {n: v for n, v in group["hardware"].items() if n == "preset" or v != preset[n]}
+        own = {
+            name: value
+            for name, value in group["hardware"].items()
+            if name == "preset" or value != preset[name]
+        }
         group["hardware"] = own | hardware if group["compute_device"] == "cpu" else own
     return {"topology": {"device_groups": groups}}
