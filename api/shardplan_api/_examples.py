@@ -1,4 +1,4 @@
-"""Requests to start from, shipped in the package."""
+"""The example requests that are shipped in the package."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +9,8 @@ NAMES = ("starter", "sequences", "hot_rows", "too_big")
 
 @dataclass(frozen=True)
 class Example:
+    """An example request: its title, and its YAML with the comments."""
+
     title: str
     text: str
 

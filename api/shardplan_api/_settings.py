@@ -1,4 +1,4 @@
-"""What an operator chooses about one replica."""
+"""The options of `shardplan serve`, with their defaults and checks."""
 
 import os
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ def _default_workers() -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The options of one replica of the service. Its `repr` leaves out those with secrets."""
+
     store: str = field(default="shardplan.db", repr=False)
     token: str | None = field(default=None, repr=False)
     topologies: Path | None = None

@@ -22,7 +22,7 @@ def wait_for(condition, seconds=90):
 
 
 class Server:
-    """A context manager. `folder` gets the log and, by default, the store."""
+    """A running service, as a context manager. `folder` gets the log and the default store."""
 
     def __init__(self, folder, *options, token=None, environment=None):
         self.token = token

@@ -1,4 +1,4 @@
-"""Small requests, each with a plan of its own."""
+"""Small requests for a test server. Each number of rows gives a different plan."""
 
 import json
 

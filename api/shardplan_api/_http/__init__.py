@@ -1,1 +1,1 @@
-"""The HTTP service: its routes, its pages, and the layers around them."""
+"""The HTTP service: its routes, its pages, and the middleware around them."""

@@ -1,4 +1,4 @@
-"""Who may ask: holders of the token, and never a page of another site."""
+"""Access control: the token check, and the refusal of posts from other sites' pages."""
 
 import base64
 import hmac
@@ -16,6 +16,8 @@ _NEEDS_TOKEN = (
 
 
 class Access:
+    """Middleware that answers 401 without the token, and 403 to a post from another site."""
+
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token.encode() if token else None
@@ -46,7 +48,10 @@ def _offered_token(request: Request) -> bytes:
 
 
 def _from_another_site(request: Request) -> bool:
-    """A browser would add its saved token to such a post, and can reach loopback without one."""
+    """Whether a browser sent this post for a page of another site.
+
+    The browser would add its saved token, and can reach a service on loopback that has none.
+    """
     if request.method in ("GET", "HEAD"):
         return False
     if site := request.headers.get("sec-fetch-site"):

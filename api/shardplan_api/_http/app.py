@@ -1,4 +1,4 @@
-"""The service, put together."""
+"""The FastAPI application, put together from the store, the planning and the routes."""
 
 from functools import cache, partial
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""One JSON line, and one count, for each request."""
+"""The service's log: one JSON line for each request, which is also counted in the metrics."""
 
 import json
 import logging
@@ -20,6 +20,8 @@ log = logging.getLogger("shardplan")
 
 
 class JsonLines(logging.Formatter):
+    """A log formatter that writes each record as one line of JSON, with the token masked."""
+
     def __init__(self, token: str | None) -> None:
         super().__init__()
         self._token = token
@@ -41,7 +43,7 @@ class JsonLines(logging.Formatter):
 
 
 class RequestLog:
-    """The outermost layer: it sees every reply, and answers for a fault that nothing expected."""
+    """The outermost middleware. It logs every reply, and answers 500 to an unexpected error."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics

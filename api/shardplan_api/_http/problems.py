@@ -31,6 +31,11 @@ STATUS = {
 }
 
 
+# These models only describe the replies. They have comments and no docstrings, since pydantic would
+# put a docstring into the OpenAPI document.
+
+
+# The members that every error's reply has.
 class ProblemDocument(BaseModel):
     type: str
     title: str
@@ -39,16 +44,19 @@ class ProblemDocument(BaseModel):
     detail: str = Field(description="The whole message, for a person.")
 
 
+# One fault in a request, and where it is.
 class Fault(BaseModel):
     path: str = Field(description="The field, such as `model.modules[0].kind`.")
     message: str
     line: int | None = Field(description="Its line in the body, where that is known.")
 
 
+# The reply to bad input.
 class InvalidRequestDocument(ProblemDocument):
     errors: list[Fault]
 
 
+# The reply to a request that nothing fits.
 class NoPlanDocument(Refusal, ProblemDocument):
     pass
 
@@ -77,17 +85,17 @@ def problem_response(request: Request, error: ShardplanError) -> Response:
 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ShardplanError)
-    async def ours(request: Request, error: ShardplanError) -> Response:
+    async def shardplan_error(request: Request, error: ShardplanError) -> Response:
         return problem_response(request, error)
 
     @app.exception_handler(RequestValidationError)
-    async def parameters(request: Request, error: RequestValidationError) -> Response:
+    async def bad_parameters(request: Request, error: RequestValidationError) -> Response:
         problems = [Problem(str(item["loc"][-1]), item["msg"]) for item in error.errors()]
         return problem_response(request, InvalidRequestError(problems))
 
     @app.exception_handler(404)
     @app.exception_handler(405)
-    async def routing(request: Request, error: HTTPException) -> Response:
+    async def no_route(request: Request, error: HTTPException) -> Response:
         code = "not_found" if error.status_code == 404 else "method_not_allowed"
         message = f"{error.detail}. /docs lists what this service answers."
         response = problem_response(request, ServiceError(message, code=code))

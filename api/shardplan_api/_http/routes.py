@@ -1,4 +1,4 @@
-"""The HTTP API."""
+"""The routes of the HTTP API. Their docstrings appear in the OpenAPI document."""
 
 import re
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from shardplan_api._store.stored_plan import StoredPlan
 
 @dataclass(frozen=True)
 class Service:
+    """The parts of a running service that its routes use."""
+
     store: Store
     topologies: dict[str, Topology]
     planning: Planning
@@ -37,7 +39,7 @@ ThisService = Annotated[Service, Depends(_service)]
 async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
     if not re.fullmatch("[0-9a-f]{64}", plan_id):
         raise ServiceError("A plan's id is 64 lower-case hexadecimal digits.", code="not_found")
-    if plan := await service.planning.stored(service.store.get, plan_id):
+    if plan := await service.planning.ask_store(service.store.get, plan_id):
         return plan
     raise ServiceError(
         f"This service's store has no plan {plan_id}. Post its request to make it.",
@@ -73,7 +75,7 @@ async def list_plans(
     before: Annotated[int | None, Query(ge=1, le=2**53, description="A page's `next`.")] = None,
 ) -> PlanPage:
     """Stored plans, newest first."""
-    return await service.planning.stored(service.store.recent, limit, before)
+    return await service.planning.ask_store(service.store.recent, limit, before)
 
 
 @router.get("/v1/plans/{plan_id}", responses={200: _PLAN, **errors(404, 503)})

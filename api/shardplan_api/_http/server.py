@@ -1,4 +1,4 @@
-"""Running the service under uvicorn."""
+"""The server process: its socket, its checks at start, and uvicorn."""
 
 import contextlib
 import gc
@@ -82,6 +82,7 @@ def _listen(family: socket.AddressFamily, address: tuple[str, int]) -> socket.so
 
 
 def _check_store(store: Store) -> ServiceError | None:
+    """Return an outage that may pass. Raise any other fault of the store."""
     try:
         store.check()
     except ServiceError as error:

@@ -1,4 +1,4 @@
-"""Receiving bodies within bounds of size, time and total memory."""
+"""The receiving of request bodies, within limits on size, time and total memory."""
 
 import asyncio
 
@@ -13,6 +13,8 @@ _UPLOAD_S = 60
 
 
 class Uploads:
+    """The receiver of all request bodies. It counts the bytes that are arriving at one time."""
+
     def __init__(self) -> None:
         self._arriving_bytes = 0
 

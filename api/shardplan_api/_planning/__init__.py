@@ -1,1 +1,1 @@
-"""From a request's body to a stored plan, in a pool of processes."""
+"""Planning for the service: a request's body becomes a stored plan, in a pool of processes."""

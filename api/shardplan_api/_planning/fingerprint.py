@@ -1,4 +1,4 @@
-"""What a stored answer depends on besides its request."""
+"""The planner's fingerprint, which keeps one version from giving another's stored answers."""
 
 import hashlib
 from importlib.metadata import version

@@ -1,7 +1,8 @@
-"""From a body to a stored plan, doing no work twice.
+"""The steps from a request's body to a stored plan: read, look up, claim, search and store.
 
 Equal bodies share one reading, and equal requests share one search: inside a replica by waiting
-on one task, and between replicas by a claim in the store.
+on one task, and between replicas by a claim in the store. A request's key in the store is a digest
+of the planner's fingerprint and of the request with its defaults filled in.
 """
 
 import asyncio
@@ -35,6 +36,8 @@ _LEAST_READING_DEADLINE_S = 60.0
 
 
 class Planning:
+    """One replica's planning: its two pools, its threads for the store, and the work in hand."""
+
     def __init__(
         self, settings: Settings, store: Store, topologies: Mapping[str, Topology], metrics: Metrics
     ) -> None:
@@ -59,7 +62,7 @@ class Planning:
         self._fingerprint = planner_fingerprint()
         self._replica = uuid.uuid4().hex
         self._held_bytes = 0
-        self._keys: dict[str, str] = {}
+        self._key_of_body: dict[str, str] = {}
         self._tasks: dict[str, asyncio.Task[StoredPlan]] = {}
 
     @contextlib.asynccontextmanager
@@ -77,7 +80,7 @@ class Planning:
             self._store.close()
 
     def plan(self, body: bytes) -> asyncio.Future[StoredPlan]:
-        """The plan, once it is safely stored. Only the first of equal bodies is held on to."""
+        """The plan, once it is stored. Not a coroutine, so that a repeated body can be freed."""
         digest = hashlib.sha256(body).hexdigest()
         return self._shared(digest, partial(self._plan_body, digest, body))
 
@@ -85,7 +88,7 @@ class Planning:
         """Run a module's function outside the process that serves HTTP."""
         return await self._readers.run(job, *arguments)
 
-    async def stored(self, call: Callable[..., _Result], *arguments: Any) -> _Result:
+    async def ask_store(self, call: Callable[..., _Result], *arguments: Any) -> _Result:
         """Call a method of the store, and give up on a store that hangs."""
         try:
             # Waiting here and not in the executor's queue lets only a few replies come due at
@@ -101,6 +104,7 @@ class Planning:
     def _shared(
         self, name: str, work: Callable[[], Coroutine[Any, Any, StoredPlan]]
     ) -> asyncio.Future[StoredPlan]:
+        """Start `work`, unless work of this name is under way, and give its result."""
         if name not in self._tasks:
             self._tasks[name] = asyncio.create_task(work())
             self._tasks[name].add_done_callback(lambda _: self._tasks.pop(name))
@@ -108,8 +112,8 @@ class Planning:
         return asyncio.shield(self._tasks[name])
 
     async def _plan_body(self, digest: str, body: bytes) -> StoredPlan:
-        known = self._keys.get(digest)
-        if known and (plan := await self.stored(self._store.answer, known)):
+        known = self._key_of_body.get(digest)
+        if known and (plan := await self.ask_store(self._store.answer, known)):
             return plan
         if self._held_bytes + len(body) > _MAX_HELD_BYTES:
             raise ServiceError("Too many large requests are waiting. Try again.", code="busy")
@@ -122,14 +126,14 @@ class Planning:
     async def _read_and_plan(self, digest: str, body: bytes) -> StoredPlan:
         reading = await self.in_worker(jobs.read, body, self._topologies)
         key = hashlib.sha256(f"{self._fingerprint} {reading.digest}".encode()).hexdigest()
-        self._keys[digest] = key
-        if len(self._keys) > _REMEMBERED_BODIES:
-            del self._keys[next(iter(self._keys))]
+        self._key_of_body[digest] = key
+        if len(self._key_of_body) > _REMEMBERED_BODIES:
+            del self._key_of_body[next(iter(self._key_of_body))]
         return await self._shared(f"key {key}", partial(self._plan_request, key, reading))
 
     async def _plan_request(self, key: str, reading: jobs.Reading) -> StoredPlan:
         give_up = asyncio.get_running_loop().time() + self._deadline_s
-        while not (plan := await self.stored(self._store.answer, key)):
+        while not (plan := await self.ask_store(self._store.answer, key)):
             if await self._claim(key):
                 return await self._search(key, reading)
             if asyncio.get_running_loop().time() > give_up:
@@ -141,18 +145,18 @@ class Planning:
         renewal = asyncio.create_task(self._renew_claim(key))
         try:
             # The claim may have come free because its holder has just finished.
-            if plan := await self.stored(self._store.answer, key):
+            if plan := await self.ask_store(self._store.answer, key):
                 return plan
             with self._metrics.search():
                 plan = await self._searchers.run(jobs.search, reading.request_json)
-            return await self.stored(self._store.put, key, plan)
+            return await self.ask_store(self._store.put, key, plan)
         finally:
             renewal.cancel()
             with contextlib.suppress(ServiceError):
-                await self.stored(self._store.release, key, self._replica)
+                await self.ask_store(self._store.release, key, self._replica)
 
     async def _claim(self, key: str) -> bool:
-        return await self.stored(self._store.claim, key, self._replica, _CLAIM_S)
+        return await self.ask_store(self._store.claim, key, self._replica, _CLAIM_S)
 
     async def _renew_claim(self, key: str) -> None:
         while True:

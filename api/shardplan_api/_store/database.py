@@ -24,11 +24,15 @@ _POSTGRES_DEFAULTS = {
 
 
 class Database:
+    """A pool of connections to a SQLite file or a PostgreSQL database."""
+
     def __init__(self, store: str) -> None:
         url = _parse(store)
         self.is_sqlite = url.get_backend_name() == "sqlite"
-        place = f"postgresql://{url.host or ''}{f':{url.port}' if url.port else ''}/"
-        self.name = f"{'' if self.is_sqlite else place}{url.database or ''}"
+        self.name = url.database or ""
+        if not self.is_sqlite:
+            port = f":{url.port}" if url.port else ""
+            self.name = f"postgresql://{url.host or ''}{port}/{self.name}"
         secrets = [url.password, *(v for k, v in url.query.items() if "password" in k)]
         self._secrets = [str(secret) for secret in secrets if secret]
         try:
@@ -51,7 +55,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sql.Connection]:
-        """Committed on leaving. Any fault of the database becomes `store_unavailable`."""
+        """A transaction that commits on leaving. A fault becomes `store_unavailable`."""
         try:
             with self._engine.begin() as connection:
                 yield connection

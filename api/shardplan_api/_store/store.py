@@ -1,4 +1,4 @@
-"""Stored plans, in SQLite or PostgreSQL. Every method blocks, and is safe from any thread."""
+"""The store's tables and queries."""
 
 import time
 from collections.abc import Iterator
@@ -48,6 +48,7 @@ _claims = sql.Table(
 )
 
 
+# One line of the list of plans. A docstring here would go into the OpenAPI document.
 class PlanSummary(BaseModel):
     id: str
     created_at: datetime
@@ -56,6 +57,7 @@ class PlanSummary(BaseModel):
     latency_us: float
 
 
+# One page of that list.
 class PlanPage(BaseModel):
     plans: list[PlanSummary]
     next: int | None = Field(description="Pass it as `before` for older plans. Null at the end.")
@@ -65,6 +67,11 @@ _STORED = [_plans.c[name] for name in StoredPlan.__dataclass_fields__]
 
 
 class Store:
+    """The stored plans, the plan that each request was given, and replicas' claims on searches.
+
+    Every method blocks, and is safe from any thread.
+    """
+
     def __init__(self, url: str) -> None:
         self._database = Database(url)
         self.is_file = self._database.is_sqlite

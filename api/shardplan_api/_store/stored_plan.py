@@ -1,4 +1,4 @@
-"""A plan as it passes between a worker, the store and a reply."""
+"""The compressed form of a plan, which passes between a worker, the store and a reply."""
 
 import gzip
 import zlib
@@ -9,7 +9,7 @@ from shardplan import Plan, ServiceError
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """Compressed once, by the worker that made it, and sent as it is to most clients."""
+    """A plan's summary and its gzipped JSON. Most clients are sent those bytes as they are."""
 
     id: str
     tables: int

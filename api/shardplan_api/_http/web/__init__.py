@@ -1,1 +1,1 @@
-"""The pages for a person: the front page, and each stored plan's."""
+"""The web pages: the front page, and the page of each stored plan."""

@@ -57,7 +57,6 @@ def _front_page(topologies: tuple[str, ...]) -> Page:
 def _respond(content: Page) -> Response:
     headers = {
         "Content-Security-Policy": f"{content.policy}; frame-ancestors 'none'",
-        "X-Content-Type-Options": "nosniff",
         "Referrer-Policy": "same-origin",
     }
     return HTMLResponse(content.html, headers=headers)
