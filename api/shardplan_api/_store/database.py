@@ -29,6 +29,13 @@ class Database:
     def __init__(self, store: str) -> None:
         url = _parse(store)
         self.is_sqlite = url.get_backend_name() == "sqlite"
+        # The store's claims use INSERT ... RETURNING.
+        if self.is_sqlite and sqlite3.sqlite_version_info < (3, 35):
+            raise ServiceError(
+                "A SQLite store needs SQLite 3.35 or later, and this Python uses "
+                f"{sqlite3.sqlite_version}. Upgrade SQLite, or give --store a PostgreSQL database.",
+                code="no_driver",
+            )
         self.name = url.database or ""
         if not self.is_sqlite:
             port = f":{url.port}" if url.port else ""

@@ -1,6 +1,7 @@
 import io
 import json
 import socket
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -132,6 +133,15 @@ def test_a_service_that_cannot_start_exits_with_1(run):
     assert status == 1
     assert "notes.txt cannot be used" in errors
     assert Path("notes.txt").read_text() == "not a database, " * 100
+
+
+def test_a_sqlite_that_is_too_old_is_refused_at_start(run, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    status, _, errors = run("serve", "--port", 0)
+    assert status == 1
+    assert "needs SQLite 3.35 or later, and this Python uses 3.34.1" in errors
+    assert not Path("shardplan.db").exists()
 
 
 def test_a_full_disk_behind_the_output_exits_with_1(run, monkeypatch):
