@@ -143,9 +143,11 @@ def remote_cluster(folder):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def no_dns():
+def _environment():
+    """As for the remote tests, whose workers are forked from the same parent as ours."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(*NO_DNS)
+        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 
