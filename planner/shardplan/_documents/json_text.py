@@ -1,4 +1,4 @@
-"""JSON, with duplicate keys refused."""
+"""Parsing JSON with duplicate keys refused, and finding the line of a field in it."""
 
 import json
 import re
@@ -6,48 +6,55 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardplan._documents.limits import MAX_NESTING
+from shardplan._documents.limits import TOO_DEEP, check_nesting
 from shardplan._documents.messages import Step, path_of, shown
 from shardplan._documents.scalars import comma_fault
 from shardplan._errors import InvalidRequestError, Problem
-
-TOO_DEEP = f"the nesting is over the limit of {MAX_NESTING} levels"
 
 _GAP = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
 
 
-class _Repeating(dict[str, Any]):
-    """An object in which `key` came twice."""
+class _KeepingText(json.JSONDecoder):
+    """A decoder that returns the text beside the data, since `json.loads` is given only bytes."""
 
-    key: str
+    def decode(self, text: str) -> tuple[str, Any]:  # type: ignore[override]
+        return text, super().decode(text)
 
 
 class JsonText:
-    def __init__(self, text: str) -> None:
-        self._text = text
+    """A parsed JSON document. Text that is not JSON raises `json.JSONDecodeError`.
+
+    Lines are found only for an error, by skipping over values with `raw_decode`. `yaml.compose`
+    takes seconds on a large request, and refuses valid JSON such as an escaped emoji.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        # Where the members of each scanned list or object start, by where it starts itself.
         self._members: dict[int, dict[Step, int]] = {}
-        self._repeats = False
+        self._duplicate: tuple[dict[str, Any], str] | None = None
         try:
-            self.data = json.loads(text, object_pairs_hook=self._object)
-        except json.JSONDecodeError as error:
-            raise InvalidRequestError([_syntax_problem(error)]) from None
+            self._text, self.data = json.loads(
+                content, cls=_KeepingText, object_pairs_hook=self._object
+            )
+        except (json.JSONDecodeError, UnicodeError):
+            raise
         except RecursionError:
             raise InvalidRequestError.at("", TOO_DEEP) from None
         except ValueError:
             raise InvalidRequestError.at("", "a number has thousands of digits") from None
         check_nesting(self.data)
-        if self._repeats:
-            steps = next(_repeated_keys(self.data))
-            message = f"the key {shown(steps[-1])} is given twice"
+        if self._duplicate:
+            owner, key = self._duplicate
+            steps = [*next(_steps_to(owner, self.data)), key]
+            message = f"the key {shown(key)} is given twice"
             raise InvalidRequestError([Problem(path_of(steps), message, line=self.line(steps))])
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
         if len(found) < len(pairs):
-            found = _Repeating(found)
-            found.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            self._repeats = True
+            # The last such object is kept: an earlier one may be dropped by an outer duplicate.
+            self._duplicate = found, Counter(key for key, _ in pairs).most_common(1)[0][0]
         return found
 
     def line(self, steps: Sequence[Step]) -> int:
@@ -80,7 +87,8 @@ class JsonText:
         return gap.end() if gap else at
 
 
-def _syntax_problem(error: json.JSONDecodeError) -> Problem:
+def json_problem(error: json.JSONDecodeError) -> Problem:
+    """A syntax error, with the likely cause where there is a common one."""
     before, after = error.doc[max(0, error.pos - 40) : error.pos], error.doc[error.pos :][:40]
     head, tail = re.search(r"[0-9.]+,$", before), re.match(r"[0-9][0-9,.]*(?<!,)", after)
     if head and tail:
@@ -96,22 +104,9 @@ def _syntax_problem(error: json.JSONDecodeError) -> Problem:
     return Problem("", cause, line=error.lineno)
 
 
-def _repeated_keys(node: Any) -> Iterator[list[Step]]:
-    if isinstance(node, _Repeating):
-        yield [node.key]
+def _steps_to(target: object, node: Any) -> Iterator[list[Step]]:
+    if node is target:
+        yield []
     for step, child in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(child, dict | list):
-            yield from ([step, *rest] for rest in _repeated_keys(child))
-
-
-def check_nesting(data: Any) -> None:
-    level, nested = [[data]], {dict, list, _Repeating}
-    for _ in range(MAX_NESTING + 1):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if type(child) in nested
-        ]
-    if level:
-        raise InvalidRequestError.at("", TOO_DEEP)
+            yield from ([step, *rest] for rest in _steps_to(target, child))

@@ -5,11 +5,13 @@ rank is at most 2^62 bytes, and so is all the memory.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from shardplan._errors import InvalidRequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 32
+TOO_DEEP = f"the nesting is over the limit of {MAX_NESTING} levels"
 MAX_PROBLEMS = 20
 MAX_NAME_LENGTH = 512
 
@@ -53,3 +55,16 @@ def check_limit(count: int, limit: int, what: str, path: str = "") -> None:
 
 def check_shards(count: int, path: str = "") -> None:
     check_limit(count, MAX_SHARDS, "shards in a plan", path)
+
+
+def check_nesting(data: Any) -> None:
+    level, containers = [[data]], {dict, list}
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if type(child) in containers
+        ]
+    if level:
+        raise InvalidRequestError.at("", TOO_DEEP)

@@ -1,13 +1,14 @@
-"""A file or a request's body as plain data, which can say on which line a field was."""
+"""Reading a file or an HTTP body into plain data that can say on which line a field was."""
 
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardplan._documents.json_text import JsonText
+from shardplan._documents.json_text import JsonText, json_problem
 from shardplan._documents.limits import MAX_TABLES, REQUEST_BUDGET, Budget, check_limit
 from shardplan._documents.messages import Step, path_of, shown, steps_of
 from shardplan._documents.yaml_text import YamlText
@@ -21,10 +22,12 @@ _JSON_START = re.compile(r'\s*(?:\[|//|/\*|\{\s*["}/])')
 
 @dataclass(frozen=True)
 class Source:
+    """One parsed file or body: its name for messages, its data, and the text for finding lines."""
+
     name: str
     data: Any
     text: JsonText | YamlText
-    # The key that `data` has put around the text's own data, if any.
+    # The key that `under` added around the data. The text does not have it.
     wrapper: str | None = None
 
     def under(self, key: str) -> "Source":
@@ -37,38 +40,40 @@ class Source:
 
 def read_source(content: bytes | str, name: str, budget: Budget = REQUEST_BUDGET) -> Source:
     """Read a JSON or YAML document. `name` is what errors call it."""
-    try:
+    with _errors_in(name):
         check_limit(len(content), budget.bytes, "bytes")
-        parsed = _parse(_decode(content), name, budget)
-        if parsed.data is None:
-            raise InvalidRequestError.at("", "is empty")
-    except InvalidRequestError as error:
-        raise InvalidRequestError(replace(p, file=name) for p in error.problems) from None
-    return Source(name, parsed.data, parsed)
-
-
-def _decode(content: bytes | str) -> str:
-    try:
-        raw = content.encode() if isinstance(content, str) else content
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeError:
-        raise InvalidRequestError.at(
-            "", "is not text in UTF-8 or UTF-16: save it as UTF-8"
-        ) from None
-
-
-def _parse(text: str, name: str, budget: Budget) -> JsonText | YamlText:
-    # Counting marks is far quicker than parsing, and allocates nothing.
-    commas = text.count(",")
-    listings = 2 if "format_version" in text else 1  # a plan as `previous` has the tables again
-    check_limit(text.count("num_embeddings") // listings, MAX_TABLES, "tables", "model.modules")
-    if _JSON_START.match(text):
-        _check_values(commas + text.count("[") + text.count("{"), budget)
         try:
-            return JsonText(text)
-        except InvalidRequestError:
-            if not name.lower().endswith(YAML_SUFFIXES):
-                raise
+            text = _parse(content.encode() if isinstance(content, str) else content, name, budget)
+        except UnicodeError:
+            message = "is not text in UTF-8 or UTF-16: save it as UTF-8"
+            raise InvalidRequestError.at("", message) from None
+        if text.data is None:
+            raise InvalidRequestError.at("", "is empty")
+    return Source(name, text.data, text)
+
+
+@contextmanager
+def _errors_in(file: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(replace(p, file=file) for p in error.problems) from None
+
+
+def _parse(content: bytes, name: str, budget: Budget) -> JsonText | YamlText:
+    """The content as JSON if it is JSON, and otherwise as YAML. A body or a pipe has no suffix."""
+    # Counting punctuation refuses an oversized document before a parser allocates anything.
+    commas = content.count(b",")
+    listings = 2 if b"format_version" in content else 1  # `previous` may list the tables again
+    check_limit(content.count(b"num_embeddings") // listings, MAX_TABLES, "tables", "model.modules")
+    _check_values(commas + content.count(b"[") + content.count(b"{"), budget)
+    try:
+        return JsonText(content)
+    except json.JSONDecodeError as error:
+        # `json` has decoded the bytes. libyaml could too, but not UTF-16 with no byte-order mark.
+        text = error.doc
+        if _JSON_START.match(text) and not name.lower().endswith(YAML_SUFFIXES):
+            raise InvalidRequestError([json_problem(error)]) from None
     _check_values(commas + max(text.count("\n"), text.count("- ")), budget)
     return YamlText(text, budget.values)
 
@@ -82,16 +87,12 @@ def _check_values(count: int, budget: Budget) -> None:
 
 def open_source(path: FilePath, budget: Budget = REQUEST_BUDGET) -> Source:
     name = file_name(path)
-    try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            # A pipe or a device has no size, and may have no end.
-            content = b"" if size > budget.bytes else file.read(size or budget.bytes + 1)
-    except (OSError, ValueError) as error:
-        raise file_error(name, "cannot be read", error) from None
-    if size > budget.bytes:
-        message = f"{size:,} bytes are over the limit of {budget.bytes:,}"
-        raise InvalidRequestError([Problem("", message, name)])
+    with file_errors(name, "cannot be read"), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        # A pipe or a device has no size, and may have no end.
+        content = b"" if size > budget.bytes else file.read(size or budget.bytes + 1)
+    with _errors_in(name):
+        check_limit(size, budget.bytes, "bytes")
     return read_source(content, name, budget)
 
 
@@ -101,9 +102,14 @@ def file_name(path: FilePath) -> str:
     return os.fsdecode(path)
 
 
-def file_error(name: str, verdict: str, error: Exception) -> InvalidRequestError:
-    cause = getattr(error, "strerror", None) or "not a valid path"
-    return InvalidRequestError([Problem("", f"{verdict}: {cause}", name or "''")])
+@contextmanager
+def file_errors(name: str, verdict: str) -> Iterator[None]:
+    """Turn the system's refusal of a file into an `InvalidRequestError` that names it."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "not a valid path"
+        raise InvalidRequestError([Problem("", f"{verdict}: {cause}", name or "''")]) from None
 
 
 def merge(sources: Sequence[Source]) -> dict[str, Any]:

@@ -8,19 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from shardplan._documents.read import FilePath, file_error, file_name
+from shardplan._documents.read import FilePath, file_errors, file_name
 
 
 def write_atomically(path: FilePath, content: bytes) -> None:
     name = file_name(path)
-    try:
+    with file_errors(name, "cannot be written"):
         if os.path.exists(name) and not os.path.isfile(name):
             Path(name).write_bytes(content)  # a pipe or a device must not be replaced
         else:
             with replacing(Path(os.path.realpath(name))) as file:
                 file.write(content)
-    except (OSError, ValueError) as error:
-        raise file_error(name, "cannot be written", error) from None
 
 
 @contextmanager

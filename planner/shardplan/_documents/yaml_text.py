@@ -1,8 +1,7 @@
-"""YAML, read without YAML 1.1's guesses: `no` is not false, and `010` is not eight.
+"""Reading and writing YAML, without YAML 1.1's guesses: `no` is not false, `010` is not eight.
 
-PyYAML parses; the values are built here from its events, which is also where depth, aliases and
-duplicate keys can be refused before they cost anything. A bare word becomes a number only if it is
-spelt as JSON would spell that number. All else stays text, for the field's own reader to judge.
+A bare word becomes a number only if it is spelt as JSON would spell that number. Everything else
+stays text, and the field that receives it decides what it means.
 """
 
 import re
@@ -11,8 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from shardplan._documents.json_text import TOO_DEEP, check_nesting
-from shardplan._documents.limits import MAX_NESTING
+from shardplan._documents.limits import MAX_NESTING, TOO_DEEP, check_nesting
 from shardplan._documents.messages import Step, path_of, shown
 from shardplan._documents.scalars import comma_fault
 from shardplan._errors import InvalidRequestError, Problem
@@ -31,7 +29,8 @@ _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = frozenset({"!", _TAG + "str"})
 _KNOWN_TAGS = _TEXT_TAGS | {_TAG + t for t in ("int", "float", "bool", "null", "seq", "map")}
 _QUOTE_HINT = "; a glob or name that starts with * needs quotes"
-_SIGNS = {
+# What to advise when one of these stands near a syntax error.
+_SYNTAX_HINTS = {
     "```": "remove the Markdown fence (```)",
     "\t": "indent with spaces, not tabs",
     "\xa0": "this line or the one before has a no-break space, where YAML needs a plain one",
@@ -55,12 +54,20 @@ def _scalar(event: Any, is_name: bool) -> Any:
 
 
 class YamlText:
+    """A parsed YAML document, with the line of each of its values.
+
+    The values are built from libyaml's events, so that limits are checked as the text is read.
+    `yaml.load` with a `CSafeLoader` first composes a tree of nodes: on large requests it takes two
+    to five times as long, and four times the memory.
+    """
+
     def __init__(self, text: str, max_values: int) -> None:
         self._max_values = max_values
         self._values = 0
         self._steps: list[Step] = []
-        # An anchor's list or mapping, or its scalar's event, and the values that it stands for.
+        # By anchor: its list or mapping (or its scalar's event), and how many values that holds.
         self._anchors: dict[str, tuple[Any, int]] = {}
+        # By the `id` of a list or a mapping: the line of each member, from 0.
         self._lines: dict[int, Any] = {}
         self._events: Iterator[Any] = yaml.parse(text, _Loader)
         try:
@@ -202,12 +209,12 @@ def _syntax_problem(error: yaml.YAMLError, text: str) -> Problem:
         return Problem("", message + _QUOTE_HINT, line=mark.line + 1)
     # What goes wrong on one line is often only noticed on the next.
     near = "\n".join(text.split("\n", mark.line + 1)[max(0, mark.line - 1) : mark.line + 1])
-    hint = next((f"; {hint}" for sign, hint in _SIGNS.items() if sign in near), "")
+    hint = next((f"; {hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in near), "")
     return Problem("", message + hint, line=mark.line + 1)
 
 
 class _Writer(_Dumper):  # type: ignore[misc]
-    """Spells floats as JSON does, and quotes text that `_scalar` would take for one."""
+    """A YAML dumper that spells floats as JSON does, and quotes text that would read as one."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
