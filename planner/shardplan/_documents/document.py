@@ -1,4 +1,4 @@
-"""Frozen values that are read from, and written to, JSON or YAML."""
+"""The base classes of requests, plans and their parts: frozen pydantic models."""
 
 import json
 import re
@@ -35,7 +35,7 @@ _CONTROLS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 @contextmanager
 def ignoring_unknown_fields() -> Iterator[None]:
-    """For reading a plan, to which a later version may have added fields at any depth."""
+    """Drop unknown fields instead of refusing them: a later version may have added to a plan."""
     token = _IGNORE_UNKNOWN.set(True)
     try:
         yield
@@ -60,7 +60,7 @@ class Value(BaseModel):
             try:
                 self.__pydantic_validator__.validate_python(fields, self_instance=self)
             except ValidationError as error:
-                raise InvalidRequestError(_problems_of(error)) from None
+                raise InvalidRequestError(problems_under("", error)) from None
 
         # Without this mark, pydantic would build every nested value through `__init__`.
         __init__.__pydantic_base_init__ = True
@@ -70,7 +70,7 @@ class Value(BaseModel):
         try:
             value: Self = cls.__pydantic_validator__.validate_python(obj, **options)
         except ValidationError as error:
-            raise InvalidRequestError(_problems_of(error)) from None
+            raise InvalidRequestError(problems_under("", error)) from None
         return value
 
     @classmethod
@@ -101,7 +101,7 @@ class Value(BaseModel):
 
     @classmethod
     def _misspellings(cls, data: dict[Any, Any], known: dict[str, Any]) -> list[Problem]:
-        """The unknown fields, and then what else would be wrong once they were spelt right."""
+        """A problem for each unknown field, then those that would remain with them corrected."""
         fields, problems, guessed = cls.__pydantic_fields__, [], {}
         for key in islice((key for key in data if key not in fields), MAX_PROBLEMS):
             if not isinstance(key, str):
@@ -122,7 +122,7 @@ class Value(BaseModel):
 
 
 class Document(Value):
-    """A value that is a file of its own."""
+    """A value that is loaded from and saved to a JSON or YAML file of its own."""
 
     @classmethod
     def parse(cls, data: Any, *sources: Source) -> Self:
@@ -150,12 +150,3 @@ class Document(Value):
         if file_name(path).lower().endswith(YAML_SUFFIXES):
             text = to_yaml(json.loads(text))
         write_atomically(path, text.encode())
-
-
-def _problems_of(error: ValidationError) -> list[Problem]:
-    problems: list[Problem] = []
-    for item in error.errors(include_url=False, include_input=False)[:MAX_PROBLEMS]:
-        message = "is required" if item["type"] == "missing" else item["msg"]
-        cause = item.get("ctx", {}).get("error") or ValueError(message)
-        problems += problems_under(path_of(item["loc"]), cause)
-    return problems[:MAX_PROBLEMS]

@@ -1,4 +1,4 @@
-"""How messages spell things: a user's value, a field's path, and the nearest valid word."""
+"""How messages spell things: a user's value, a size, a field's path, and the nearest valid word."""
 
 import difflib
 import json
@@ -32,6 +32,14 @@ def shown(value: object) -> str:
 
 def _clipped(text: str) -> str:
     return text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + "..."
+
+
+def format_bytes(count: int) -> str:
+    """`1536` as `1.50 KiB`."""
+    for power, unit in ((50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if abs(count) >= 1 << power:
+            return f"{count / (1 << power):.2f} {unit}"
+    return f"{count} B"
 
 
 def path_of(steps: Iterable[Step]) -> str:

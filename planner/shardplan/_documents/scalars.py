@@ -67,7 +67,9 @@ def _check_range(number: Fraction | int, given: object, low: float, high: float)
         raise ValueError(f"{shown(given)} is over the limit of {high:,}")
 
 
-def read_integer(value: object, low: int, high: int) -> int:
+def read_integer(low: int, high: int, value: object) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, str) and _DOTTED_THOUSANDS.fullmatch(value):
         raise ValueError(
             f"the point in {shown(value)} is ambiguous: write a whole number without one, "
@@ -80,7 +82,9 @@ def read_integer(value: object, low: int, high: int) -> int:
     return int(number)
 
 
-def read_real(value: object, low: float, high: float) -> float:
+def read_real(low: float, high: float, value: object) -> float:
+    if (type(value) is float or type(value) is int) and low <= value <= high:
+        return value + 0.0  # also turns -0.0 into 0.0
     # Comparing floats keeps a bound such as 1e-6, which no float is exactly, inside the range.
     number = _exact(value)
     _check_range(Fraction(float(number)) if abs(number) < 1e300 else number, value, low, high)
@@ -88,7 +92,10 @@ def read_real(value: object, low: float, high: float) -> float:
 
 
 def read_size(value: object) -> int:
-    """Bytes, from a number of them or from `16GiB`, `16Gi` (binary) or `16GB` (decimal)."""
+    """Bytes, from a number of them or from `16GiB`, `16Gi` (binary) or `16GB` (decimal).
+
+    Pydantic's `ByteSize` is not used, since it reads `1,5GiB` as one byte.
+    """
     unit = None
     if isinstance(value, str):
         match = _SIZE.match(value) if len(value) <= _LONGEST_NUMBER else None
@@ -101,7 +108,7 @@ def read_size(value: object) -> int:
             raise ValueError(
                 f"{number} needs a unit, such as {number}GiB, {number}MiB or {number}B"
             )
-        return read_integer(value, 0, MAX_MEMORY_BYTES)
+        return read_integer(0, MAX_MEMORY_BYTES, value)
     power = "BKMGTP".index(unit[0].upper())
     size = _exact(digits) * (1024 if "i" in unit.lower() else 1000) ** power
     _check_range(size, value, 0, MAX_MEMORY_BYTES)
@@ -121,7 +128,7 @@ def _size_fault(text: str) -> str:
 
 
 def write_size(count: int) -> int | str:
-    """The form that `read_size` reads back."""
+    """The spelling that `read_size` reads back."""
     return f"{count}B" if 0 < count < MIN_PLAIN_SIZE else count
 
 

@@ -1,9 +1,10 @@
 """What a request and a plan are made of, as frozen values that check themselves."""
 
+from shardplan._documents.messages import format_bytes
 from shardplan._schema.constraints import Rule
 from shardplan._schema.diff import PlanDiff, diff, used_bytes
 from shardplan._schema.display import picture_of
-from shardplan._schema.enums import DataType, OutputType, ShardingType, format_bytes
+from shardplan._schema.enums import DataType, OutputType, ShardingType
 from shardplan._schema.hardware import Link, presets
 from shardplan._schema.model import Model, Module, Table, find_table
 from shardplan._schema.moved_bytes import Holding

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated, Any, NoReturn
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, WrapValidator
 
 from shardplan._documents.document import Value
-from shardplan._documents.fields import (
-    Form,
-    as_tuple,
-    collapsed,
-    one_or_list,
-    optional,
-    read_each,
-    then,
-)
+from shardplan._documents.fields import as_tuple, collapsed, one_or_list, read_each
 from shardplan._documents.limits import (
     MAX_CONSTRAINTS,
     MAX_GLOBS,
@@ -28,43 +20,54 @@ from shardplan._documents.limits import (
 from shardplan._documents.messages import did_you_mean, path_of, shown
 from shardplan._documents.scalars import read_name
 from shardplan._errors import InvalidRequestError, Problem
-from shardplan._schema.enums import NAME, RANK, SHARDING_TYPES, Preference, ShardingType
+from shardplan._schema.enums import ShardingType
+from shardplan._schema.field_types import Name, Preference, Rank, ShardingTypeName
 from shardplan._schema.globs import Matcher, is_glob, specificity
 from shardplan._schema.model import Model
 from shardplan._schema.topology import Topology
 
 
-def _as_set(value: Any) -> tuple[Any, ...]:
+def _sorted_set(value: Any) -> tuple[Any, ...]:
     return tuple(sorted(set(as_tuple(value))))
 
 
-_GROUPS = then(one_or_list(NAME, MAX_GROUPS, "device groups"), lambda v: collapsed(_as_set(v)))
-_TYPES = then(SHARDING_TYPES, lambda given: tuple(kind for kind in ShardingType if kind in given))
-_RANKS = then(one_or_list(RANK, MAX_RANKS, "ranks"), _as_set)
+_Groups = Annotated[
+    str | tuple[str, ...],
+    one_or_list(Name, MAX_GROUPS, "device groups"),
+    AfterValidator(lambda names: collapsed(_sorted_set(names))),
+]
+_ShardingTypes = Annotated[
+    tuple[ShardingType, ...],
+    one_or_list(ShardingTypeName, 16, "sharding types"),
+    AfterValidator(lambda given: tuple(one for one in ShardingType if one in as_tuple(given))),
+]
+_Ranks = Annotated[
+    tuple[int, ...], one_or_list(Rank, MAX_RANKS, "ranks"), AfterValidator(_sorted_set)
+]
 
 
 class Constraint(Value):
     """What the tables that a key matches must obey. A field that is left out binds nothing."""
 
-    device_group: Annotated[str | tuple[str, ...] | None, optional(_GROUPS)] = Field(
+    device_group: _Groups | None = Field(
         default=None, description="The group, or the groups, that the shards may be in."
     )
-    sharding_types: Annotated[tuple[ShardingType, ...] | None, optional(_TYPES)] = Field(
+    sharding_types: _ShardingTypes | None = Field(
         default=None, description="The sharding types that may be used."
     )
-    ranks: Annotated[tuple[int, ...] | None, optional(_RANKS)] = Field(
+    ranks: _Ranks | None = Field(
         default=None, description="The ranks that may be used, counted inside each allowed group."
     )
-    colocate: Annotated[str | None, optional(NAME)] = Field(
+    colocate: Name | None = Field(
         default=None, description="A label: tables that share it share one rank."
     )
-    preferred_sharding_types: Preference = Field(
+    preferred_sharding_types: Preference | None = Field(
         default=None, description="Types to try in this order, before the group's or the request's."
     )
 
 
-class _Frozen(dict[str, Constraint]):
-    """A dict that cannot be changed, so that a request cannot."""
+class _FrozenDict(dict[str, Constraint]):
+    """A read-only dict, which keeps a request frozen, hashable and picklable."""
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a request is frozen: build another with the constraints that you want")
@@ -76,12 +79,12 @@ class _Frozen(dict[str, Constraint]):
         return hash(frozenset(self.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Frozen, (dict(self),)
+        return _FrozenDict, (dict(self),)
 
 
-def _read_constraints(given: Any) -> _Frozen:
+def _read_constraints(given: Any, _: object) -> _FrozenDict:
     if given is None:
-        return _Frozen()
+        return _FrozenDict()
     if not isinstance(given, Mapping):
         raise ValueError(f"must map table names or globs to constraints, not be {shown(given)}")
     check_limit(len(given), MAX_CONSTRAINTS, "constraints")
@@ -91,16 +94,19 @@ def _read_constraints(given: Any) -> _Frozen:
         raise ValueError(f"a key is not a table's name or a glob: {error}") from None
     check_limit(sum(map(is_glob, keys)), MAX_GLOBS, "globs")
     values = read_each(given.items(), Constraint.model_validate)
-    return _Frozen(sorted(zip(keys, values, strict=True)))
+    return _FrozenDict(sorted(zip(keys, values, strict=True)))
 
 
-_ACCEPTED = {"type": ["object", "null"], "maxProperties": MAX_CONSTRAINTS}
-Constraints = Annotated[dict[str, Constraint], Form(_read_constraints, _ACCEPTED, nested=True)]
+_Accepted = Annotated[
+    dict[str, Constraint],
+    Field(max_length=MAX_CONSTRAINTS, json_schema_extra={"type": ["object", "null"]}),
+]
+Constraints = Annotated[dict[str, Constraint], WrapValidator(_read_constraints, _Accepted)]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What binds one table. None leaves the choice to the planner."""
+    """The combined constraints of one table. None leaves the choice to the planner."""
 
     device_group: tuple[str, ...] | None = None
     sharding_types: tuple[ShardingType, ...] | None = None
@@ -185,7 +191,7 @@ def _combined(keys: Sequence[str], constraints: Mapping[str, Constraint], table:
 
 
 def _check_some_rank(rule: Rule, sizes: dict[str, int], table: str) -> None:
-    """Two constraints that are each right can leave a table no rank between them."""
+    """Refuse a rule whose `ranks` and `device_group`, from two constraints, allow no rank."""
     if rule.ranks and rule.device_group:
         largest = max(rule.device_group, key=sizes.__getitem__)
         if rule.ranks[0] >= sizes[largest]:

@@ -1,28 +1,50 @@
 """The figures that price one rank, and the presets that ship with the package."""
 
 import json
+from collections.abc import Mapping
 from functools import cache
 from importlib import resources
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    GetPydanticSchema,
+    TypeAdapter,
+    ValidationInfo,
+)
 
 from shardplan._documents.document import Value
-from shardplan._documents.fields import real
-from shardplan._schema.enums import Name, Size
+from shardplan._documents.fields import one_of, real
+from shardplan._documents.messages import did_you_mean, shown
+from shardplan._documents.scalars import read_name
+from shardplan._errors import InvalidRequestError
+from shardplan._schema.field_types import Name, Size
 
 Duration = Annotated[float, real(0, 10**9)]
 Rate = Annotated[float, real(1e-6, 10**9), Field(description="Gigabytes (10^9 bytes) a second.")]
 
-DEFAULT_PRESET = {"cuda": "a100", "cpu": "cpu"}
+_DEFAULT_PRESET = {"cuda": "a100", "cpu": "cpu"}
+# Keeps a docstring out of the published JSON Schema, where these models have no description.
+_UNDESCRIBED = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
 
 
 class Link(Value):
+    """The latency and bandwidth of a connection between two devices."""
+
+    model_config = _UNDESCRIBED
+
     latency_us: Duration = Field(description="One way, for one transfer.")
     gb_per_s: Rate
 
 
 class Hardware(Value):
+    """The figures from which the cost model predicts one rank's time."""
+
+    model_config = _UNDESCRIBED
+
     preset: Name = Field(description="The preset that gave the figures that were left out.")
     launch_us: Duration = Field(description="One kernel call.")
     feature_us: Duration = Field(description="Each feature of each pooled shard in a call.")
@@ -54,3 +76,61 @@ def presets() -> dict[str, dict[str, Any]]:
         name: {"preset": name, **{field: entry["value"] for field, entry in figures.items()}}
         for name, figures in data.items()
     }
+
+
+def _over_preset(given: Any, info: ValidationInfo) -> dict[str, Any]:
+    """All the figures for a group's `hardware`: those given, laid over those of the preset."""
+    if isinstance(given, Hardware):
+        given = given.model_dump()
+    if not isinstance(given, str | Mapping | None):
+        raise ValueError(f"must be a preset's name or a mapping of figures, not {shown(given)}")
+    figures = {"preset": given} if isinstance(given, str) else dict(given or {})
+    # None if the group's compute_device is wrong, which is reported by itself.
+    device = info.data.get("compute_device")
+    name = figures.pop("preset", _DEFAULT_PRESET[device or "cpu"])
+    complete = figures.keys() >= Hardware.model_fields.keys() - {"preset"}
+    try:
+        preset = _preset(read_name(name), device, complete)
+    except ValueError as error:
+        path = "" if isinstance(given, str) else "preset"
+        raise InvalidRequestError.at(path, str(error)) from None
+    for field, value in figures.items():
+        if isinstance(value, Mapping) and isinstance(preset.get(field), Mapping):
+            figures[field] = {**preset[field], **value}
+    return preset | figures
+
+
+def _preset(name: str, device: str | None, complete: bool) -> dict[str, Any]:
+    key = name.strip().lower()
+    choices = [p for p in presets() if device in (None, "cpu" if p.startswith("cpu") else "cuda")]
+    if key in choices:
+        return presets()[key]
+    if key in presets():
+        raise ValueError(
+            f"{shown(name)} is not a preset for compute_device {device}, "
+            f"which has {', '.join(choices)}"
+        )
+    if complete:
+        # The name is then only a label, so a plan made with a newer version's preset opens.
+        return {"preset": name}
+    raise ValueError(f"no hardware preset is named {shown(name)}{did_you_mean(name, choices)}")
+
+
+def _json_schema(core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+    """A group's `hardware` is written in full, and read as a name, some figures, or null."""
+    full = handler(core)
+    if handler.mode == "serialization":
+        return full
+    names = TypeAdapter(Annotated[str, one_of(presets())]).json_schema()["anyOf"]
+    figures = Hardware.model_json_schema()
+    link = figures.pop("$defs")["Link"]
+    del figures["required"], link["required"]
+    for name, field in figures["properties"].items():
+        if field.pop("$ref", None):
+            figures["properties"][name] = link | field
+    return {"anyOf": [*names, figures, {"type": "null"}]}
+
+
+PresetOrFigures = Annotated[
+    Hardware, BeforeValidator(_over_preset), GetPydanticSchema(None, _json_schema)
+]

@@ -9,14 +9,12 @@ from pydantic import Field, model_validator
 from shardplan._documents.document import Value
 from shardplan._documents.fields import (
     collapsed,
-    each,
     integer,
     list_of,
+    one_of,
     one_or_list,
-    optional,
-    pair,
     real,
-    word,
+    two_numbers,
 )
 from shardplan._documents.limits import (
     MAX_CDF_POINTS,
@@ -31,31 +29,27 @@ from shardplan._documents.limits import (
 )
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._errors import InvalidRequestError
-from shardplan._schema.enums import (
-    DATA_TYPE,
-    NAME,
-    OUTPUT_TYPE,
-    DataType,
-    Flag,
-    ModulePath,
-    Name,
-    OutputType,
-    Rank,
-)
+from shardplan._schema.enums import DataType, OutputType
+from shardplan._schema.field_types import Flag, ModulePath, Name, Rank
 from shardplan._schema.storage import BITS, row_bytes
 
-_ROWS = integer(1, MAX_ROWS)
-_FEATURES = list_of(NAME, MAX_FEATURES, "features")
-_FACTORS = one_or_list(real(0, MAX_POOLING_FACTOR), MAX_FEATURES, "pooling factors")
-_CDF = list_of(pair(_ROWS, real(0, 1), "[rows, share]"), MAX_CDF_POINTS, "access_cdf points")
-_KIND = word(
-    ["embedding_bag", "embedding"],
-    others={"Embedding_Bag_Collection": "embedding_bag", "Embedding_Collection": "embedding"},
-)
+_Rows = Annotated[int, integer(1, MAX_ROWS)]
+_Factor = Annotated[float, real(0, MAX_POOLING_FACTOR)]
+_Factors = Annotated[
+    float | tuple[float, ...], one_or_list(_Factor, MAX_FEATURES, "pooling factors")
+]
+_Point = Annotated[tuple[_Rows, Annotated[float, real(0, 1)]], two_numbers("[rows, share]")]
+_Cdf = Annotated[
+    tuple[tuple[int, float], ...], list_of(_Point, MAX_CDF_POINTS, "access_cdf points")
+]
+_FLOATS = {"float32": "FP32", "float16": "FP16"}
+_OutputType = Annotated[OutputType, one_of(OutputType, "DataType", _FLOATS | {"bfloat16": "BF16"})]
+_KINDS = {"Embedding_Bag_Collection": "embedding_bag", "Embedding_Collection": "embedding"}
+_Kind = Annotated[Literal["embedding_bag", "embedding"], one_of(_KINDS.values(), synonyms=_KINDS)]
 
 
 def check_distinct(names: Iterable[str], path: str, what: str) -> None:
-    """Refuse a name's second use. `path` has `{}` for its index."""
+    """Refuse a duplicate name. `path` has `{}` for its index."""
     first: dict[str, int] = {}
     for index, name in enumerate(names):
         if first.setdefault(name, index) != index:
@@ -69,25 +63,25 @@ class Table(Value):
     """One embedding table, and how it is looked up."""
 
     name: Name = Field(description="Unique within its module.")
-    num_embeddings: Annotated[int, _ROWS] = Field(description="Rows.")
+    num_embeddings: _Rows = Field(description="Rows.")
     embedding_dim: Annotated[int, integer(1, MAX_COLUMNS)] = Field(description="Columns.")
-    data_type: Annotated[DataType, DATA_TYPE] = Field(
+    data_type: Annotated[DataType, one_of(DataType, "DataType", _FLOATS)] = Field(
         default=DataType.INT8, description="How the rows are stored."
     )
-    feature_names: Annotated[tuple[str, ...], _FEATURES] = Field(
+    feature_names: Annotated[tuple[str, ...], list_of(Name, MAX_FEATURES, "features")] = Field(
         default=(), description="The features that read the table. Default: the table's name."
     )
-    pooling: Annotated[Literal["SUM", "MEAN"], word(["SUM", "MEAN"], "PoolingType")] = Field(
+    pooling: Annotated[Literal["SUM", "MEAN"], one_of(["SUM", "MEAN"], "PoolingType")] = Field(
         default="SUM", description="How an `embedding_bag` joins the rows of a bag."
     )
-    pooling_factors: Annotated[float | tuple[float, ...], _FACTORS] = Field(
+    pooling_factors: _Factors = Field(
         default=1.0, description="Mean ids per sample: one number, or one per feature."
     )
-    max_pooling_factors: Annotated[float | tuple[float, ...] | None, optional(_FACTORS)] = Field(
+    max_pooling_factors: _Factors | None = Field(
         default=None,
         description="The ids per sample that buffers are sized for. Default: `pooling_factors`.",
     )
-    access_cdf: Annotated[tuple[tuple[int, float], ...] | None, optional(_CDF)] = Field(
+    access_cdf: _Cdf | None = Field(
         default=None,
         description="Points `[rows, share]`: the first `rows` rows take `share` of the lookups.",
     )
@@ -102,7 +96,7 @@ class Table(Value):
             self._fill("max_pooling_factors", self.pooling_factors)
         mean, most = self.pooling_factors, self.max_pooling_factors or 0.0
         if isinstance(mean, tuple) or isinstance(most, tuple) or most < mean:
-            self._settle_factors()
+            self._check_factors()
         if self.embedding_dim * BITS[self.data_type] % 8:
             raise InvalidRequestError.at(
                 "embedding_dim",
@@ -110,20 +104,20 @@ class Table(Value):
                 f"it must be a multiple of {8 // BITS[self.data_type]}",
             )
         if self.access_cdf is not None:
-            self._settle_cdf(self.access_cdf)
+            self._check_cdf(self.access_cdf)
         return self
 
-    def _settle_factors(self) -> None:
-        count, spread = len(self.feature_names), []
+    def _check_factors(self) -> None:
+        count, per_feature = len(self.feature_names), []
         for field in ("pooling_factors", "max_pooling_factors"):
             factors = getattr(self, field)
             if isinstance(factors, tuple) and len(factors) != count:
                 raise InvalidRequestError.at(
                     field, f"{len(factors)} numbers for {count} features: give one, or one for each"
                 )
-            spread.append(factors if isinstance(factors, tuple) else (factors,) * count)
+            per_feature.append(factors if isinstance(factors, tuple) else (factors,) * count)
             self._fill(field, collapsed(factors))
-        for feature, mean, most in zip(self.feature_names, *spread, strict=True):
+        for feature, mean, most in zip(self.feature_names, *per_feature, strict=True):
             if most < mean:
                 raise InvalidRequestError.at(
                     "max_pooling_factors",
@@ -131,7 +125,7 @@ class Table(Value):
                     f"{shown(feature)}",
                 )
 
-    def _settle_cdf(self, points: tuple[tuple[int, float], ...]) -> None:
+    def _check_cdf(self, points: tuple[tuple[int, float], ...]) -> None:
         last_rows, last_share = 0, 0.0
         for index, (rows, share) in enumerate(points):
             fault = None
@@ -175,11 +169,11 @@ class Module(Value):
     path: ModulePath = Field(
         default="", description='As in `named_modules()`; `""` is the model itself.'
     )
-    kind: Annotated[Literal["embedding_bag", "embedding"], _KIND] = Field(
+    kind: _Kind = Field(
         description="`embedding_bag` is pooled; `embedding` is a sequence collection."
     )
     is_weighted: Flag = Field(default=False, description="Whether each id comes with a weight.")
-    output_dtype: Annotated[OutputType, OUTPUT_TYPE] = Field(
+    output_dtype: _OutputType = Field(
         default=OutputType.FP32, description="The outputs' element type."
     )
     output_device: Device | None = Field(
@@ -187,11 +181,11 @@ class Module(Value):
         description="Where outputs end. Default: rank 0 of the first cuda group, "
         "else of the first group; remote groups come last.",
     )
-    output: Annotated[Literal["gathered", "sharded"], word(["gathered", "sharded"])] = Field(
+    output: Annotated[Literal["gathered", "sharded"], one_of(["gathered", "sharded"])] = Field(
         default="gathered", description="`sharded` outputs stay on the ranks that made them."
     )
-    tables: Annotated[tuple[Table, ...], each(Table.model_validate, MAX_TABLES, "tables", 1)] = (
-        Field(description="In the module's own order.")
+    tables: Annotated[tuple[Table, ...], list_of(Table, MAX_TABLES, "tables", 1)] = Field(
+        description="In the module's own order."
     )
 
     @model_validator(mode="after")
@@ -207,7 +201,7 @@ class Module(Value):
 
 
 def lengths_under(items: Any, field: str) -> Iterator[int]:
-    """The length of `field` in each item that has it, so that limits come before validation."""
+    """The length of `field` in each item that has it, to check a total before validating."""
     for item in items if isinstance(items, list | tuple) else ():
         inner = item.get(field) if isinstance(item, Mapping) else getattr(item, field, None)
         if isinstance(inner, list | tuple):
@@ -217,9 +211,9 @@ def lengths_under(items: Any, field: str) -> Iterator[int]:
 class Model(Value):
     """The embedding collections of a model."""
 
-    modules: Annotated[
-        tuple[Module, ...], each(Module.model_validate, MAX_TABLES, "modules", 1)
-    ] = Field(description="Each has a path of its own.")
+    modules: Annotated[tuple[Module, ...], list_of(Module, MAX_TABLES, "modules", 1)] = Field(
+        description="Each has a path of its own."
+    )
 
     @model_validator(mode="before")
     @classmethod

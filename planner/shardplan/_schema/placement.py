@@ -1,27 +1,23 @@
-"""Where the pieces of tables live: the values that bytes, cost, pictures and runtime all read."""
+"""Shards: where each part of each table lives."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, WrapValidator
 
 from shardplan._documents.document import Value
-from shardplan._documents.fields import (
-    Form,
-    each,
-    integer,
-    optional,
-    pair,
-    problems_under,
-    read_list,
-)
+from shardplan._documents.fields import integer, list_of, problems_under, read_list, two_numbers
 from shardplan._documents.limits import MAX_COLUMNS, MAX_ROWS, MAX_SHARDS, check_shards
 from shardplan._errors import InvalidRequestError
-from shardplan._schema.enums import SHARDING_TYPE, ModulePath, Name, Rank, ShardingType
+from shardplan._schema.enums import ShardingType
+from shardplan._schema.field_types import ModulePath, Name, Rank, ShardingTypeName
 from shardplan._schema.model import lengths_under
 
-_EXTENT = pair(integer(0, MAX_ROWS), integer(0, MAX_COLUMNS), "[rows, columns]")
+_Extent = Annotated[
+    tuple[Annotated[int, integer(0, MAX_ROWS)], Annotated[int, integer(0, MAX_COLUMNS)]],
+    two_numbers("[rows, columns]"),
+]
 
 
 class Shard(Value):
@@ -30,9 +26,9 @@ class Shard(Value):
     module: ModulePath = Field(default="", description="The path of the table's module.")
     table: Name = Field(description="The table's name.")
     rank: Rank = Field(description="From 0, inside the device group.")
-    offsets: Annotated[tuple[int, int], _EXTENT] = Field(description="The first row and column.")
-    sizes: Annotated[tuple[int, int], _EXTENT] = Field(description="Rows and columns.")
-    bytes: Annotated[int | None, optional(integer(0, 2**53))] = Field(
+    offsets: _Extent = Field(description="The first row and column.")
+    sizes: _Extent = Field(description="Rows and columns.")
+    bytes: Annotated[int, integer(0, 2**53)] | None = Field(
         default=None, description="What FBGEMM allocates. A plan always has it."
     )
 
@@ -40,11 +36,9 @@ class Shard(Value):
 class ShardGroup(Value):
     """The shards of one sharding type in one device group."""
 
-    sharding_type: Annotated[ShardingType, SHARDING_TYPE] = Field(
-        description="That of every table with a shard here."
-    )
+    sharding_type: ShardingTypeName = Field(description="That of every table with a shard here.")
     device_group: Name = Field(description="The group's name in the topology.")
-    shards: Annotated[tuple[Shard, ...], each(Shard.model_validate, MAX_SHARDS, "shards")] = Field(
+    shards: Annotated[tuple[Shard, ...], list_of(Shard, MAX_SHARDS, "shards")] = Field(
         description="The blocks, each with its rank."
     )
 
@@ -54,7 +48,9 @@ def _read_groups(groups: Any) -> tuple[ShardGroup, ...]:
     return read_list(groups, ShardGroup.model_validate, 0, MAX_SHARDS, "groups")
 
 
-ShardGroups = Annotated[tuple[ShardGroup, ...], Form(_read_groups, {}, nested=True)]
+ShardGroups = Annotated[
+    tuple[ShardGroup, ...], WrapValidator(lambda groups, _: _read_groups(groups))
+]
 
 
 def parse_groups(groups: Any) -> tuple[ShardGroup, ...]:
@@ -68,13 +64,15 @@ def parse_groups(groups: Any) -> tuple[ShardGroup, ...]:
 
 
 class Located(NamedTuple):
+    """A shard with the name of its device group."""
+
     device_group: str
     shard: Shard
 
 
 @dataclass(frozen=True)
 class TablePlacement:
-    """One table's shards, by offset. Copies keep the plan's order."""
+    """One table's sharding type, and its shards by offset. Copies keep the plan's order."""
 
     sharding_type: ShardingType
     shards: tuple[Located, ...]
@@ -88,6 +86,6 @@ def by_table(groups: Iterable[ShardGroup]) -> dict[tuple[str, str], TablePlaceme
             _, shards = found.setdefault((shard.module, shard.table), (group.sharding_type, []))
             shards.append(Located(group.device_group, shard))
     return {
-        key: TablePlacement(kind, tuple(sorted(shards, key=lambda item: item.shard.offsets)))
-        for key, (kind, shards) in found.items()
+        key: TablePlacement(sharding_type, tuple(sorted(shards, key=lambda s: s.shard.offsets)))
+        for key, (sharding_type, shards) in found.items()
     }

@@ -23,7 +23,8 @@ from shardplan._documents.limits import MAX_PROBLEMS, PLAN_BUDGET, Budget, check
 from shardplan._documents.messages import shown
 from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema.display import picture_of
-from shardplan._schema.enums import ModulePath, Name, Rank, ShardingType
+from shardplan._schema.enums import ShardingType
+from shardplan._schema.field_types import ModulePath, Name, Rank
 from shardplan._schema.placement import ShardGroups, TablePlacement, by_table
 from shardplan._schema.plan_format import FORMAT_VERSION, check_format, plan_id, stored_json
 from shardplan._schema.request import Request
@@ -99,7 +100,7 @@ class Plan(Document):
     preferences: Preferences | None = Field(default=None, description="Null if none were given.")
     replan: Replan | None = Field(default=None, description="Null without `previous`.")
 
-    # The JSON that `id` is the hash of, where another version wrote other fields than ours.
+    # The JSON as it was read, if this version would write other fields and so break the id.
     _stored: bytes | None = PrivateAttr(default=None)
 
     @classmethod
@@ -114,18 +115,18 @@ class Plan(Document):
     def _open(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(data, Mapping):
             return validate(data)
-        _check_seal(data)
+        _check_id(data)
         with ignoring_unknown_fields():
             plan = validate(data)
-        if problems := list(islice(plan._strays(), MAX_PROBLEMS)):
+        if problems := list(islice(plan._shard_problems(), MAX_PROBLEMS)):
             raise InvalidRequestError(problems)
         stored = stored_json(data)
         if stored != stored_json(plan) and plan_id(plan.model_dump(mode="json")) != plan.id:
             plan._stored = stored
         return plan
 
-    def _strays(self) -> Iterator[Problem]:
-        """Shards that name what the plan's own request lacks, which no reader should meet."""
+    def _shard_problems(self) -> Iterator[Problem]:
+        """A problem for each shard whose table, rank or extent is not in the plan's request."""
         tables = {(module.path, table.name): table for module, table in self.request.model.tables()}
         sizes = {group.name: group.world_size for group in self.request.topology.device_groups}
         for g, group in enumerate(self.groups):
@@ -177,7 +178,7 @@ class Plan(Document):
         return str(picture_of(self).html())
 
 
-def _check_seal(stored: Mapping[str, Any]) -> None:
+def _check_id(stored: Mapping[str, Any]) -> None:
     if "id" not in stored and "format_version" not in stored:
         hint = "; this looks like a request, which `shardplan plan` makes a plan of"
         raise InvalidRequestError.at(

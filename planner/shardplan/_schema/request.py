@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from shardplan._documents.document import Document, Value, ignoring_unknown_fields
-from shardplan._documents.fields import integer, problems_under, real, word
+from shardplan._documents.fields import integer, one_of, problems_under, real
 from shardplan._documents.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE, check_limit
 from shardplan._documents.messages import shown
 from shardplan._documents.read import FilePath, Source, merge, open_source
 from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema.constraints import Constraints, Rule, resolve
-from shardplan._schema.enums import Name, Preference
+from shardplan._schema.field_types import Name, Preference
 from shardplan._schema.model import Device, Model, Module
 from shardplan._schema.placement import ShardGroups
 from shardplan._schema.plan_format import check_format
@@ -44,10 +44,10 @@ class Request(Document):
         validate_default=True,
         description="Keyed by `name`, `module.path:name`, or a glob with `*` and `?`.",
     )
-    preferred_sharding_types: Preference = Field(
+    preferred_sharding_types: Preference | None = Field(
         default=None, description="Types to try in this order. Without any, cost alone decides."
     )
-    target: Annotated[Literal["shardplan", "torchrec"], word(["shardplan", "torchrec"])] = Field(
+    target: Annotated[Literal["shardplan", "torchrec"], one_of(["shardplan", "torchrec"])] = Field(
         default="shardplan", description="`torchrec` offers only what stock TorchRec runs."
     )
     previous: Previous | None = Field(
@@ -99,8 +99,8 @@ class Request(Document):
         device, path = module.output_device, f"model.modules[{index}].output_device"
         if device is None:
             groups = self.topology.device_groups
-            home = min(groups, key=lambda group: (group.remote, group.compute_device != "cuda"))
-            return module.model_copy(update={"output_device": Device(device_group=home.name)})
+            first = min(groups, key=lambda group: (group.remote, group.compute_device != "cuda"))
+            return module.model_copy(update={"output_device": Device(device_group=first.name)})
         try:
             size = self.topology.group(device.device_group).world_size
         except InvalidRequestError as error:
@@ -114,7 +114,7 @@ class Request(Document):
         return module
 
     def _batch_bytes(self) -> int:
-        """No less than one batch's ids, offsets and outputs take: 32 bytes and an FP32 row each."""
+        """An upper bound on one batch: 32 bytes for each id or bag, and FP32 outputs."""
         sample = 0.0
         for module, table in self.model.tables():
             bags, ids = len(table.feature_names), table.max_ids

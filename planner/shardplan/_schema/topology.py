@@ -3,27 +3,25 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from shardplan._documents.document import Document, Value
 from shardplan._documents.fields import (
     as_tuple,
     collapsed,
-    each,
     integer,
+    list_of,
+    one_of,
     one_or_list,
-    optional,
     problems_under,
-    then,
-    word,
 )
 from shardplan._documents.limits import MAX_GROUPS, MAX_RANKS, check_limit
-from shardplan._documents.messages import did_you_mean, shown
+from shardplan._documents.messages import did_you_mean, format_bytes, shown
 from shardplan._documents.read import FilePath, located, open_source
 from shardplan._documents.scalars import write_size
 from shardplan._errors import InvalidRequestError
-from shardplan._schema.enums import RANK, SIZE, Flag, Name, Preference, format_bytes
-from shardplan._schema.inline_hardware import InlineHardware
+from shardplan._schema.field_types import Flag, Name, Preference, Rank, Size
+from shardplan._schema.hardware import PresetOrFigures
 from shardplan._schema.model import check_distinct
 
 
@@ -31,10 +29,12 @@ def _write_sizes(sizes: int | tuple[int, ...]) -> int | str | tuple[int | str, .
     return tuple(map(write_size, sizes)) if isinstance(sizes, tuple) else write_size(sizes)
 
 
-_RANK_COUNT = integer(1, MAX_RANKS)
-_DEVICES = then(one_or_list(RANK, MAX_RANKS, "ranks"), as_tuple)
+_RankCount = Annotated[int, integer(1, MAX_RANKS)]
+_Indices = Annotated[
+    tuple[int, ...], one_or_list(Rank, MAX_RANKS, "ranks"), AfterValidator(as_tuple)
+]
 _Sizes = Annotated[
-    int | tuple[int, ...], one_or_list(SIZE, MAX_RANKS, "ranks"), PlainSerializer(_write_sizes)
+    int | tuple[int, ...], one_or_list(Size, MAX_RANKS, "ranks"), PlainSerializer(_write_sizes)
 ]
 
 
@@ -52,11 +52,11 @@ class DeviceGroup(Value):
     """Ranks of one kind of device."""
 
     name: Name = Field(description="Any name; constraints and the plan use it.")
-    compute_device: Annotated[Literal["cpu", "cuda"], word(["cpu", "cuda"])] = Field(
+    compute_device: Annotated[Literal["cpu", "cuda"], one_of(["cpu", "cuda"])] = Field(
         description="The kind of device. Several groups may have the same."
     )
-    world_size: Annotated[int, _RANK_COUNT] = Field(default=1, description="The number of ranks.")
-    local_world_size: Annotated[int | None, optional(_RANK_COUNT)] = Field(
+    world_size: _RankCount = Field(default=1, description="The number of ranks.")
+    local_world_size: _RankCount | None = Field(
         default=None, description="The ranks in each host. Default: all are in one."
     )
     remote: Flag = Field(
@@ -64,18 +64,18 @@ class DeviceGroup(Value):
     )
     memory: _Sizes = Field(description="Per rank: one size, or a list with one for each rank.")
     reserve: _Sizes = Field(default=0, description="Per rank, kept free for the dense model.")
-    devices: Annotated[tuple[int, ...] | None, optional(_DEVICES)] = Field(
+    devices: _Indices | None = Field(
         default=None,
         description="Each rank's CUDA index. Default: local cuda groups count on in order, and a "
         "remote group counts from 0 in each host.",
     )
-    hardware: InlineHardware = Field(
+    hardware: PresetOrFigures = Field(
         default=cast(Any, None),
         validate_default=True,
         description="A preset's name, or figures that replace some of a preset's. "
         "Default: `a100` or `cpu`.",
     )
-    preferred_sharding_types: Preference = Field(
+    preferred_sharding_types: Preference | None = Field(
         default=None, description="Types to try in this order, before the request's."
     )
 
@@ -107,7 +107,7 @@ class DeviceGroup(Value):
         return [total - kept for total, kept in zip(memory, reserve, strict=True)]
 
     def host(self, rank: int) -> tuple[str, int]:
-        """Which host a rank is in. Groups that are not remote share theirs; the first is ours."""
+        """A key for a rank's host. Local groups share hosts, and the launcher's is `("", 0)`."""
         return self.name if self.remote else "", rank // (self.local_world_size or self.world_size)
 
 
@@ -115,7 +115,7 @@ class Topology(Document):
     """The devices that a model may be placed on."""
 
     device_groups: Annotated[
-        tuple[DeviceGroup, ...], each(DeviceGroup.model_validate, MAX_GROUPS, "device groups", 1)
+        tuple[DeviceGroup, ...], list_of(DeviceGroup, MAX_GROUPS, "device groups", 1)
     ] = Field(description="Each has a name of its own.")
 
     @classmethod
@@ -150,22 +150,25 @@ class Topology(Document):
 
 
 def _with_devices(groups: Sequence[DeviceGroup]) -> tuple[DeviceGroup, ...]:
-    numbered, following = [], 0
+    """The groups, with default CUDA indices for each cuda group that gives none."""
+    numbered, next_index = [], 0
     for index, group in enumerate(groups):
         if group.compute_device == "cuda" and group.devices is None:
             per_host = group.local_world_size or group.world_size
             ranks = range(group.world_size)
-            devices = tuple(rank % per_host if group.remote else following + rank for rank in ranks)
+            devices = tuple(
+                rank % per_host if group.remote else next_index + rank for rank in ranks
+            )
             check_limit(max(devices) + 1, MAX_RANKS, "CUDA indices", f"device_groups[{index}]")
             group = group.model_copy(update={"devices": devices})
         if group.devices and not group.remote:
-            following = max(following, max(group.devices) + 1)
+            next_index = max(next_index, max(group.devices) + 1)
         numbered.append(group)
     return tuple(numbered)
 
 
 def _check_overlaps(groups: Sequence[DeviceGroup]) -> None:
-    """Two ranks on one GPU would each count on all of its memory."""
+    """Refuse two ranks on one GPU, since each would count on all of its memory."""
     users: dict[tuple[tuple[str, int] | None, int], str] = {}
     for index, group in enumerate(groups):
         for rank, device in enumerate(group.devices or ()):

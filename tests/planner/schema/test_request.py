@@ -124,7 +124,7 @@ def test_parts_are_not_changed_by_the_request_that_takes_them():
         ({"access_cdf": [[10, 0.5], [20, 0.4]]}, "access_cdf[1]", "cannot fall"),
         ({"access_cdf": [[1001, 0.5]]}, "access_cdf[0]", "more than the table's 1000"),
         ({"access_cdf": [[1000, 0.5]]}, "access_cdf[0]", "a share of 1"),
-        ({"access_cdf": [[10, 80]]}, "access_cdf[0]", "limit of 1"),
+        ({"access_cdf": [[10, 80]]}, "access_cdf[0][1]", "limit of 1"),
         ({"name": "a\0"}, "name", "NUL"),
         ({"name": "\ud800"}, "name", "surrogate"),
         ({"name": False}, "name", "put it in quotes"),
