@@ -1,23 +1,21 @@
-"""Which tables a constraint's key matches, without trying every key on every table."""
+"""Which tables a constraint's key matches."""
 
 import fnmatch
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 
 from shardplan._documents.limits import MAX_GLOB_TESTS
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._errors import InvalidRequestError
 from shardplan._schema.model import Model
 
-_WILDCARDS = re.compile(r"[*?]")
-# What compiling a character of a glob, and scanning or comparing characters, cost in name tests.
-_COMPILE_TESTS = 20
-_SCANNED_PER_TEST = 250
-_COMPARED_PER_TEST = 100
-_FEW = 64
+# The limit counts tests of one short name. These convert other work into such tests.
+_TESTS_PER_COMPILED_CHARACTER = 20
+_CHARACTERS_SEARCHED_PER_TEST = 250
+_CHARACTERS_COMPARED_PER_TEST = 100
+# This many names are quicker to test than to narrow down further.
+_FEW_NAMES = 64
 
 
 def is_glob(key: str) -> bool:
@@ -29,55 +27,46 @@ def specificity(key: str) -> tuple[bool, int]:
     return not is_glob(key), len(key) - key.count("*") - key.count("?")
 
 
-class _Names:
-    """One way of naming the tables, indexed by start, by end, and as one text to search."""
+def _starting_with(start: str, ordered: list[str]) -> list[str]:
+    stop = bisect_right(ordered, start, key=lambda name: name[: len(start)])
+    return ordered[bisect_left(ordered, start) : stop]
 
-    def __init__(self, tables: dict[str, list[int]]) -> None:
-        self.tables = tables
+
+class _Names(dict[str, list[int]]):
+    """The indices of the tables that go by each name, and quick searches for a glob's literals.
+
+    `fnmatch` decides what matches. On its own it would need 200,000,000 tests at the limits of
+    tables and globs, so the searches first narrow down the names.
+    """
 
     @cached_property
-    def forwards(self) -> list[str]:
-        return sorted(self.tables)
-
-    @cached_property
-    def backwards(self) -> list[str]:
-        return sorted(self.tables, key=lambda name: name[::-1])
+    def _sorted(self) -> tuple[list[str], list[str]]:
+        return sorted(self), sorted(name[::-1] for name in self)
 
     @cached_property
     def text(self) -> str:
-        return "\0".join(self.forwards)
+        return "\0".join(self) + "\0"
 
-    @cached_property
-    def _ends(self) -> list[int]:
-        return list(accumulate(len(name) + 1 for name in self.forwards))
-
-    def starting(self, start: str) -> list[str]:
-        def key(name: str) -> str:
-            return name[: len(start)]
-
-        names = self.forwards
-        return names[bisect_left(names, start, key=key) : bisect_right(names, start, key=key)]
-
-    def ending(self, end: str) -> list[str]:
-        def key(name: str) -> str:
-            return name[::-1][: len(end)]
-
-        names, last = self.backwards, end[::-1]
-        return names[bisect_left(names, last, key=key) : bisect_right(names, last, key=key)]
+    def with_start_or_end(self, start: str, end: str) -> list[str]:
+        """The names that have this start, or those that have this end if they are fewer."""
+        forwards, backwards = self._sorted
+        by_start, by_end = _starting_with(start, forwards), _starting_with(end[::-1], backwards)
+        return by_start if len(by_start) <= len(by_end) else [name[::-1] for name in by_end]
 
     def containing(self, part: str) -> list[str]:
         found, at = [], self.text.find(part)
         while at >= 0:
-            index = bisect_right(self._ends, at)
-            found.append(self.forwards[index])
-            at = self.text.find(part, self._ends[index])
+            start, stop = self.text.rfind("\0", 0, at) + 1, self.text.index("\0", at)
+            found.append(self.text[start:stop])
+            at = self.text.find(part, stop)
         return found
 
 
 class Matcher:
-    """A key with a colon is held against `name` and `module.path:name`, any other against `name`.
+    """Matches keys against a model's tables, within the limit on the work that globs may take.
 
-    So `*user*` does not take in every table of a module called `user_tower`.
+    Only a key with a colon is matched against `module.path:name`, so `*user*` does not take in
+    every table of a module called `user_tower`.
     """
 
     def __init__(self, model: Model) -> None:
@@ -86,42 +75,36 @@ class Matcher:
 
     @cached_property
     def _bare(self) -> _Names:
-        tables: dict[str, list[int]] = {}
+        names = _Names()
         for index, (_, table) in enumerate(self._model.tables()):
-            tables.setdefault(table.name, []).append(index)
-        return _Names(tables)
+            names.setdefault(table.name, []).append(index)
+        return names
 
     @cached_property
-    def _all(self) -> _Names:
-        tables = {name: list(found) for name, found in self._bare.tables.items() if ":" in name}
+    def _qualified(self) -> _Names:
+        names = _Names({name: list(found) for name, found in self._bare.items() if ":" in name})
         for index, (module, table) in enumerate(self._model.tables()):
-            tables.setdefault(f"{module.path}:{table.name}", []).append(index)
-        return _Names(tables)
+            names.setdefault(f"{module.path}:{table.name}", []).append(index)
+        return names
 
-    def tables(self, key: str) -> Sequence[int]:
+    def tables(self, key: str) -> list[int]:
         """The indices in `model.tables()` of those that `key` matches."""
-        names = self._all if ":" in key else self._bare
+        names = self._qualified if ":" in key else self._bare
         if not is_glob(key):
-            return names.tables.get(key, ())
-        candidates = self._candidates(key, names)
-        compared = len(names.text) // len(names.tables) * len(key)
-        self._spend(
-            len(key) * _COMPILE_TESTS + len(candidates) * (1 + compared // _COMPARED_PER_TEST)
-        )
-        # `fnmatch` writes a pattern that never backtracks over a `*`.
+            return names.get(key, [])
+        start, *middle, end = re.split(r"[*?]", key)
+        candidates = names.with_start_or_end(start, end)
+        if len(candidates) > _FEW_NAMES and any(middle):
+            containing = names.containing(max(middle, key=len))
+            self._spend(len(names.text) // _CHARACTERS_SEARCHED_PER_TEST + len(containing))
+            candidates = min(candidates, containing, key=len)
+        test_cost = 1 + len(names.text) // len(names) * len(key) // _CHARACTERS_COMPARED_PER_TEST
+        self._spend(len(key) * _TESTS_PER_COMPILED_CHARACTER + len(candidates) * test_cost)
+        # Unlike `fnmatch.filter`, this is case-sensitive everywhere. It never backtracks over `*`.
         matches = re.compile(fnmatch.translate(key.replace("[", "[[]"))).match
-        found = {index for name in filter(matches, candidates) for index in names.tables[name]}
+        found = {index for name in filter(matches, candidates) for index in names[name]}
         self._spend(len(found))
         return sorted(found)
-
-    def _candidates(self, key: str, names: _Names) -> list[str]:
-        start, *middle, end = _WILDCARDS.split(key)
-        fewest = min(names.starting(start), names.ending(end), key=len)
-        if len(fewest) > _FEW and any(middle):
-            inner = names.containing(max(middle, key=len))
-            self._spend(len(names.text) // _SCANNED_PER_TEST + len(inner))
-            return min(fewest, inner, key=len)
-        return fewest
 
     def _spend(self, tests: int) -> None:
         self._tests += tests
@@ -134,7 +117,7 @@ class Matcher:
 
     def hint(self, key: str) -> str:
         """The end of a message about a key that matches nothing."""
-        names = (self._all if ":" in key else self._bare).tables
+        names = self._qualified if ":" in key else self._bare
         if not is_glob(key) and key not in {module.path for module in self._model.modules}:
             return did_you_mean(key, names)
         if ":" not in key and self.tables(f"{key}:*"):
