@@ -120,16 +120,16 @@ def main():
     print("|---|--:|--:|--:|--:|---|---|")
     with (
         tempfile.TemporaryDirectory() as temporary,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
+        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as processes,
     ):
         folder = Path(temporary)
         for size in (TINY_ROWS, rows):
             save_weights(quantized(size), folder / f"int8 {size}")
             save_weights(floats(size), folder / f"float {size}")
         for name, (make, _, bounded) in CASES.items():
-            weights, held, peak, seconds = pool.submit(measure, name, rows, folder).result()
+            weights, held, peak, seconds = processes.submit(measure, name, rows, folder).result()
             held, peak = held / weights, peak / weights
-            target = f"held {HELD_TARGET}" + f", peak {PEAK_TARGET}" * bounded
+            target = f"held {HELD_TARGET}" + (f", peak {PEAK_TARGET}" if bounded else "")
             met = held <= HELD_TARGET and (peak <= PEAK_TARGET or not bounded)
             judged = " | " if make is on_torchrec else f"{target} | {verdict(met)}"
             figures = f"{weights / 2**20:.0f} | {held:.2f} | {peak:.2f} | {seconds:.1f}"

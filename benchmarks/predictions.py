@@ -73,26 +73,30 @@ def random_model(rng, size):
 
 
 def random_split(rng, table, ranks):
-    kind = rng.choices(list(ShardingType), [6, 2, 2, table.num_embeddings < 5000])[0]
+    sharding_type = rng.choices(list(ShardingType), [6, 2, 2, table.num_embeddings < 5000])[0]
     rows, columns = table.num_embeddings, table.embedding_dim
     chosen = rng.sample(range(ranks), rng.randint(2, ranks))
-    if kind is ShardingType.ROW_WISE:
+    if sharding_type is ShardingType.ROW_WISE:
         edges = [0, *sorted(rng.sample(range(1, rows), len(chosen) - 1)), rows]
         spans = zip(chosen, itertools.pairwise(edges), strict=True)
-        return Split(kind, tuple(GlobalShard(r, a, b - a, 0, columns) for r, (a, b) in spans))
-    if kind is ShardingType.COLUMN_WISE:
+        return Split(
+            sharding_type, tuple(GlobalShard(r, a, b - a, 0, columns) for r, (a, b) in spans)
+        )
+    if sharding_type is ShardingType.COLUMN_WISE:
         step = column_step(table.data_type)
         cut = rng.randrange(step, columns, step)
         halves = (
             GlobalShard(chosen[0], 0, rows, 0, cut),
             GlobalShard(chosen[1], 0, rows, cut, columns - cut),
         )
-        return Split(kind, halves)
-    chosen = chosen if kind is ShardingType.DATA_PARALLEL else chosen[:1]
-    return Split(kind, tuple(GlobalShard(rank, 0, rows, 0, columns) for rank in chosen))
+        return Split(sharding_type, halves)
+    chosen = chosen if sharding_type is ShardingType.DATA_PARALLEL else chosen[:1]
+    return Split(sharding_type, tuple(GlobalShard(rank, 0, rows, 0, columns) for rank in chosen))
 
 
 class HeldOut:
+    """A random model and placement that the fit never sees, with its measured rank times."""
+
     def __init__(self, rng, band, weights):
         self.band, self.ranks = band, rng.randint(2, 4)
         self.model = random_model(rng, math.exp(rng.uniform(*map(math.log, BANDS[band]))))

@@ -37,11 +37,12 @@ from threading import Event, Thread
 import psutil
 import torch
 
+from benchmarks.runtime import verdict
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows, workers
 from shardplan_torch._remote.link import LAUNCHER, WORKER, Link
 from tests.support.builders import Table, collection, plan_for, random_batch, row_wise, table_wise
-from tests.support.cluster import FORKS, NO_DNS, Cluster, pool, topology
+from tests.support.cluster import FORKS, NO_DNS, Cluster, farm, topology
 from tests.support.oracle import Oracle
 from tests.support.remote_models import MIXED, TABLES, update
 
@@ -55,10 +56,6 @@ KILL_ROUNDS = 20  # on average, in one soak
 MIB = 2**20
 SHAPES = [("bags", 26, 128), ("bags", 8, 64), ("bags", 2, 32), ("sequences", 26, 32)]
 LONG = timedelta(minutes=10)
-
-
-def verdict(met):
-    return "met" if met else "MISSED"
 
 
 def echo(path, request_bytes, answer_bytes):
@@ -127,7 +124,7 @@ def latency(folder, options):
         source = build()
         here, there = (
             plan_for(source, {table.name: table_wise(place) for table in tables}, topology())
-            for place in (0, *pool(0))
+            for place in (0, *farm(0))
         )
         with Cluster(tempfile.mkdtemp(dir=folder), build, there) as cluster:
             models = shard(source, here), cluster.start_all().shard()
@@ -149,11 +146,11 @@ def latency(folder, options):
 
 
 class Killer(Thread):
-    """Spares rank 3, whose memory is watched."""
+    """A thread that kills and restarts workers. It spares rank 3, whose memory is watched."""
 
     def __init__(self, cluster, model, batches):
         super().__init__(daemon=True)
-        self.cluster, self.pool, self.stop, self.kills = cluster, workers(model), Event(), 0
+        self.cluster, self.workers, self.stop, self.kills = cluster, workers(model), Event(), 0
         self.answered, self.longest_gap = 0, 2 * batches // KILL_ROUNDS + 1
 
     def run(self):
@@ -167,7 +164,7 @@ class Killer(Thread):
                 self.cluster.restart(rank)
                 self.kills += 1
                 time.sleep(rng.uniform(0, 0.2))
-            self.pool.wait()
+            self.workers.wait()
             due = self.answered + rng.randrange(self.longest_gap)
 
 
@@ -183,7 +180,7 @@ def resident_mib(pids):
 
 
 def soak(folder, options):
-    placements = MIXED | {"rows": row_wise(0, *pool(1, 3, 0))}
+    placements = MIXED | {"rows": row_wise(0, *farm(1, 3, 0))}
     plan = plan_for(collection(TABLES), placements, topology(4))
     rng, batches = random.Random(1), [random_batch(TABLES, 8 + i, i) for i in range(57)]
     with Cluster(tempfile.mkdtemp(dir=folder), partial(collection, TABLES), plan) as cluster:
@@ -254,8 +251,8 @@ def serve_with_four_workers(folder, rows):
     configs = [table.config(pooled=True) for table in tables]
     save_weights(torchrec.EmbeddingBagCollection(configs), folder / "weights")
     meta = partial(torchrec.EmbeddingBagCollection, configs, device=torch.device("meta"))
-    placements = {table.name: table_wise(*pool(i % 4)) for i, table in enumerate(tables[:4])}
-    placements |= {table.name: row_wise(*pool(0, 1, 2, 3)) for table in tables[4:]}
+    placements = {table.name: table_wise(*farm(i % 4)) for i, table in enumerate(tables[:4])}
+    placements |= {table.name: row_wise(*farm(0, 1, 2, 3)) for table in tables[4:]}
     plan = plan_for(meta(), placements, topology(4), data_type="FP32")
     batch = random_batch(tables, 256)
     with Cluster(folder, meta, plan) as cluster, ExitStack() as started:
@@ -269,7 +266,7 @@ def serve_with_four_workers(folder, rows):
         model = cluster.shard()
         for _ in range(200):
             model(batch)
-        shares = [rank.weight_bytes / MIB for rank in plan.ranks if rank.device_group == "pool"]
+        shares = [rank.weight_bytes / MIB for rank in plan.ranks if rank.device_group == "farm"]
         return shares, [peak_mib(pid) for pid in pids], resident_mib([os.getpid()])[0] - before
 
 

@@ -11,14 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+
+from shardplan import Client, Request, Topology, show
+from shardplan_torch import describe, shard
+
+# isort: split
+# TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.models.dlrm import DLRM
-
-from shardplan import Client, Request, Topology, show
-
-# Before TorchRec: on the latest stack, FBGEMM is fast only if shardplan is imported first.
-from shardplan_torch import describe, shard
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 BATCH_SIZE, DENSE_FEATURES, SHRINK = 256, 13, 1000

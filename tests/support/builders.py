@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from shardplan import Request
 from shardplan._planner import assemble, checked_placement
-from shardplan_torch import describe
+from shardplan_torch import describe, shard
 
 # isort: split
 # TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
@@ -33,6 +33,8 @@ DATA_TYPES = ["INT8", "INT4", "INT2", "FP16", "FP32"]
 
 
 class Table(NamedTuple):
+    """A table, with defaults that most tests can leave alone."""
+
     name: str
     rows: int = 100
     dim: int = 16
@@ -130,23 +132,23 @@ def groups_of(spec, placements):
     """A plan's groups from `{table name or "path:name": placement}`. Cuts are even by default."""
     groups = {}
     for module, table in spec.tables():
-        kind, places, sizes = (
+        sharding_type, places, sizes = (
             placements.get(f"{module.path}:{table.name}") or placements[table.name]
         )
         shape = [table.num_embeddings, table.embedding_dim]
-        axis = {"row_wise": 0, "column_wise": 1}.get(kind)
+        axis = {"row_wise": 0, "column_wise": 1}.get(sharding_type)
         if sizes is None:
             whole, count = shape[axis or 0], len(places)
             sizes = [whole * (i + 1) // count - whole * i // count for i in range(count)]
         for place, size, start in zip(places, sizes, accumulate([0, *sizes]), strict=False):
             group, rank = ("host", place) if isinstance(place, int) else place
-            shard = {"module": module.path, "table": table.name, "rank": rank}
-            shard["offsets"] = [start * (axis == 0), start * (axis == 1)]
-            shard["sizes"] = [size if axis == i else shape[i] for i in (0, 1)]
-            groups.setdefault((kind, group), []).append(shard)
+            entry = {"module": module.path, "table": table.name, "rank": rank}
+            entry["offsets"] = [start * (axis == 0), start * (axis == 1)]
+            entry["sizes"] = [size if axis == i else shape[i] for i in (0, 1)]
+            groups.setdefault((sharding_type, group), []).append(entry)
     return [
-        {"sharding_type": kind, "device_group": group, "shards": shards}
-        for (kind, group), shards in groups.items()
+        {"sharding_type": sharding_type, "device_group": group, "shards": shards}
+        for (sharding_type, group), shards in groups.items()
     ]
 
 
@@ -159,6 +161,11 @@ def plan_for(model, placements, topology=TOPOLOGY, **describe_options):
     spec = describe(model, **describe_options)
     request = Request(model=spec, topology=topology, batch_size=8)
     return priced(request, groups_of(spec, placements))
+
+
+def sharded(source, placements, **options):
+    """`source` under a plan with these placements. `options` go to `shard`."""
+    return shard(source, plan_for(source, placements), **options)
 
 
 def digest_of(folder):
@@ -187,7 +194,9 @@ def random_tables(rng, pooled):
 def random_placements(rng, tables, topology=TOPOLOGY):
     """Any type, uneven cuts, any order of ranks, and several shards on one rank."""
     groups = [[(g["name"], r) for r in range(g["world_size"])] for g in topology["device_groups"]]
-    kinds = rng.sample([table_wise, row_wise, column_wise, data_parallel], rng.randint(1, 4))
+    sharding_types = rng.sample(
+        [table_wise, row_wise, column_wise, data_parallel], rng.randint(1, 4)
+    )
 
     def cut(units, step):
         edges = sorted(rng.sample(range(1, units), min(units - 1, rng.randint(0, 4))))
@@ -196,12 +205,12 @@ def random_placements(rng, tables, topology=TOPOLOGY):
         ]
 
     def place(table):
-        kind, group = rng.choice(kinds), rng.choice(groups)
-        if kind is table_wise:
+        sharding_type, group = rng.choice(sharding_types), rng.choice(groups)
+        if sharding_type is table_wise:
             return table_wise(rng.choice(group))
-        if kind is data_parallel:
+        if sharding_type is data_parallel:
             return data_parallel(*rng.sample(group, rng.randint(1, len(group))))
-        if kind is column_wise:
+        if sharding_type is column_wise:
             step = {"INT8": 4, "INT4": 8, "INT2": 16, "FP16": 2, "FP32": 1}[table.data_type]
             sizes = cut(table.dim // step, step)
             return column_wise(*rng.choices(group, k=len(sizes)), sizes=sizes)

@@ -28,18 +28,18 @@ PATIENT = {"timeout": 60, "connect_timeout": 300}
 
 
 def topology(world_size=3, compute_device="cpu"):
-    """Two local ranks in "host", and the remote group "pool"."""
-    pool = {"name": "pool", "compute_device": compute_device, "world_size": world_size}
+    """Two local ranks in "host", and the remote group "farm"."""
+    farm = {"name": "farm", "compute_device": compute_device, "world_size": world_size}
     return {
         "device_groups": [
             {"name": "host", "compute_device": "cpu", "world_size": 2, "memory": "8GiB"},
-            {**pool, "memory": "8GiB", "remote": True},
+            {**farm, "memory": "8GiB", "remote": True},
         ]
     }
 
 
-def pool(*ranks):
-    return [("pool", rank) for rank in ranks]
+def farm(*ranks):
+    return [("farm", rank) for rank in ranks]
 
 
 def states(model):
@@ -51,6 +51,8 @@ def wait_until(model, *expected):
 
 
 class Child:
+    """A process that runs `function`, with its standard error in the file `log`."""
+
     def __init__(self, log, namespace, function, *arguments):
         self._log = log
         log.touch()
@@ -91,7 +93,7 @@ class Child:
 
 
 class Launcher(Child):
-    """`call(function, ...)` gives `function(model, ...)` from a launcher in another process."""
+    """A launcher in another process. `call(function, ...)` gives its `function(model, ...)`."""
 
     def __init__(self, log, namespace, *arguments):
         self._pipe, theirs = FORKS.Pipe()
@@ -128,13 +130,13 @@ class Cluster:
         self._reservation.bind(("127.0.0.1", 0))
         self.rendezvous = rendezvous or "{}:{}".format(*self._reservation.getsockname())
         self.workers = {}
-        self._children, self._pools = [], []
+        self._children, self._launched = [], []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for served in self._pools:
+        for served in self._launched:
             served.close()
         for child in self._children:
             child.kill()
@@ -153,7 +155,7 @@ class Cluster:
 
     def start_all(self, *flags):
         for rank in self.plan.ranks:
-            if rank.device_group == "pool" and rank.weight_bytes:
+            if rank.device_group == "farm" and rank.weight_bytes:
                 self.start(rank.rank, *flags)
         return self
 
@@ -164,7 +166,7 @@ class Cluster:
     def shard(self, model=None, plan=None, **options):
         model = self.build() if model is None else model
         model = shard(model, plan or self.plan, **self.options(**options))
-        self._pools.append(workers(model))
+        self._launched.append(workers(model))
         return model
 
     def launcher(self, namespace=None, **options):

@@ -23,7 +23,7 @@ def decode(rows, data_type, dim):
 
 
 class Oracle:
-    """Holds its own float copy of a quantized collection's tables, in `weights`."""
+    """A reference lookup, on its own float copy of a quantized collection's tables: `weights`."""
 
     def __init__(self, collection):
         self.pooled = hasattr(collection, "embedding_bags")
@@ -95,3 +95,16 @@ def assert_close(found, expected, key=""):
     torch.testing.assert_close(
         found, expected, rtol=tolerance, atol=1e-5, msg=lambda text: f"{key}: {text}"
     )
+
+
+def assert_identical(found, expected):
+    """Two collections' results are the same, bit for bit, with their lengths, ids and layouts."""
+    assert list(found.keys()) == list(expected.keys())
+    torch.testing.assert_close(tensors(found), tensors(expected), rtol=0, atol=0)
+    for key, value in expected.items() if isinstance(expected, dict) else ():
+        if hasattr(value, "full"):
+            assert (found[key].tiles, found[key].sharding) == (value.tiles, value.sharding)
+            torch.testing.assert_close(found[key].lengths, value.lengths)
+        else:
+            torch.testing.assert_close(found[key].lengths(), value.lengths())
+            torch.testing.assert_close(found[key].weights_or_none(), value.weights_or_none())

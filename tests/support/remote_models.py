@@ -15,17 +15,17 @@ from tests.support.builders import (
     row_wise,
     table_wise,
 )
-from tests.support.cluster import Cluster, pool, topology
-from tests.support.oracle import Oracle, tensors
+from tests.support.cluster import Cluster, farm, topology
+from tests.support.oracle import Oracle
 
 # FP32 rows are stored as they are given, so the oracle can be told of an update.
 TABLES = [Table(name, data_type="FP32") for name in ("whole", "rows", "columns", "copies")]
 # Ranks 0 and 1 are needed. Rank 2 has only a copy.
 MIXED = {
-    "whole": table_wise(*pool(0)),
-    "rows": row_wise(0, *pool(1, 0), sizes=[20, 30, 50]),
-    "columns": column_wise(*pool(0, 1)),
-    "copies": data_parallel(*pool(1, 2)),
+    "whole": table_wise(*farm(0)),
+    "rows": row_wise(0, *farm(1, 0), sizes=[20, 30, 50]),
+    "columns": column_wise(*farm(0, 1)),
+    "copies": data_parallel(*farm(1, 2)),
 }
 
 
@@ -50,9 +50,3 @@ def update(model, oracle, table, ids, seed=0):
     values = torch.rand(len(ids), 16, generator=torch.Generator().manual_seed(seed))
     oracle.weights[table][ids] = values.double()
     update_rows(model, table, ids, values)
-
-
-def assert_equal(result, other):
-    found, expected = tensors(result), tensors(other)
-    assert list(found) == list(expected)
-    assert all(torch.equal(found[key], expected[key]) for key in expected)

@@ -2,16 +2,15 @@
 
 import torch
 
-from shardplan_torch import shard
 from tests.support.builders import (
     Table,
     collection,
     column_wise,
     data_parallel,
     float_collection,
-    plan_for,
     random_batch,
     row_wise,
+    sharded,
     table_wise,
 )
 
@@ -30,8 +29,7 @@ TABLES = [Table(name, pooling="MEAN" if name == "means" else "SUM") for name in 
 
 
 def sharded_collection(pooled=True, seed=0, **options):
-    source = collection(TABLES, pooled, need_indices=True, seed=seed)
-    return shard(source, plan_for(source, PLACEMENTS), **options)
+    return sharded(collection(TABLES, pooled, need_indices=True, seed=seed), PLACEMENTS, **options)
 
 
 def dlrm(seed=0):

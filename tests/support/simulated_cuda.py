@@ -18,8 +18,8 @@ def device_of(tensor):
 
 
 class SimulatedCuda(TorchFunctionMode):
-    """`log` has `("kernel", device)` for each lookup and `("wait", device)` for each time that
-    the host would block."""
+    """A torch mode with two pretend GPUs. `log` has `("kernel", device)` for each lookup, and
+    `("wait", device)` for each time that the host would block."""
 
     def __init__(self, monkeypatch):
         super().__init__()
@@ -86,7 +86,7 @@ class SimulatedCuda(TorchFunctionMode):
 
 
 class _Stream:
-    """Also its own event."""
+    """A pretend CUDA stream, which also serves as its own event."""
 
     def __init__(self, cuda, device):
         self.synchronize = lambda: cuda.wait(device)

@@ -149,7 +149,7 @@ def test_a_sharded_model_is_saved_and_sharded_again_by_another_plan(plan, tmp_pa
     save_weights(shard(model, plan), tmp_path)
     other = two_modules(b.collection(TABLES, seed=99))
     placements = {"a": b.data_parallel(0, 1), "b": b.table_wise(3)}
-    shard(other, b.plan_for(other, placements), weights=tmp_path)
+    b.sharded(other, placements, weights=tmp_path)
     oracle.check(other["second"](BATCH), BATCH)
 
 

@@ -20,8 +20,11 @@ _SLACK_BYTES = 1 << 20
 
 
 class Calibration:
-    """A shared machine's speed drifts by the second. Coming back to every probe several times,
-    far apart, keeps a slow spell from being taken for a property of the probes that it hit."""
+    """A running measurement of this machine: call `step` repeatedly, and then `fit`.
+
+    A shared machine's speed drifts by the second. Each probe is timed several times, far apart, so
+    that a slow spell is not taken for a property of the probes that it hit.
+    """
 
     def __init__(self, largest_bytes: int) -> None:
         self._weights = made_up_weights(largest_bytes + _SLACK_BYTES)

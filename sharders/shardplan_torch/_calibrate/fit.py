@@ -36,6 +36,8 @@ _PRESET_WEIGHT = 1.0
 
 
 class Sample(NamedTuple):
+    """One placement under one load, and the times that were measured for it."""
+
     request: Request
     splits: dict[int, Split]
     rank_us: list[float]
@@ -43,6 +45,8 @@ class Sample(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """Hardware figures by name, and how well they reproduce the samples."""
+
     figures: dict[str, float]
     #: Of predicted rank times, on the samples that were fitted.
     median_error: float

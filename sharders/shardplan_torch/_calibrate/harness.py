@@ -16,7 +16,7 @@ from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.routed import RoutedEngine
 from shardplan_torch._ranks.fbgemm import Kernel
-from shardplan_torch._ranks.local import on_huge_pages
+from shardplan_torch._ranks.local import Deferred, on_huge_pages
 from shardplan_torch._ranks.protocol import Job
 from shardplan_torch._transfer import HOST
 
@@ -43,15 +43,15 @@ def made_up_weights(size_bytes: int) -> torch.Tensor:
 
 
 class CallTimes(NamedTuple):
-    """A whole lookup in one process, where the ranks take turns."""
+    """The times of a whole lookup in one process, where the ranks take turns."""
 
     whole_us: float
     outside_kernels_us: float
 
 
 class TimingHarness:
-    """A plan's ranks on the CPU. It takes any request with the plan's tables, whatever its
-    batch size and pooling factors. Every batch has new ids."""
+    """A plan's ranks on the CPU, set up to be timed. It takes any request with the plan's tables,
+    whatever its batch size and pooling factors. Every batch has new ids."""
 
     def __init__(self, plan: Plan, weights: torch.Tensor) -> None:
         self._rng = np.random.default_rng(0)
@@ -106,7 +106,7 @@ class TimingHarness:
 
 
 class _TimedRank:
-    """As much of a rank as a lookup needs. It adds up the time in its kernels."""
+    """A stand-in for a `Rank` that only looks up, and adds up the time in its kernels."""
 
     remote = False
     device = HOST
@@ -119,8 +119,8 @@ class _TimedRank:
     def is_up(self) -> bool:
         return True
 
-    def start(self, jobs: Sequence[Job], to_host: bool) -> "_Started":
-        return _Started(self, jobs)
+    def start(self, jobs: Sequence[Job], to_host: bool) -> Deferred:
+        return Deferred(self.run, jobs)
 
     def run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
         start = _clock()
@@ -134,17 +134,6 @@ class _TimedRank:
         before = self.busy_s
         self.run(fresh)
         return self.busy_s - before
-
-
-class _Started(NamedTuple):
-    rank: _TimedRank
-    jobs: Sequence[Job]
-
-    def collect(self) -> list[torch.Tensor]:
-        return self.rank.run(self.jobs)
-
-    def abandon(self) -> None:
-        """Nothing has run."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Random models, placements and traffic that between them move every figure."""
+"""Probes: random models, placements and traffic that together exercise every hardware figure."""
 
 import math
 import random
@@ -13,7 +13,8 @@ from shardplan._schema import DataType, ShardingType, Table, column_step, row_by
 _SMALLEST_BYTES = 128 << 10
 _WIDTHS = (16, 32, 64, 64, 128, 128, 256)
 _TYPES = (DataType.INT8,) * 4 + (DataType.INT4, DataType.INT2, DataType.FP16, DataType.FP32)
-_LOADS = 3
+_SHARDING_TYPES = (ShardingType.TABLE_WISE, ShardingType.ROW_WISE, ShardingType.COLUMN_WISE)
+_REQUESTS_PER_PROBE = 3
 # Larger batches add time and no information.
 _MOST_IDS = 40_000
 _MOST_OUTPUT_ELEMENTS = 2_000_000
@@ -30,7 +31,7 @@ class Probe(NamedTuple):
 
 
 def probes(largest_bytes: int, seed: int) -> Iterator[Probe]:
-    """Without end. Sizes follow the golden ratio, so that any run of them is evenly spread."""
+    """Endless probes. Sizes step by the golden ratio, so any run of them is evenly spread."""
     rng = random.Random(seed)
     position = 0.0
     while True:
@@ -39,8 +40,8 @@ def probes(largest_bytes: int, seed: int) -> Iterator[Probe]:
         size = _SMALLEST_BYTES * (largest_bytes / _SMALLEST_BYTES) ** position
         pooled = rng.random() < 0.7
         tables = _tables(rng, size, pooled)
-        requests = [_request(rng, tables, pooled, ranks) for _ in range(_LOADS)]
-        sharding_type = rng.choice(list(ShardingType)[:3]) if ranks > 1 else ShardingType.TABLE_WISE
+        requests = [_request(rng, tables, pooled, ranks) for _ in range(_REQUESTS_PER_PROBE)]
+        sharding_type = rng.choice(_SHARDING_TYPES) if ranks > 1 else ShardingType.TABLE_WISE
         yield Probe({i: _split(t, i, sharding_type, ranks) for i, t in enumerate(tables)}, requests)
 
 
@@ -79,17 +80,14 @@ def _request(rng: random.Random, tables: list[Table], pooled: bool, ranks: int) 
 def _split(table: Table, index: int, sharding_type: ShardingType, ranks: int) -> Split:
     rows, columns = table.num_embeddings, table.embedding_dim
     if sharding_type is ShardingType.ROW_WISE:
-        half = rows // 2
-        return Split(
-            sharding_type,
-            (GlobalShard(0, 0, half, 0, columns), GlobalShard(1, half, rows - half, 0, columns)),
-        )
-    if sharding_type is ShardingType.COLUMN_WISE:
+        top = rows // 2
+        shards = [GlobalShard(0, 0, top, 0, columns), GlobalShard(1, top, rows - top, 0, columns)]
+    elif sharding_type is ShardingType.COLUMN_WISE:
         half = columns // 2
-        return Split(
-            sharding_type, (GlobalShard(0, 0, rows, 0, half), GlobalShard(1, 0, rows, half, half))
-        )
-    return Split(sharding_type, (GlobalShard(index % ranks, 0, rows, 0, columns),))
+        shards = [GlobalShard(0, 0, rows, 0, half), GlobalShard(1, 0, rows, half, half)]
+    else:
+        shards = [GlobalShard(index % ranks, 0, rows, 0, columns)]
+    return Split(sharding_type, tuple(shards))
 
 
 def _spread(rng: random.Random, low: float, high: float) -> float:

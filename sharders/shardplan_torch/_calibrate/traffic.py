@@ -10,6 +10,8 @@ from shardplan._schema import Module, Table
 
 
 class Inputs(NamedTuple):
+    """A raw batch, as an `Engine` takes it."""
+
     keys: list[str]
     values: torch.Tensor
     lengths: torch.Tensor

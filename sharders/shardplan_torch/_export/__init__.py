@@ -1,1 +1,1 @@
-"""Lookups under `torch.compile` and `torch.export`. Eager calls never come here."""
+"""Loading a saved `torch.export` program. The op that it calls is in `_modules`."""

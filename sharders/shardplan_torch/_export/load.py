@@ -78,7 +78,7 @@ def _open(path: str | os.PathLike[str]) -> ExportedProgram:
 
 
 def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
-    """By module path."""
+    """The record of each sharded module in the program, by module path."""
     records: dict[str, Record] = {}
     for node in lookups_in(program):
         fields = json.loads(str(node.args[-1]))

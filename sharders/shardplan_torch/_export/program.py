@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -15,17 +15,8 @@ from shardplan import BatchError
 from shardplan_torch._modules.collections import lengths_of
 
 
-class _Example(NamedTuple):
-    """What an export has fixed of a batch."""
-
-    keys: list[str]
-    has_weights: bool
-    has_lengths: bool
-    has_offsets: bool
-
-
 class Program(nn.Module):
-    """The sharded modules are its children, so that they live as long and `update_rows` works."""
+    """A loaded export as a module. Its sharded modules are its children, for `update_rows`."""
 
     def __init__(self, program: ExportedProgram, tables: nn.Module) -> None:
         super().__init__()
@@ -52,36 +43,39 @@ class Program(nn.Module):
         return self
 
     def _as_traced(self, where: Any, given: Any) -> Any:
-        """A batch stores offsets once asked for them, and torch would take it for another input."""
+        """A batch with exactly the traced one's fields: torch would refuse any more or fewer."""
         traced = self._traced.get(pytree.keystr(where))
         if traced is None:
             return given
         if not _is_batch(given):
             raise BatchError(f"a batch is a KeyedJaggedTensor, not a {type(given).__name__}")
-        if list(given.keys()) != traced.keys:
+        keys = list(traced.keys())
+        if list(given.keys()) != keys:
             raise BatchError(
-                f"an export fixes the order of keys: this one takes {traced.keys}, and the batch "
+                f"an export fixes the order of keys: this one takes {keys}, and the batch "
                 f"has {given.keys()}. KeyedJaggedTensor.permute() reorders them"
             )
         if given.variable_stride_per_key():
             raise BatchError("an export cannot take a batch with a stride per key")
-        if traced.has_weights and given.weights_or_none() is None:
+        has_weights = traced.weights_or_none() is not None
+        if has_weights and given.weights_or_none() is None:
             raise BatchError("the program was exported with weights, and the batch has none")
-        lengths = lengths_of(given)
-        offsets = given.offsets_or_none() if traced.has_offsets else None
-        if traced.has_offsets and offsets is None:
+        lengths, offsets = lengths_of(given), given.offsets_or_none()
+        if traced.offsets_or_none() is None:
+            offsets = None
+        elif offsets is None:
             offsets = nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))
         return KeyedJaggedTensor(
-            keys=traced.keys,
+            keys=keys,
             values=given.values(),
-            weights=given.weights() if traced.has_weights else None,
-            lengths=lengths if traced.has_lengths else None,
+            weights=given.weights() if has_weights else None,
+            lengths=None if traced.lengths_or_none() is None else lengths,
             offsets=offsets,
         )
 
 
 def lookups_in(program: ExportedProgram) -> list[fx.Node]:
-    """Those inside `no_grad` or `cond` too, which are in graphs of their own."""
+    """The lookup op's nodes, including those in the subgraphs of `no_grad` and `cond`."""
     lookup = torch.ops.shardplan.lookup.default
     modules = [m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
     return [node for module in modules for node in module.graph.nodes if node.target is lookup]
@@ -117,13 +111,8 @@ def _inputs(program: ExportedProgram) -> list[Any]:
     return [nodes[s.arg.name].meta.get("val") for s in specs if s.kind == InputKind.USER_INPUT]
 
 
-def _traced_batches(program: ExportedProgram) -> dict[str, _Example]:
-    """Each batch among the example inputs, by its place."""
+def _traced_batches(program: ExportedProgram) -> dict[str, KeyedJaggedTensor]:
+    """Each batch among the example inputs, by its path in them."""
     inputs = pytree.tree_unflatten(_inputs(program), program.call_spec.in_spec)
     placed, _ = pytree.tree_flatten_with_path(inputs, is_leaf=_is_batch)
-    return {pytree.keystr(where): _example(value) for where, value in placed if _is_batch(value)}
-
-
-def _example(batch: KeyedJaggedTensor) -> _Example:
-    held = batch.weights_or_none(), batch.lengths_or_none(), batch.offsets_or_none()
-    return _Example(list(batch.keys()), *(tensor is not None for tensor in held))
+    return {pytree.keystr(where): value for where, value in placed if _is_batch(value)}

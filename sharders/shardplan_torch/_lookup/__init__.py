@@ -1,1 +1,1 @@
-"""Runs a plan. A lookup flows one way: batch → routing → ranks' kernels → merge."""
+"""The `Engine` protocol, and the routed engine: batch → routing → ranks' kernels → merge."""

@@ -21,7 +21,7 @@ from shardplan_torch._transfer import to_host
 
 Array = NDArray[Any]
 
-_UNSIGNED: dict[int, np.dtype[Any]] = {4: np.dtype(np.uint32), 8: np.dtype(np.uint64)}
+UNSIGNED: dict[int, np.dtype[Any]] = {4: np.dtype(np.uint32), 8: np.dtype(np.uint64)}
 _KEY_ORDERS_KEPT = 64
 # From this many ids, copying each key's is quicker than indexing every one.
 _MANY_IDS = 2048
@@ -34,11 +34,15 @@ Ids = tuple[Array, Array | None, Array, Array]
 
 
 class KeyOrder(NamedTuple):
+    """How one order of a batch's keys maps to a module's outputs."""
+
     key_of: Array  # each output's key
     limits: dict[int, Array]  # each key's smallest table, as unsigned ids of each size
 
 
 class Batch(NamedTuple):
+    """A batch as numpy arrays whose lengths have been checked."""
+
     size: int
     values: Array
     weights: Array | None
@@ -89,6 +93,8 @@ class Batch(NamedTuple):
 
 
 class BatchReader:
+    """Checks one module's raw batches, and turns each into a `Batch`."""
+
     def __init__(self, outputs: Outputs, zero_bad_ids: bool) -> None:
         self._outputs = outputs
         self._weighted = outputs.module.is_weighted
@@ -108,18 +114,17 @@ class BatchReader:
         key_of, limits = self.key_order(tuple(keys))
         weights = _checked_weights(values, weights) if self._weighted else None
         if not (values.is_cpu and lengths.is_cpu and (weights is None or weights.is_cpu)):
-            values, lengths, *rest = to_host(
-                values, lengths, *([] if weights is None else [weights])
-            )
-            weights = rest[0] if rest else None
+            if weights is None:
+                values, lengths = to_host(values, lengths)
+            else:
+                values, lengths, weights = to_host(values, lengths, weights)
         ids, bags = _integers(values, "values"), _integers(lengths, "lengths")
         size, left_over = divmod(len(bags), len(keys))
         if left_over:
             raise BatchError(f"the batch has {len(bags)} lengths for {len(keys)} keys")
         # A length that is too large could make the sums below wrap round to the right total.
-        if size and not 0 <= bags.item(
-            worst := bags.view(_UNSIGNED[bags.itemsize]).argmax()
-        ) <= len(ids):
+        worst = bags.view(UNSIGNED[bags.itemsize]).argmax() if size else 0
+        if size and not 0 <= bags.item(worst) <= len(ids):
             raise BatchError(
                 f"feature {keys[int(worst) // size]!r} has a bag of length {bags[worst]}, "
                 f"in a batch of {len(ids)} ids"

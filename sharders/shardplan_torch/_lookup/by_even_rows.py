@@ -17,6 +17,8 @@ from shardplan_torch._lookup.parts import Part, cut
 
 
 class ByEvenRows:
+    """The router for evenly cut row-wise bags. It leaves some batches to `ByRows`."""
+
     def __init__(self, general: ByRows, buckets: list[int | None], heights: list[int]) -> None:
         """`buckets` says which shard of every table each kernel has, if it has any."""
         self.outputs = general.outputs

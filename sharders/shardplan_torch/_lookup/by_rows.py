@@ -23,6 +23,8 @@ _FEW_IDS = 256
 
 
 class _Range(NamedTuple):
+    """The addresses of one shard's rows, for one output."""
+
     start: int  # its first address
     first_row: int  # in its stack
     output: int  # among the outputs that are cut by rows
@@ -31,6 +33,8 @@ class _Range(NamedTuple):
 
 
 class ByRows:
+    """The router for row-wise tables, however they are cut."""
+
     def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
         self._pooled = outputs.module.pooled
         names = {s.table.name for k in kernels for b in k.stacks if b.by_rows for s in b.shards}

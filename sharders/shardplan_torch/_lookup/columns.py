@@ -17,13 +17,15 @@ CACHE_BYTES = 512 << 10
 
 
 class Run(NamedTuple):
+    """Adjacent columns: where they start in an answer and in the output, and how many."""
+
     source: int
     target: int
     width: int
 
 
 class Columns:
-    """Runs that follow one another in the source. No two have the same target."""
+    """Runs, adjacent in an answer, that are copied or added to distinct columns of the output."""
 
     def __init__(self, runs: Iterable[Run], target_width: int, device: torch.device) -> None:
         self.runs = _joined(runs)

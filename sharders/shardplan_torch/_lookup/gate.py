@@ -1,4 +1,4 @@
-"""Orders updates between lookups."""
+"""The lock that keeps row updates apart from lookups."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,8 @@ from threading import Event, Lock
 
 
 class Gate:
-    """Any number of lookups may be inside, or one update. A waiting update holds new lookups
-    back, so a busy server cannot starve it. `with gate:` is a lookup."""
+    """A readers-writer lock: `with gate` for a lookup, and `with gate.alone()` for an update. A
+    waiting update holds new lookups back, so a busy server cannot starve it."""
 
     def __init__(self) -> None:
         self._entrance = Lock()

@@ -43,6 +43,8 @@ class Interleaver:
 
 
 class AtOnce:
+    """Merges all answers by one concatenation and at most one indexed call."""
+
     def __init__(self, runs: Sequence[Sequence[Run]], width: int, dtype: torch.dtype) -> None:
         """`runs` has each answer's runs. Together they cover the output, some perhaps again."""
         self._unit = common_unit([run for mine in runs for run in mine], width)

@@ -25,6 +25,8 @@ class _Steps(NamedTuple):
 
 
 class BagMerge:
+    """The merger of a pooled module, which picks its method by the batch size."""
+
     def __init__(
         self, kernels: Sequence[KernelLayout], outputs: Outputs, device: torch.device
     ) -> None:

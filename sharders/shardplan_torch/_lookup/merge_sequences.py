@@ -23,8 +23,8 @@ class _Served(NamedTuple):
 
 
 class SequenceMerge:
-    """An output that one kernel made complete is a view of that kernel's answer, with no copy.
-    The others are assembled in one buffer, one below the other."""
+    """The merger of a sequence module. An output that one kernel made complete is a view of that
+    kernel's answer. The others are assembled in one buffer, one below the other."""
 
     def __init__(
         self,

@@ -10,12 +10,16 @@ from shardplan_torch._layout import KernelLayout, Stack, StoredShard
 
 
 class Output(NamedTuple):
+    """One feature of one table, and its key in the module's answer."""
+
     key: str
     table: Table
     feature: str
 
 
 class Outputs:
+    """All of a module's outputs. Elsewhere an output is known by its index in `all`."""
+
     def __init__(self, module: Module, table_order: Iterable[str]) -> None:
         tables = {table.name: table for table in module.tables}
         uses = Counter(feature for table in module.tables for feature in table.feature_names)

@@ -80,6 +80,8 @@ class Copies:
 
 
 class Router:
+    """Splits a batch into one `Share` for each of a module's kernels."""
+
     def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
         self._kernels = [kernel for kernel in kernels if not kernel.copies]
         self._whole = Whole(self._kernels, outputs)

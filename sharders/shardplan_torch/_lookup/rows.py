@@ -12,6 +12,7 @@ from shardplan import RankDownError
 from shardplan._schema import RankId, Table, row_bytes, scale_bias_bytes
 from shardplan_torch._layout import KernelLayout, StoredShard
 from shardplan_torch._lookup.gate import Gate
+from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import Rank, RowWrite
 from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.quantize import copy_columns
@@ -39,7 +40,7 @@ class TableRows:
         views = {}
         for table, shards in self._shards.items():
             for rank, stored in shards:
-                if not rank.remote:
+                if isinstance(rank, LocalRank):
                     (group, number), (row, column) = rank.layout.place, stored.shard.offsets
                     name = f"{prefix}shards.{table}.{group}.{number}.{row}_{column}"
                     views[name] = rank.view(stored.index)

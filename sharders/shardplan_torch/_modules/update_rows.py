@@ -82,7 +82,7 @@ def _checked_values(values: torch.Tensor, count: int, table: Table) -> torch.Ten
 
 
 def _not_finite(floats: torch.Tensor, data: torch.Tensor, data_type: DataType) -> torch.Tensor:
-    """For each row. FP16 values, and an integer row's FP16 scale and bias, may overflow."""
+    """Which rows are not finite as stored: FP16 values, scales and biases may overflow."""
     bad = ~floats.isfinite().all(1)
     if data_type != DataType.FP32:
         halves = data[:, : scale_bias_bytes(data_type) or None].flatten().view(torch.float16)

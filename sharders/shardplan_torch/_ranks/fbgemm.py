@@ -19,8 +19,8 @@ _MANY_SLOTS = 64
 
 
 class Kernel:
-    """Calls the operator and not FBGEMM's module, which would own a second buffer, overwrite
-    ids that it finds out of range, and take longer than a small lookup does."""
+    """A `KernelLayout` bound to its buffer. It calls the operator and not FBGEMM's module, which
+    would own a second buffer, overwrite ids out of range, and take longer than a small lookup."""
 
     def __init__(self, layout: KernelLayout, buffer: torch.Tensor, compute_device: str) -> None:
         self.layout = layout

@@ -1,8 +1,9 @@
 """A rank in this process: one buffer on one device, and the kernels that read it."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from shardplan_torch._layout import INT32_ROWS, RankLayout
 from shardplan_torch._ranks.fbgemm import Kernel
 from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
 from shardplan_torch._transfer import HOST, move
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.source import Advance, WeightSource, progress_bar
 
 # A CUDA kernel gives each bag to one warp, so a sequence job is cut into bags of this many ids.
 _IDS_PER_WARP = 8
@@ -26,7 +27,8 @@ def device_of(group: DeviceGroup, rank: int, emulate: bool) -> torch.device:
     assert group.devices is not None
     index, count = group.devices[rank], torch.cuda.device_count()
     if index >= count:
-        found = f"only {count} CUDA device{'s' * (count > 1)}" if count else "no CUDA device"
+        noun = "devices" if count > 1 else "device"
+        found = f"only {count} CUDA {noun}" if count else "no CUDA device"
         raise DeviceError(
             f"rank {rank} of device group {group.name!r} runs on cuda:{index}, but torch sees "
             f"{found}. Pass emulate=True to run cuda groups on the CPU"
@@ -39,12 +41,14 @@ class LocalRank:
 
     remote = False
 
-    def __init__(self, layout: RankLayout, device: torch.device, source: WeightSource) -> None:
+    def __init__(
+        self, layout: RankLayout, device: torch.device, source: WeightSource, advance: Advance
+    ) -> None:
         self.layout = layout
         self.device = device
         self._buffer = _allocate(layout, device)
         for stored in layout.shards:
-            source.fill(stored.table, stored.shard, self.view(stored.index))
+            source.fill(stored.table, stored.shard, self.view(stored.index), advance=advance)
         self._kernels = [Kernel(k, self._buffer, layout.compute_device) for k in layout.kernels]
         self._on_cuda = device.type == "cuda"
         self._narrow = [all(s.rows <= INT32_ROWS for s in k.stacks) for k in layout.kernels]
@@ -57,7 +61,7 @@ class LocalRank:
         if self.layout.compute_device == "cuda":
             jobs = [self._shaped_for_cuda(job) for job in jobs]
         if not self._on_cuda:
-            return Deferred(self._kernels, jobs)
+            return Deferred(self._run, jobs)
         answers = []
         for job in jobs:
             weights = None if job.weights is None else move(job.weights, self.device)
@@ -75,10 +79,14 @@ class LocalRank:
         return self.view(shard)[start:stop].cpu()
 
     def view(self, shard: int) -> torch.Tensor:
+        """A shard's padded rows, as uint8."""
         stored = self.layout.shards[shard]
         rows = stored.shard.sizes[0]
         flat = self._buffer.narrow(0, stored.byte_offset, rows * stored.row_bytes)
         return flat.view(rows, stored.row_bytes)
+
+    def _run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
+        return [self._kernels[k](ids, offsets, weights) for k, ids, offsets, weights in jobs]
 
     def _shaped_for_cuda(self, job: Job) -> Job:
         kernel, ids, offsets, weights = job
@@ -102,23 +110,21 @@ def load_ranks(
     devices = [device_of(group(x.place.device_group), x.place.rank, emulate) for x in layouts]
     for module in plan.request.model.modules:
         source.check(module)
-    with source.loading(sum(layout.size_bytes for layout in layouts)):
+    with progress_bar("Loading weights", sum(x.size_bytes for x in layouts)) as advance:
         return {
-            layout.place: LocalRank(layout, device, source)
+            layout.place: LocalRank(layout, device, source, advance)
             for layout, device in zip(layouts, devices, strict=True)
         }
 
 
-class Deferred:
+class Deferred(NamedTuple):
     """A CPU rank's jobs. They run when collected, which is after all ranks have started."""
 
-    def __init__(self, kernels: list[Kernel], jobs: Sequence[Job]) -> None:
-        self._kernels = kernels
-        self._jobs = jobs
+    run: Callable[[Sequence[Job]], list[torch.Tensor]]
+    jobs: Sequence[Job]
 
     def collect(self) -> list[torch.Tensor]:
-        kernels = self._kernels
-        return [kernels[k](ids, offsets, weights) for k, ids, offsets, weights in self._jobs]
+        return self.run(self.jobs)
 
     def abandon(self) -> None:
         """Nothing has run."""

@@ -46,7 +46,7 @@ class Pending(Protocol):
 
 
 class Rank(Protocol):
-    """Any method may raise `RankDownError`. Several threads may call at once."""
+    """One rank's shards and kernels. Threads share it; any method may raise `RankDownError`."""
 
     layout: RankLayout
     remote: bool
@@ -69,6 +69,3 @@ class Rank(Protocol):
 
     def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
         """Some of a shard's padded rows on the CPU. They may be a view."""
-
-    def view(self, shard: int) -> torch.Tensor:
-        """A shard's padded rows as uint8, or an error where they are not in this process."""

@@ -1,4 +1,4 @@
-"""Turns the names that people give into the one address that is listened on."""
+"""Parses, checks and resolves the addresses that launchers and workers listen on."""
 
 import errno
 import ipaddress
@@ -10,6 +10,8 @@ from shardplan._documents.messages import shown
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 

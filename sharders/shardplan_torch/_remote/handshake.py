@@ -19,6 +19,8 @@ VACANT = "vacant"
 
 
 class Identity(BaseModel, frozen=True):
+    """What a launcher and a worker must share: plan id, checkpoint digest and version."""
+
     plan: str
     weights: str
     shardplan: str  # another version might lay the same plan out differently
@@ -38,6 +40,8 @@ class Identity(BaseModel, frozen=True):
 
 
 class Claim(BaseModel, frozen=True):
+    """A worker's offer to serve a rank, which it writes to the rank's seat."""
+
     identity: Identity
     link: str  # a name that no link has had
     history: str  # the link on which the worker's rows were last set to the checkpoint's

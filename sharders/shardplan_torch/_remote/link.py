@@ -16,9 +16,10 @@ HANDSHAKE = timedelta(seconds=5)
 
 
 class Link:
-    """gloo raises `RuntimeError`. After any, the link is dead for good: a timeout closes it too.
+    """One end of the connection between the launcher and a worker.
 
-    The caller keeps what `send` and `receive` return until the transfer is over.
+    Any fault, a timeout included, raises gloo's `RuntimeError` and closes the link for good. The
+    caller must keep what `send` and `receive` return until the transfer is over.
     """
 
     def __init__(self, store: Store, name: str, side: int, bind: str) -> None:
@@ -40,7 +41,7 @@ class Link:
         return self._group.recv([tensor], self._peer, tag)
 
     def close(self) -> None:
-        """Fails what waits on the link, at both ends. A timeout is gloo's only way to ask that."""
+        """Fails all waiting transfers, at both ends. gloo does that only on a timeout."""
         self.is_open = False
         with suppress(RuntimeError):
             self.receive(torch.empty(1), UNUSED_TAG).wait(timedelta(milliseconds=1))

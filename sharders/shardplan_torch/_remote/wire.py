@@ -35,7 +35,7 @@ _LEAST_LIMIT_BYTES = 1 << 30
 
 
 class Kind(IntEnum):
-    """The first array of a payload lists the kernels or shards that the other arrays are for."""
+    """What a request asks for. Its first array lists the kernels or shards that it is about."""
 
     PING = 0
     LOOKUP = 1  # ids, offsets and weights for each kernel -> an answer for each
@@ -45,6 +45,8 @@ class Kind(IntEnum):
 
 
 class Header(NamedTuple):
+    """The fields of `HEADER`, with which every request starts."""
+
     magic: int
     number: int
     received: int  # the launcher has every answer up to this number

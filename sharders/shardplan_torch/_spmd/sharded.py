@@ -24,7 +24,7 @@ from shardplan_torch._spmd.gather import (
 
 
 class Spread(NamedTuple):
-    """How pieces make up a tensor. It holds no sizes, so one serves every batch."""
+    """The rule by which pieces make up a tensor. It holds no sizes, so one serves every batch."""
 
     kind: str  # TILES, SUMS or ROWS
     places: tuple[tuple[str, int], ...]  # each piece's (device group, rank)

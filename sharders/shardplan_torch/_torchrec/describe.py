@@ -65,7 +65,7 @@ def _data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> dict[
 
 
 def _spelled(data_type: object) -> object:
-    """TorchRec's own enum is welcome too."""
+    """A data type's name, from a string or from TorchRec's enum."""
     return getattr(data_type, "name", data_type)
 
 

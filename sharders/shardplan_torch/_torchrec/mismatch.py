@@ -9,7 +9,7 @@ _SHOWN = 10
 
 
 def refuse_mismatch(planned: Module, found: Module, is_float: bool) -> None:
-    """A float module is quantized to the plan's types, so its own are no difference."""
+    """Raises with the differences. A float module's types may differ: it takes the plan's."""
     differences = list(_differences(planned, found, is_float))
     if not differences:
         return
@@ -20,9 +20,14 @@ def refuse_mismatch(planned: Module, found: Module, is_float: bool) -> None:
 
 
 def _differences(planned: Module, found: Module, is_float: bool) -> Iterator[str]:
-    yield from _fields(planned, found, ["kind", "is_weighted", *["output_dtype"] * (not is_float)])
+    module_fields = ["kind", "is_weighted"]
     fields = ["num_embeddings", "embedding_dim", "feature_names"]
-    fields += ["pooling"] * (planned.pooled and found.pooled) + ["data_type"] * (not is_float)
+    if planned.pooled and found.pooled:
+        fields.append("pooling")
+    if not is_float:
+        module_fields.append("output_dtype")
+        fields.append("data_type")
+    yield from _fields(planned, found, module_fields)
     unplanned = {table.name: table for table in found.tables}
     for table in planned.tables:
         if table.name in unplanned:

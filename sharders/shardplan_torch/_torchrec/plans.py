@@ -42,17 +42,10 @@ def to_torchrec(plan: Plan) -> tuple[stock.ShardingPlan, dict[str, stock.Shardin
     checked_placement(request, plan.groups)
     topology = request.topology
     placements = plan.placements()
-    modules = {
-        module.path: stock.EmbeddingModuleShardingPlan(
-            {
-                table.name: _parameter_sharding(
-                    table, placements[module.path, table.name], topology
-                )
-                for table in module.tables
-            }
-        )
-        for module in plan.request.model.modules
-    }
+    modules = {module.path: stock.EmbeddingModuleShardingPlan() for module in request.model.modules}
+    for module, table in request.model.tables():
+        placement = placements[module.path, table.name]
+        modules[module.path][table.name] = _parameter_sharding(table, placement, topology)
     environments: dict[str, stock.ShardingEnv] = {
         group.compute_device: stock.ShardingEnv.from_local(group.world_size, 0)
         for group in topology.device_groups
@@ -80,15 +73,9 @@ def from_torchrec(
             sharding_type = _sharding_type(where, sharding)
             for device, (rank, offsets, sizes) in _shards_of(sharding, tables[path, name], request):
                 group = (device_groups or {}).get(device) or _group_of(device, where, request)
-                groups.setdefault((sharding_type.value, group), []).append(
-                    {
-                        "module": path,
-                        "table": name,
-                        "rank": rank,
-                        "offsets": list(offsets),
-                        "sizes": list(sizes),
-                    }
-                )
+                position = {"rank": rank, "offsets": list(offsets), "sizes": list(sizes)}
+                shard = {"module": path, "table": name, **position}
+                groups.setdefault((sharding_type.value, group), []).append(shard)
     return [
         {"sharding_type": sharding_type, "device_group": group, "shards": shards}
         for (sharding_type, group), shards in groups.items()

@@ -20,7 +20,7 @@ _FALSE_ALARMS = 0.001
 
 
 class Traffic:
-    """What the samples ask of one table."""
+    """Running statistics of one table's bag lengths and ids."""
 
     def __init__(self, table: Table) -> None:
         self._table = table

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO
 
 from torch import nn
@@ -14,7 +14,7 @@ from shardplan_torch._torchrec.collections import collection_at
 from shardplan_torch._torchrec.describe import describe
 from shardplan_torch._weights import file_format
 from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.source import WeightSource, chunks, progress_bar
+from shardplan_torch._weights.source import Advance, WeightSource, chunks, progress_bar
 
 
 def save_weights(
@@ -45,14 +45,12 @@ def save_weights(
 
 
 def _write(file: BinaryIO, model: Model, source: WeightSource) -> None:
-    tables = {(module.path, t.name): t for module in model.modules for t in module.tables}
+    tables = {(module.path, table.name): table for module, table in model.tables()}
     stored = file_format.stored_tables(model)
     extents = file_format.lay_out(stored)
     # The header and checksums come first but are known last. Their size is known now.
-    file.seek(
-        len(file_format.encode_header(extents, file_format.digest_of(stored, b"")))
-        + extents[0].start
-    )
+    placeholder = file_format.encode_header(extents, file_format.digest_of(stored, b""))
+    file.seek(len(placeholder) + extents[0].start)
     checksums = bytearray()
     with progress_bar("Saving weights", sum(table.size_bytes for table in stored)) as advance:
         for table in stored:
@@ -68,9 +66,7 @@ def _table_bytes(source: WeightSource, module_path: str, table: Table) -> Iterat
         yield source.read(module_path, table, start, stop).cpu().contiguous().numpy().data.cast("B")
 
 
-def _write_blocks(
-    file: BinaryIO, data: Iterable[memoryview], advance: Callable[[int], None]
-) -> bytes:
+def _write_blocks(file: BinaryIO, data: Iterable[memoryview], advance: Advance) -> bytes:
     """Writes one table and returns its blocks' checksums. A block may span chunks."""
     checksums: list[int] = []
     room = 0

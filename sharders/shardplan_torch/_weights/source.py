@@ -15,11 +15,11 @@ from shardplan_torch._weights.quantize import copy_columns
 # Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
 _CHUNK_BYTES = 2 << 20
 
+Advance = Callable[[int], None]  # adds bytes to a progress bar
+
 
 class WeightSource(ABC):
     """Something that gives any run of a table's rows, quantized to the plan's type."""
-
-    _advance: Callable[[int], None] | None = None
 
     @abstractmethod
     def check(self, module: Module) -> None:
@@ -32,24 +32,22 @@ class WeightSource(ABC):
     def close(self) -> None:  # noqa: B027
         """Closes the source's file, if it has one."""
 
-    def fill(self, table: Table, shard: Shard, out: torch.Tensor, first_row: int = 0) -> None:
+    def fill(
+        self,
+        table: Table,
+        shard: Shard,
+        out: torch.Tensor,
+        first_row: int = 0,
+        advance: Advance | None = None,
+    ) -> None:
         """Writes a shard's padded rows, from its `first_row` on, to uint8 `out` on any device."""
         first = shard.offsets[0] + first_row
         for start, stop in chunks(table, first, first + len(out)):
             rows = self.read(shard.module, table, start, stop)
             target = out[start - first : stop - first]
             copy_columns(rows, table.data_type, shard.offsets[1], shard.sizes[1], target)
-            if self._advance:
-                self._advance(target.numel())
-
-    @contextmanager
-    def loading(self, total_bytes: int) -> Iterator[None]:
-        """Shows the progress of the `fill` calls inside."""
-        try:
-            with progress_bar("Loading weights", total_bytes) as self._advance:
-                yield
-        finally:
-            self._advance = None
+            if advance:
+                advance(target.numel())
 
 
 def chunks(table: Table, start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -60,8 +58,8 @@ def chunks(table: Table, start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 
 @contextmanager
-def progress_bar(label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts bytes done. Only a terminal is shown anything."""
+def progress_bar(label: str, total_bytes: int) -> Iterator[Advance]:
+    """A progress bar on standard error, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan import ShardplanError
-from shardplan_torch import counters, shard
+from shardplan_torch import counters
 from tests.support import builders as b
 from tests.support.builders import torchrec
 from tests.support.oracle import Oracle
@@ -22,7 +22,7 @@ PLACEMENTS = {"a": b.column_wise(0, 1), "b": b.row_wise(1, 0), "c": b.data_paral
 
 def sharded(pooled=True, tables=TABLES, placements=PLACEMENTS, on_bad_id="raise", **options):
     source = b.collection(tables, pooled, **options)
-    return shard(source, b.plan_for(source, placements), on_bad_id=on_bad_id), Oracle(source)
+    return b.sharded(source, placements, on_bad_id=on_bad_id), Oracle(source)
 
 
 @pytest.fixture(scope="module", params=["bags", "sequences"])
@@ -141,8 +141,8 @@ def test_outputs_feed_layers_that_keep_gradients(pair):
 def test_threads_with_their_own_key_orders_and_sizes(pair):
     model, oracle = pair
     batches = [b.random_batch(TABLES, 1 + seed % 40, seed, shuffle=True) for seed in range(60)]
-    with ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(model, batches))
+    with ThreadPoolExecutor(6) as threads:
+        results = list(threads.map(model, batches))
     for result, batch in zip(results, batches, strict=True):
         oracle.check(result, batch)
 

@@ -97,7 +97,7 @@ def test_without_partial_sums_the_numbers_are_the_unsharded_modules_bit_for_bit(
     )
     expected, found = (
         tensors(source(batch)),
-        tensors(shard(source, b.plan_for(source, placements))(batch)),
+        tensors(b.sharded(source, placements)(batch)),
     )
     assert all(torch.equal(found[key], expected[key]) for key in expected)
 
@@ -109,7 +109,7 @@ def test_widths_that_only_a_cpu_takes(size):
     source, batch = b.collection(tables), b.random_batch(tables, size, longest=2)
     placements = {table.name: b.table_wise(i % 2) for i, table in enumerate(tables)}
     for changes in ({}, {"INT8": b.row_wise(0, 1), "FP16": b.row_wise(1, 0)}):
-        Oracle(source).check(shard(source, b.plan_for(source, placements | changes))(batch), batch)
+        Oracle(source).check(b.sharded(source, placements | changes)(batch), batch)
 
 
 @pytest.mark.parametrize("seed", range(200, 230))

@@ -24,7 +24,7 @@ def numbered(names, placement, pooled=True, pooling="SUM", **options):
     source = b.float_collection(tables, pooled)
     for number, weight in enumerate(source.parameters()):
         weight.data[:] = 100 * number + torch.arange(1, 11)[:, None]
-    return shard(source, b.plan_for(source, dict.fromkeys(names, placement)), **options)
+    return b.sharded(source, dict.fromkeys(names, placement), **options)
 
 
 def first_columns(result):
@@ -33,7 +33,7 @@ def first_columns(result):
 
 def check(tables, placements, pooled=True, batches=None, **options):
     source = b.collection(tables, pooled, **options)
-    model = shard(source, b.plan_for(source, placements))
+    model = b.sharded(source, placements)
     for batch in batches or [b.random_batch(tables, 9)]:
         Oracle(source).check(model(batch), batch)
     return model
@@ -63,7 +63,7 @@ def test_output_columns_do_not_follow_the_plan(ranks):
     tables = [b.Table("c", dim=8), b.Table("a", dim=32), b.Table("b")]
     source, batch = b.collection(tables), b.random_batch(tables, 3)
     placements = {t.name: b.table_wise(rank) for t, rank in zip(tables, ranks, strict=True)}
-    result = shard(source, b.plan_for(source, placements))(batch)
+    result = b.sharded(source, placements)(batch)
     assert (result.keys(), result.length_per_key()) == (["c", "a", "b"], [8, 32, 16])
     assert torch.equal(result.values(), source(batch).values())
 

@@ -6,10 +6,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from shardplan import ShardplanError
-from shardplan_torch import Sharded, counters, shard, update_rows
+from shardplan_torch import counters, shard, update_rows
 from tests.support import builders
 from tests.support.builders import collection, make_batch, plan_for, random_batch
-from tests.support.oracle import Oracle, tensors
+from tests.support.oracle import Oracle, assert_identical, tensors
 from tests.support.sharded_models import PLACEMENTS, TABLES, dlrm, dlrm_inputs, sharded_collection
 
 
@@ -20,18 +20,6 @@ def _fresh_dynamo():
 
 def compiled(model, backend="aot_eager", **options):
     return torch.compile(model, fullgraph=True, backend=backend, **options)
-
-
-def assert_identical(found, expected):
-    assert list(found.keys()) == list(expected.keys())
-    torch.testing.assert_close(tensors(found), tensors(expected), rtol=0, atol=0)
-    for key, value in expected.items() if isinstance(expected, dict) else ():
-        if isinstance(value, Sharded):
-            assert (found[key].tiles, found[key].sharding) == (value.tiles, value.sharding)
-            torch.testing.assert_close(found[key].lengths, value.lengths)
-        else:
-            torch.testing.assert_close(found[key].lengths(), value.lengths())
-            torch.testing.assert_close(found[key].weights_or_none(), value.weights_or_none())
 
 
 def test_a_dlrm_compiles_whole_on_inductor_with_a_dynamic_batch():

@@ -20,7 +20,7 @@ EVERY_ROW = b.make_batch({name: [[row] for row in range(10)] for name in "ab"})
 
 def sharded(**options):
     source = b.collection(TABLES)
-    return shard(source, b.plan_for(source, PLACEMENTS), **options)
+    return b.sharded(source, PLACEMENTS, **options)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -77,7 +77,7 @@ def test_a_name_that_two_modules_share_needs_its_path():
     model = nn.ModuleDict({"x": b.collection(TABLES), "y": b.collection(TABLES)})
     with pytest.raises(ShardplanError, match="has no sharded module"):
         update_rows(model, "b", [0], torch.ones(1, 16))
-    shard(model, b.plan_for(model, PLACEMENTS))
+    b.sharded(model, PLACEMENTS)
     with pytest.raises(ShardplanError, match="say 'x:b' or 'y:b'"):
         update_rows(model, "b", [0], torch.ones(1, 16))
     update_rows(model, "y:b", [0], torch.ones(1, 16))
@@ -112,8 +112,8 @@ def test_a_lookup_sees_all_of_an_update_or_none(placement):
             looked.release()
         return ranges
 
-    with ThreadPoolExecutor(3) as pool:
-        readers = [pool.submit(look) for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        readers = [threads.submit(look) for _ in range(3)]
         try:
             for version in range(1, 60):
                 assert looked.acquire(timeout=60)

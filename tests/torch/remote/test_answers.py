@@ -20,9 +20,9 @@ from tests.support.builders import (
     random_tables,
     table_wise,
 )
-from tests.support.cluster import Cluster, pool, states, topology
-from tests.support.oracle import Oracle, tensors
-from tests.support.remote_models import TABLES, assert_equal, check, cluster_of, update
+from tests.support.cluster import Cluster, farm, states, topology
+from tests.support.oracle import Oracle, assert_identical, tensors
+from tests.support.remote_models import TABLES, check, cluster_of, update
 
 
 def all_local(layout):
@@ -76,7 +76,7 @@ def test_random_plans_give_the_answers_of_the_oracle_and_of_one_process(tmp_path
 def test_weighted_bags_and_zeroed_ids(tmp_path):
     tables = [Table("a"), Table("b", data_type="INT4")]
     build = partial(collection, tables, weighted=True)
-    plan = plan_for(build(), dict.fromkeys("ab", table_wise(*pool(0))), topology())
+    plan = plan_for(build(), dict.fromkeys("ab", table_wise(*farm(0))), topology())
     with Cluster(tmp_path, build, plan) as cluster:
         model = cluster.start_all().shard(on_bad_id="zero")
         batch = make_batch({"a": [[1, 100], [-5]], "b": [[], [99, 7]]}, [0.5, 2, 3, -1, 4.0])
@@ -120,7 +120,7 @@ def test_threads_get_their_own_answers_and_never_half_an_update(running):
 
 def test_requests_and_updates_larger_than_one_message(tmp_path):
     tables = [Table("wide", rows=150_000, data_type="FP32")]
-    with cluster_of(tmp_path, tables, {"wide": table_wise(*pool(0))}) as cluster:
+    with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}) as cluster:
         model = cluster.start_all().shard()
         update(model, cluster.oracle, "wide", torch.arange(150_000))
         check(model, cluster.oracle, tables=tables)
@@ -132,9 +132,9 @@ def test_requests_and_updates_larger_than_one_message(tmp_path):
 
 def test_a_call_beyond_the_limit_is_the_callers_error(tmp_path):
     tables = [Table("wide", dim=1024)]
-    with cluster_of(tmp_path, tables, {"wide": table_wise(*pool(0))}, pooled=False) as cluster:
+    with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}, pooled=False) as cluster:
         model = cluster.start_all().shard()
-        with pytest.raises(ShardplanError, match=r"rank 0 of device group 'pool'.* limit is 1"):
+        with pytest.raises(ShardplanError, match=r"rank 0 of device group 'farm'.* limit is 1"):
             model(make_batch({"wide": [[0] * 300_000]}))
         check(model, cluster.oracle, tables=tables)
 
@@ -148,7 +148,7 @@ def test_save_weights_fetches_the_workers_rows(running, tmp_path):
     plan = plan_for(running.build(), {table.name: table_wise(0) for table in TABLES})
     check(shard(running.build(), plan, weights=tmp_path / "updated"), running.oracle, size=200)
     running.workers[0].kill()
-    with pytest.raises(ShardplanError, match="rank 0 of device group 'pool' is down"):
+    with pytest.raises(ShardplanError, match="rank 0 of device group 'farm' is down"):
         save_weights(model, tmp_path / "updated")
 
 
@@ -156,7 +156,7 @@ def test_a_compiled_lookup_reaches_the_workers(running):
     model = running.shard()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     batch = random_batch(TABLES, 8)
-    assert_equal(compiled(batch), model(batch))
+    assert_identical(compiled(batch), model(batch))
     running.workers[0].kill()
-    with pytest.raises(ShardplanError, match="rank 0 of device group 'pool' is down"):
+    with pytest.raises(ShardplanError, match="rank 0 of device group 'farm' is down"):
         compiled(batch)

@@ -11,7 +11,7 @@ import torch
 from shardplan import ShardplanError
 from shardplan_torch import update_rows, workers
 from tests.support.builders import Table, data_parallel, make_batch, random_batch, table_wise
-from tests.support.cluster import pool, states, wait_until
+from tests.support.cluster import farm, states, wait_until
 from tests.support.oracle import Oracle
 from tests.support.remote_models import TABLES, check, cluster_of, look_up, update
 from tests.support.server import wait_for
@@ -29,9 +29,9 @@ def test_a_killed_worker_is_named_without_a_timeout_and_its_replacement_joins(ru
     check(model, running.oracle)
     running.workers[1].kill()
     for _ in range(3):
-        with pytest.raises(ShardplanError, match="rank 1 of device group 'pool' is down") as caught:
+        with pytest.raises(ShardplanError, match="rank 1 of device group 'farm' is down") as caught:
             check(model, running.oracle)
-        assert (caught.value.device_group, caught.value.rank) == ("pool", 1)
+        assert (caught.value.device_group, caught.value.rank) == ("farm", 1)
     assert states(model) == ["up", "down", "up"]
     running.start(1)
     workers(model).wait()
@@ -42,7 +42,7 @@ def test_a_killed_worker_is_named_without_a_timeout_and_its_replacement_joins(ru
 
 def test_a_worker_killed_in_the_middle_of_its_answer_is_named_without_a_timeout(tmp_path):
     tables = [Table("wide", dim=1024)]
-    with cluster_of(tmp_path, tables, {"wide": table_wise(*pool(0))}, pooled=False) as cluster:
+    with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}, pooled=False) as cluster:
         model = cluster.start_all().shard(timeout=NEVER)
         batch, launcher = make_batch({"wide": [[0] * 100_000]}), psutil.Process()
         before = launcher.memory_info().rss
@@ -98,14 +98,14 @@ def _unread_bytes(process):
 @pytest.mark.parametrize("pooled", [True, False])
 def test_a_copied_table_is_served_until_its_last_copy_is_gone(tmp_path, pooled):
     tables = TABLES[-1:]
-    placements = {"copies": data_parallel(*pool(0, 1, 2))}
+    placements = {"copies": data_parallel(*farm(0, 1, 2))}
     with cluster_of(tmp_path, tables, placements, pooled=pooled) as cluster:
         model = cluster.start_all().shard(output="gathered" if pooled else "sharded")
         for rank in (1, 0):
             cluster.workers[rank].kill()
             check(model, cluster.oracle, rank, tables=tables)
         cluster.workers[2].kill()
-        with pytest.raises(ShardplanError, match="device group 'pool' is down"):
+        with pytest.raises(ShardplanError, match="device group 'farm' is down"):
             check(model, cluster.oracle, tables=tables)
         cluster.start(1)
         wait_until(model, "down", "up", "down")
@@ -168,7 +168,7 @@ def test_a_worker_that_only_lost_its_link_keeps_its_updates(running):
 def test_an_update_for_a_rank_that_is_down_changes_nothing(running):
     model = running.shard()
     running.workers[1].kill()
-    with pytest.raises(ShardplanError, match="rank 1 of device group 'pool' is down"):
+    with pytest.raises(ShardplanError, match="rank 1 of device group 'farm' is down"):
         update_rows(model, "rows", list(range(100)), torch.ones(100, 16))
     running.start(1)
     wait_until(model, "up", "up", "up")

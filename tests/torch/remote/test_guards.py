@@ -18,7 +18,7 @@ from shardplan_torch._remote.wire import (
     tag_of,
 )
 from tests.support.builders import Table, table_wise
-from tests.support.cluster import pool
+from tests.support.cluster import farm
 from tests.support.remote_models import check, cluster_of
 
 # One kernel with two features, whose answer has 128 bytes for each sample.
@@ -28,7 +28,7 @@ NUMBERS = count(10**6)
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    placements = {table.name: table_wise(*pool(0)) for table in TABLES}
+    placements = {table.name: table_wise(*farm(0)) for table in TABLES}
     with cluster_of(tmp_path_factory.mktemp("guards"), TABLES, placements) as cluster:
         yield cluster.start_all(), cluster.shard()
 

@@ -13,7 +13,7 @@ import pytest
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, workers
 from tests.support.builders import collection, digest_of, plan_for, random_batch, table_wise
-from tests.support.cluster import FORKS, pool, states, topology
+from tests.support.cluster import FORKS, farm, states, topology
 from tests.support.remote_models import MIXED, TABLES, check, cluster_of
 from tests.support.server import wait_for
 
@@ -26,7 +26,7 @@ def listening(pid):
 
 
 def other_plan(cluster):
-    plan = plan_for(cluster.build(), MIXED | {"whole": table_wise(*pool(1))}, topology())
+    plan = plan_for(cluster.build(), MIXED | {"whole": table_wise(*farm(1))}, topology())
     plan.save(cluster.folder / "other.json")
     return plan
 
@@ -48,7 +48,7 @@ def test_the_launcher_may_start_before_some_workers_and_after_others(cluster):
 
 
 def test_the_installed_command_under_torchrun_takes_its_rank_from_the_environment(tmp_path):
-    placements = {"whole": table_wise(*pool(0)), "rows": table_wise(*pool(1))}
+    placements = {"whole": table_wise(*farm(0)), "rows": table_wise(*farm(1))}
     with cluster_of(tmp_path, TABLES[:2], placements) as cluster:
         # torchrun's own store listens on every interface, so it meets itself through a file.
         rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={tmp_path / 'torchrun'}"]
@@ -64,7 +64,7 @@ def test_the_installed_command_under_torchrun_takes_its_rank_from_the_environmen
             finally:
                 process.terminate()
                 log = process.communicate()[1]
-        assert "pool/1: serving the launcher" in log
+        assert "farm/1: serving the launcher" in log
         assert log.count("the worker has stopped") == 2
 
 
@@ -77,7 +77,7 @@ def test_a_worker_of_another_plan_or_other_weights_is_refused_with_both_named(cl
         names = [digest_of(x) for x in (cluster.weights, other_weights(cluster))]
         worker = cluster.start(1, weights=cluster.folder / "other")
     message = f"the worker has {differs} {names[1]} and the launcher has {differs} {names[0]}"
-    with pytest.raises(ShardplanError, match=f"rank 1 of device group 'pool'.*{message}"):
+    with pytest.raises(ShardplanError, match=f"rank 1 of device group 'farm'.*{message}"):
         cluster.shard()
     assert worker.exit_status() == 1
     assert message in worker.log()
@@ -156,7 +156,7 @@ def test_a_fork_of_the_launcher_is_refused_and_does_it_no_harm(running):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rendezvous": None}, "rendezvous: is needed, since rank 0 of device group 'pool'"),
+        ({"rendezvous": None}, "rendezvous: is needed, since rank 0 of device group 'farm'"),
         ({"weights": None}, "weights: is needed"),
         *[
             ({"rendezvous": text}, "rendezvous: is HOST:PORT")
@@ -178,8 +178,8 @@ def test_bad_arguments_of_shard(idle, options, message):
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
-        ({"rank": 3}, 2, "--rank: device group 'pool' has ranks 0 to 2, not 3"),
-        ({"rank": 0, "device-group": "pol"}, 2, "did you mean 'pool'?"),
+        ({"rank": 3}, 2, "--rank: device group 'farm' has ranks 0 to 2, not 3"),
+        ({"rank": 0, "device-group": "frm"}, 2, "did you mean 'farm'?"),
         ({"rank": 0, "device-group": "host"}, 2, "not among the plan's remote groups"),
         ({"rank": 0, "rendezvous": "29600"}, 2, "--rendezvous: is HOST:PORT"),
         ({"rank": 0, "bind": "0.0.0.0"}, 2, "--bind: 0.0.0.0 would listen on every network"),

@@ -100,8 +100,8 @@ def test_a_matching_layout_is_no_work_and_another_is_one_gather(mesh):
 
 def test_gathers_from_several_threads_are_all_counted(mesh):
     marked, before = mark_sharding(torch.ones(4, 4), mesh, ("x", "y")), counters()
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: marked.full(), range(400)))
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: marked.full(), range(400)))
     assert counters()["gathers"] == before["gathers"] + 400
     assert counters()["gathered_bytes"] == before["gathered_bytes"] + 400 * 64
 

@@ -5,25 +5,16 @@ from collections.abc import Sequence
 from datetime import timedelta
 from threading import Lock
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardplan import BatchError, RankDownError
 from shardplan._schema import RankId, format_bytes
 from shardplan_torch._lookup.batch import Array
+from shardplan_torch._remote import wire
 from shardplan_torch._remote.link import Link, cause_of
-from shardplan_torch._remote.wire import (
-    HEADER,
-    INBOX_BYTES,
-    INBOX_TAG,
-    MAGIC,
-    RECEIPT,
-    Kind,
-    pack,
-    tag_of,
-    tensor_of,
-)
+from shardplan_torch._remote.wire import HEADER, RECEIPT, Kind
 from shardplan_torch._transfer import HOST
 
 # The shape and type of an answer that is expected.
@@ -31,7 +22,7 @@ AnswerSpec = tuple[tuple[int, int], torch.dtype]
 
 
 class Caller:
-    """Any fault closes the link, so that a late answer has nowhere to go."""
+    """Sends requests over one link. Any fault closes it, so that a late answer is never read."""
 
     def __init__(self, link: Link, place: RankId, timeout_s: float, limit_bytes: int) -> None:
         self.link = link
@@ -49,7 +40,7 @@ class Caller:
         self, kind: Kind, arrays: Sequence[Array] = (), specs: Sequence[AnswerSpec] = ()
     ) -> "Call":
         """Sends a request, whose answers will have these shapes and types."""
-        request = pack(arrays)
+        request = wire.pack(arrays)
         answer_bytes = sum([rows * columns * dtype.itemsize for (rows, columns), dtype in specs])
         sizes = len(request) - HEADER.size, answer_bytes
         if max(sizes) > self._limit_bytes:
@@ -59,15 +50,16 @@ class Caller:
             )
         with self._lock:
             self._sent = number = self._sent + 1
-            HEADER.pack_into(request, 0, MAGIC, number, self.received, kind, len(arrays), *sizes)
-            tag, link = tag_of(number), self.link
+            header = wire.MAGIC, number, self.received, kind, len(arrays), *sizes
+            HEADER.pack_into(request, 0, *header)
+            tag, link = wire.tag_of(number), self.link
             try:
                 # The request leaves first, and the rest is done while the worker looks up.
                 transfers = self._send(request, tag)
                 answers = [torch.empty(shape, dtype=dtype, device=HOST) for shape, dtype in specs]
                 transfers += [link.receive(answer, tag) for answer in answers if answer.nbytes]
                 receipt = bytearray(RECEIPT.size)
-                transfers.append(link.receive(tensor_of(receipt), tag + 1))
+                transfers.append(link.receive(wire.tensor_of(receipt), tag + 1))
             except RuntimeError as error:
                 raise self.fail(_lost(error)) from None
             except BaseException:
@@ -76,7 +68,8 @@ class Caller:
             while self._under_way and self._under_way[0][0] <= self.received:
                 self._under_way.popleft()
             self._under_way.append((number, transfers))
-        return Call(self, (number, answer_bytes), transfers, answers, receipt)
+        deadline = monotonic() + self.timeout_s
+        return Call(self, (number, answer_bytes), transfers, answers, receipt, deadline)
 
     def fail(self, reason: str) -> RankDownError:
         """The first reason is kept: the others follow from it."""
@@ -85,50 +78,44 @@ class Caller:
         return RankDownError(*self._place, self.failure)
 
     def _send(self, request: bytearray, tag: int) -> list[Any]:
-        message = tensor_of(request)
-        if len(request) <= INBOX_BYTES:
-            return [self.link.send(message, INBOX_TAG)]
+        message = wire.tensor_of(request)
+        if len(request) <= wire.INBOX_BYTES:
+            return [self.link.send(message, wire.INBOX_TAG)]
         header, payload = message[: HEADER.size], message[HEADER.size :]
-        return [self.link.send(header, INBOX_TAG), self.link.send(payload, tag)]
+        return [self.link.send(header, wire.INBOX_TAG), self.link.send(payload, tag)]
 
 
-class Call:
-    def __init__(
-        self,
-        caller: Caller,
-        expected: tuple[int, int],
-        transfers: list[Any],
-        answers: list[torch.Tensor],
-        receipt: bytearray,
-    ) -> None:
-        self._caller = caller
-        self._expected = expected
-        self._transfers = transfers
-        self._answers = answers
-        self._receipt = receipt
-        self._deadline = monotonic() + caller.timeout_s
+class Call(NamedTuple):
+    """A request that has been sent, and the buffers that its answers and receipt arrive in."""
+
+    caller: Caller
+    expected: tuple[int, int]  # what the receipt must say: the request's number, the bytes answered
+    transfers: list[Any]
+    answers: list[torch.Tensor]
+    receipt: bytearray
+    deadline: float
 
     def collect(self) -> list[torch.Tensor]:
-        caller = self._caller
+        caller = self.caller
         try:
             # gloo counts whole milliseconds, and takes 0 for no limit.
-            self._transfers[-1].wait(timedelta(0, max(self._deadline - monotonic(), 0) + 0.002))
+            self.transfers[-1].wait(timedelta(0, max(self.deadline - monotonic(), 0) + 0.002))
         except RuntimeError as error:
             late = "imeout" in str(error) or "Timed out" in str(error)
             reason = f"it did not answer within {caller.timeout_s:g} s" if late else _lost(error)
             raise caller.fail(reason) from None
-        number, answer_bytes, refusal = RECEIPT.unpack(self._receipt)
+        number, answer_bytes, refusal = RECEIPT.unpack(self.receipt)
         if refusal[0]:
             text = refusal.rstrip(b"\0").decode(errors="replace")
             raise caller.fail(f"it refused a request: {text!r}")
-        if (number, answer_bytes) != self._expected:
+        if (number, answer_bytes) != self.expected:
             raise caller.fail("its answer was not the one asked for")
         caller.received = max(caller.received, number)
-        self._transfers.clear()
-        return self._answers
+        self.transfers.clear()
+        return self.answers
 
     def abandon(self) -> None:
-        """The answers land in buffers of their own, which the caller drops once they have."""
+        """Does nothing: the answers arrive in this call's own buffers, which are then dropped."""
 
 
 def _lost(error: RuntimeError) -> str:

@@ -1,4 +1,4 @@
-"""What `shard` does about a plan's remote ranks."""
+"""Connects `shard` to the workers that serve a plan's remote ranks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

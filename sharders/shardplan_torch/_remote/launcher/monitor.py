@@ -34,6 +34,8 @@ class MonitorSettings:
 
 
 class RankMonitor(Thread):
+    """The thread that keeps one `RemoteRank` connected: handshake, heartbeats, reconnection."""
+
     def __init__(self, rank: RemoteRank, limit_bytes: int, settings: MonitorSettings) -> None:
         super().__init__(name=f"shardplan: {rank.layout.place}", daemon=True)
         self.rank = rank

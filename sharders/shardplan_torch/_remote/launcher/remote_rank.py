@@ -22,7 +22,7 @@ _WRITE_BYTES = 4 << 20
 
 
 class RemoteRank:
-    """It outlives its links and its workers. Its keeper gives it each new one."""
+    """A rank in a worker process, as the launcher sees it. It survives reconnections."""
 
     remote = True
     device = HOST
@@ -32,7 +32,7 @@ class RemoteRank:
         self.absence = absence  # why it has no link
         self.caller: Caller | None = None
         self._pid = os.getpid()
-        self._lock = Lock()  # no worker changes places with another during a write
+        self._lock = Lock()  # keeps a new worker from being adopted during a write
         self._updated = RowSet(layout)  # rows that are no longer the checkpoint's
         self._missed = RowSet(layout)  # rows whose last write this worker may not have
         self._behind = 0  # their count between writes, for lookups, which take no lock
@@ -88,11 +88,8 @@ class RemoteRank:
         spec = (stop - start, self.layout.shards[shard].row_bytes), torch.uint8
         return self._up_to_date().start(Kind.READ, arrays, [spec]).collect()[0]
 
-    def view(self, shard: int) -> torch.Tensor:
-        raise ModelError(f"the rows of {self.layout.place} are in its worker")
-
     def missed_ids(self) -> list[tuple[StoredShard, Array]]:
-        """What a worker that is not connected lacks is known only once it is back."""
+        """The updated rows that its worker lacks. While none is connected, they are not known."""
         with self._lock:
             return list(self._missed.ids()) if self.is_connected() else []
 
@@ -102,9 +99,8 @@ class RemoteRank:
             for stored in self.layout.shards:
                 if (stored.shard.module, stored.table.name) == (module, table):
                     rows = ids - stored.shard.offsets[0]
-                    self._updated.remove(
-                        stored.index, rows[(rows >= 0) & (rows < stored.shard.sizes[0])]
-                    )
+                    held = (rows >= 0) & (rows < stored.shard.sizes[0])
+                    self._updated.remove(stored.index, rows[held])
 
     def _write(self, writes: Sequence[RowWrite]) -> None:
         for shard, rows, _ in writes:
@@ -132,9 +128,10 @@ class RemoteRank:
         # In this order: `adopt` counts what a new worker lacks before it shows its link.
         caller = self._connected()
         if behind := self._behind:
+            rows = "1 row" if behind == 1 else f"{behind:,} rows"
             raise RankDownError(
                 *self.layout.place,
-                f"its worker missed updates of {behind:,} row{'s' * (behind > 1)}. Replay "
+                f"its worker missed updates of {rows}. Replay "
                 "workers(model).missed_rows() with update_rows, or call "
                 "workers(model).accept_loss()",
             )

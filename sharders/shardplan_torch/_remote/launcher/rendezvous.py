@@ -23,6 +23,8 @@ _POLL_S_PER_RANK = 0.001  # so that waiting for a thousand workers does not take
 
 
 class Rendezvous:
+    """A launcher's store, its remote ranks and their monitors, which start at once."""
+
     def __init__(
         self,
         plan: Plan,
@@ -56,7 +58,7 @@ class Rendezvous:
                 if monitor.has_refused or self._settings.closed.is_set():
                     raise RankDownError(*monitor.rank.layout.place, monitor.rank.absence)
             if monotonic() > deadline and (fault := absent[0].rank.fault()):
-                others = f". {len(absent)} ranks in all have no worker" * (len(absent) > 1)
+                others = f". {len(absent)} ranks in all have no worker" if len(absent) > 1 else ""
                 reason = f"{fault}, after a wait of {timeout_s:g} s{others}"
                 raise RankDownError(*absent[0].rank.layout.place, reason)
             sleep(_POLL_S)

@@ -10,7 +10,7 @@ from shardplan_torch._lookup.batch import Array
 
 
 class RowSet:
-    """Rows of one rank's shards. Those given to one call are distinct."""
+    """A set of rows of one rank's shards, as bitmaps. The rows of one call must be distinct."""
 
     def __init__(self, layout: RankLayout) -> None:
         self.count = 0

@@ -26,7 +26,7 @@ _OF_MODULE: "weakref.WeakKeyDictionary[nn.Module, Workers]" = weakref.WeakKeyDic
 
 
 class WorkerStatus(NamedTuple):
-    """`behind` is connected, and refused lookups because it missed updates."""
+    """A remote rank's state. One that is `behind` is connected, but has missed updates."""
 
     device_group: str
     rank: int
@@ -35,7 +35,7 @@ class WorkerStatus(NamedTuple):
 
 
 class Workers:
-    """What `workers(model)` gives. Threads may share it."""
+    """The workers of a model's remote ranks, as `workers(model)` gives them. Thread-safe."""
 
     def __init__(self, rendezvous: Rendezvous, checkpoint: Checkpoint) -> None:
         self._rendezvous = rendezvous

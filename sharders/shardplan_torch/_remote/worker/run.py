@@ -1,4 +1,4 @@
-"""A worker's life: it loads its shards, then serves whichever launcher is at the rendezvous."""
+"""`shardplan worker`: loads one rank's shards, then serves any launcher at the rendezvous."""
 
 import logging
 import os
@@ -17,15 +17,9 @@ from shardplan import Plan, RankDownError
 from shardplan._schema import RankId, format_bytes
 from shardplan_torch._layout import lay_out
 from shardplan_torch._ranks.local import LocalRank, load_ranks
+from shardplan_torch._remote import handshake
 from shardplan_torch._remote.address import Address, own_address, parse_rendezvous, route_to
-from shardplan_torch._remote.handshake import (
-    LAUNCHER_KEY,
-    VACANT,
-    Claim,
-    Identity,
-    refused_key,
-    seat_key,
-)
+from shardplan_torch._remote.handshake import LAUNCHER_KEY, VACANT, Claim, Identity
 from shardplan_torch._remote.link import HANDSHAKE, WORKER, Link, cause_of
 from shardplan_torch._remote.wire import limit_bytes
 from shardplan_torch._remote.worker.server import Server
@@ -37,7 +31,7 @@ Result = TypeVar("Result")
 _LOG = logging.getLogger("shardplan.remote")
 _POLL_S = 0.05
 _SERVING_POLL_S = 1.0
-_PATIENCE_S = 10.0
+_STORE_TIMEOUT_S = 10.0
 
 
 def run_worker(
@@ -60,7 +54,7 @@ def _load(plan: Plan, place: RankId, source: Checkpoint, emulate: bool) -> Local
     layout = lay_out(plan)[place]
     rank = load_ranks(plan, [layout], source, emulate)[place]
     count, size = len(layout.shards), format_bytes(layout.size_bytes)
-    shards = f"{count} shard{'s' * (count != 1)}"
+    shards = "1 shard" if count == 1 else f"{count} shards"
     _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, rank.device)
     if not count:
         _LOG.warning("the plan puts nothing here, so no launcher will call")
@@ -68,19 +62,22 @@ def _load(plan: Plan, place: RankId, source: Checkpoint, emulate: bool) -> Local
 
 
 class _Worker:
+    """The loop that finds a launcher, claims its rank there, and serves each new link."""
+
     def __init__(
         self, server: Server, identity: Identity, place: RankId, address: Address, bind: str | None
     ) -> None:
         self._server = server
         self._identity = identity
         self._place = place
+        self._seat_key, self._refused_key = handshake.seat_key(place), handshake.refused_key(place)
         self._address = address
         self._bind = bind
         self._link: Link | None = None
         self._link_ended = Event()
         self._link_ended.set()
         self._has_served = False
-        self._patience_s = _PATIENCE_S
+        self._store_timeout_s = _STORE_TIMEOUT_S
         self._last_note = ""
 
     def run(self) -> NoReturn:
@@ -106,15 +103,15 @@ class _Worker:
             name = uuid.uuid4().hex
             claim = Claim(identity=self._identity, link=name, history=self._server.history)
             text = claim.model_dump_json()
-            if self._ask(store.compare_set, seat_key(self._place), VACANT, text) == text.encode():
+            if self._ask(store.compare_set, self._seat_key, VACANT, text) == text.encode():
                 self._join(store, name, bind)
             if self._link_ended.wait(_SERVING_POLL_S):
                 sleep(_POLL_S)
 
     def _be_refused(self, store: TCPStore, refusal: str) -> NoReturn:
-        """A worker that has served outlasts a launcher that was started wrongly."""
+        """Reports a mismatch. A worker that has served before stays up for the next launcher."""
         with suppress(RuntimeError):
-            self._ask(store.set, refused_key(self._place), self._identity.model_dump_json())
+            self._ask(store.set, self._refused_key, self._identity.model_dump_json())
             self._ask(store.check, [LAUNCHER_KEY])  # its reply shows that the above arrived
         if not self._has_served:
             raise RankDownError(*self._place, refusal)
@@ -142,7 +139,7 @@ class _Worker:
             ended.set()
 
     def _ask(self, function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-        """The store waits for ever for a host that vanished, so it waits in a thread."""
+        """Calls the store with a timeout, in a thread: it would wait for ever for a lost host."""
         outcome: Future[Result] = Future()
 
         def call() -> None:
@@ -153,11 +150,11 @@ class _Worker:
 
         Thread(target=call, daemon=True).start()
         try:
-            result = outcome.result(self._patience_s)
+            result = outcome.result(self._store_timeout_s)
         except TimeoutError:
-            self._patience_s *= 2  # a launcher that is paused for long must not cost many threads
+            self._store_timeout_s *= 2  # each timeout strands a thread, so keep them few
             raise TimeoutError("it does not answer") from None
-        self._patience_s = _PATIENCE_S
+        self._store_timeout_s = _STORE_TIMEOUT_S
         return result
 
     def _note(self, message: str) -> None:

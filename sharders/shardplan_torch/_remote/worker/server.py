@@ -10,20 +10,9 @@ import numpy as np
 import torch
 
 from shardplan_torch._lookup.batch import Array
+from shardplan_torch._remote import wire
 from shardplan_torch._remote.link import Link
-from shardplan_torch._remote.wire import (
-    HEADER,
-    INBOX_BYTES,
-    INBOX_TAG,
-    MAGIC,
-    RECEIPT,
-    Header,
-    Kind,
-    RefusedError,
-    tag_of,
-    tensor_of,
-    unpack,
-)
+from shardplan_torch._remote.wire import HEADER, RECEIPT, Header, Kind, RefusedError
 from shardplan_torch._remote.worker.shards import Shards
 
 _LOG = logging.getLogger("shardplan.remote")
@@ -32,6 +21,8 @@ _SILENCE = timedelta(days=1)
 
 
 class Server:
+    """Answers a link's requests from a worker's shards. One server outlives all its links."""
+
     def __init__(self, shards: Shards, limit_bytes: int) -> None:
         self.history = ""
         self._shards = shards
@@ -47,17 +38,17 @@ class Server:
 
     def serve(self, link: Link) -> None:
         """Raises gloo's `RuntimeError` when the link ends."""
-        inbox = np.empty(INBOX_BYTES, np.uint8)
+        inbox = np.empty(wire.INBOX_BYTES, np.uint8)
         message, start = torch.from_numpy(inbox), inbox.data[: HEADER.size]
         # A send is held until the launcher says that it arrived. To wait for it instead would
         # hang whenever the launcher died in the middle of it.
         sent: deque[tuple[int, list[Any]]] = deque()
-        arrival = link.receive(message, INBOX_TAG)
+        arrival = link.receive(message, wire.INBOX_TAG)
         while True:
             arrival.wait(_SILENCE)
             header = Header._make(HEADER.unpack_from(start))
             sent.append((header.number, self._answer(link, header, inbox)))
-            arrival = link.receive(message, INBOX_TAG)
+            arrival = link.receive(message, wire.INBOX_TAG)
             while len(sent) > 1 and sent[0][0] <= header.received:
                 sent.popleft()
 
@@ -65,19 +56,21 @@ class Server:
         answers, refusal = [], ""
         try:
             self._check(header)
-            answers = self._act(link, header, unpack(_payload(link, header, inbox), header.arrays))
+            answers = self._act(
+                link, header, wire.unpack(_payload(link, header, inbox), header.arrays)
+            )
         except (RefusedError, MemoryError) as error:
             refusal = str(error) or "out of memory"
             _LOG.warning("refused a request: %s", refusal)
-        tag = tag_of(header.number)
+        tag = wire.tag_of(header.number)
         sends = [link.send(answer, tag) for answer in answers if answer.nbytes]
         size = sum([answer.nbytes for answer in answers])
         receipt = bytearray(RECEIPT.pack(header.number, size, refusal.encode()))
-        sends.append(link.send(tensor_of(receipt), tag + 1))
+        sends.append(link.send(wire.tensor_of(receipt), tag + 1))
         return sends
 
     def _check(self, header: Header) -> None:
-        if header.magic != MAGIC or header.kind not in self._actions:
+        if header.magic != wire.MAGIC or header.kind not in self._actions:
             raise RefusedError("its header is not one of shardplan's")
         for size in (header.payload_bytes, header.answer_bytes):
             if not 0 <= size <= self._limit_bytes:
@@ -101,8 +94,8 @@ class Server:
 
 
 def _payload(link: Link, header: Header, inbox: Array) -> Array:
-    if HEADER.size + header.payload_bytes <= INBOX_BYTES:
+    if HEADER.size + header.payload_bytes <= wire.INBOX_BYTES:
         return inbox[HEADER.size : HEADER.size + header.payload_bytes]
     payload = np.empty(header.payload_bytes, np.uint8)
-    link.receive(torch.from_numpy(payload), tag_of(header.number)).wait(_SILENCE)
+    link.receive(torch.from_numpy(payload), wire.tag_of(header.number)).wait(_SILENCE)
     return payload

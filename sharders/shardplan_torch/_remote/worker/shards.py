@@ -10,19 +10,18 @@ import numpy as np
 import torch
 
 from shardplan_torch._layout import INT32_ROWS, KernelLayout, StoredShard
-from shardplan_torch._lookup.batch import Array
+from shardplan_torch._lookup.batch import UNSIGNED, Array
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import ZERO_ROW, Job, RowWrite
 from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._weights.source import WeightSource
 
-_UNSIGNED: dict[int, type] = {4: np.uint32, 8: np.uint64}
 _RUN_ROWS = 4096  # updates are remembered, and undone, in runs of this many rows
 _RESTORE_S = 0.05  # for each request, so that a long restore does not look like a hang
 
 
 class Shards:
-    """Each method takes a request's arrays, and the bytes that the launcher expects back."""
+    """A worker's request handlers. Each takes the arrays, and the answer's announced bytes."""
 
     def __init__(self, rank: LocalRank, checkpoint: WeightSource) -> None:
         self._rank = rank
@@ -83,7 +82,7 @@ class Shards:
 
     def _check_ids(self, kernel: int, ids: Array, offsets: Array) -> None:
         # Read as unsigned, a negative id is too large, so one pass clears most requests.
-        if not len(ids) or ids.view(_UNSIGNED[ids.itemsize]).max() < self._least_heights[kernel]:
+        if not len(ids) or ids.view(UNSIGNED[ids.itemsize]).max() < self._least_heights[kernel]:
             return
         if (least := ids.min()) < ZERO_ROW:
             raise RefusedError(f"id {least} is out of range")
@@ -114,7 +113,7 @@ def _check_bags(kernel: KernelLayout, ids: Array, offsets: Array, weights: Array
     falls = np.count_nonzero(offsets[1:] < offsets[:-1])
     if falls or offsets.item(0) != 0 or offsets.item(-1) != len(ids):
         raise RefusedError(f"the offsets do not rise from 0 to the {len(ids)} ids")
-    if len(weights) != len(ids) * kernel.module.is_weighted:
+    if len(weights) != (len(ids) if kernel.module.is_weighted else 0):
         raise RefusedError(f"{len(weights)} weights do not go with {len(ids)} ids")
 
 
