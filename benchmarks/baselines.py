@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from shardplan._cost import CostModel, Floats, GlobalShard, Ints, ShardArrays, Split, add_up
-from shardplan._schema import ShardingType
+from shardplan._cost import CostModel, Floats, GlobalShard, Ints, Split, add_up
+from shardplan._schema import SHARD_ALIGNMENT, ShardingType
+from shardplan._schema.storage import padded_shard_bytes
 
 Splits = dict[int, Split]
 #: From each table's bytes and ids a batch, a key: the GPUs take the lowest first.
@@ -32,17 +33,13 @@ class Side:
     def __init__(self, cost: CostModel, group: int) -> None:
         self.cost = cost
         self.ranks = np.flatnonzero(cost.ranks.group == group)
-        self.room = (cost.ranks.capacity - cost.home_bytes)[self.ranks]
+        self.room = cost.room[self.ranks]
         tables = np.arange(len(cost.tables))
-        table, rank = (axis.ravel() for axis in np.meshgrid(tables, self.ranks, indexing="ij"))
-        zeros, ones = np.zeros_like(table), np.ones_like(table)
-        prices = cost.price(
-            ShardArrays(table, rank, zeros, cost.rows[table], cost.dim[table], ones, zeros > 0)
-        )
-        self.time_us = prices.time_us.reshape(len(tables), -1)
-        self.buffers = prices.buffer_bytes[:: len(self.ranks)]
-        self.bytes = prices.weight_bytes[:: len(self.ranks)] + self.buffers
-        self.row_bytes = cost.row_bytes(tables, cost.dim, cost.alignment[cost.ranks.site[rank[0]]])
+        costs = cost.price_whole(tables, self.ranks)
+        self.time_us, self.buffers = costs.time_us, costs.buffer_bytes[:, 0]
+        self.bytes = costs.weight_bytes[:, 0] + self.buffers
+        alignment = cost.alignment[cost.ranks.site[self.ranks[0]]]
+        self.row_bytes = cost.row_bytes(tables, cost.dim, alignment)
 
     def packings(self, tables: list[int]) -> list[Splits]:
         keys = (self.time_us[:, 0], self.bytes)
@@ -64,7 +61,9 @@ class Side:
                 return None
             used = np.flatnonzero(rows)
             busy += self.time_us[table] * rows / total
-            free[used] -= -(-rows[used] * self.row_bytes[table] // 128) * 128 + self.buffers[table]
+            free[used] -= (
+                padded_shard_bytes(rows[used], self.row_bytes[table]) + self.buffers[table]
+            )
             starts = np.cumsum(rows) - rows
             splits[table] = Split(
                 ShardingType.ROW_WISE if len(used) > 1 else ShardingType.TABLE_WISE,
@@ -78,7 +77,7 @@ class Side:
     def _cut(self, table: int, free: Ints, wide: bool) -> Ints | None:
         """Rows for each rank, in proportion to its room: on all ranks, or on the fewest."""
         total = int(self.cost.rows[table])
-        most = np.maximum(free - self.buffers[table] - 128, 0) // self.row_bytes[table]
+        most = np.maximum(free - self.buffers[table] - SHARD_ALIGNMENT, 0) // self.row_bytes[table]
         if most.sum() < total:
             return None
         order = np.argsort(-most, kind="stable")
@@ -89,6 +88,8 @@ class Side:
 
 
 class Baselines:
+    """The rules of thumb on one request, whose first device group is its GPUs."""
+
     def __init__(self, cost: CostModel) -> None:
         self._cost = cost
         self._gpus, *self._cpus = (Side(cost, group) for group in range(len(cost.ranks.groups)))
@@ -107,9 +108,11 @@ class Baselines:
         taken: list[int] = []
         left: list[int] = []
         for table in np.argsort(rule(sizes, self._cost.ids), kind="stable").tolist():
-            fits = sizes[table] <= room
-            (taken if fits else left).append(table)
-            room -= sizes[table] * fits
+            if sizes[table] <= room:
+                taken.append(table)
+                room -= sizes[table]
+            else:
+                left.append(table)
         return taken, left
 
 
@@ -119,7 +122,7 @@ def as_groups(cost: CostModel, splits: Splits) -> list[dict[str, Any]]:
     for index, (kind, pieces) in splits.items():
         module, table = cost.tables[index]
         for piece in pieces:
-            group, rank = cost.ranks.names[piece.rank]
+            group, rank = cost.ranks.ids[piece.rank]
             groups.setdefault((kind, group), []).append(
                 {"module": module.path, "table": table.name, "rank": rank}
                 | {"offsets": [piece.row, piece.column], "sizes": [piece.rows, piece.columns]}

@@ -64,6 +64,8 @@ _meta_model = functools.cache(meta_model)
 
 
 class Case(NamedTuple):
+    """What was measured of one model on one topology."""
+
     model: str
     topology: str
     tables: int
@@ -95,7 +97,7 @@ class Stock:
 
     def __init__(self, cost: CostModel, elsewhere: Splits) -> None:
         self._request, self._elsewhere = cost.request, as_groups(cost, elsewhere)
-        self._room = (cost.ranks.capacity - cost.home_bytes)[cost.ranks.group == 0].tolist()
+        self._room = cost.room[cost.ranks.group == 0].tolist()
         tables = [pair for index, pair in enumerate(cost.tables) if index not in elsewhere]
         self._part = _with_tables(cost.request, {(m.path, t.name) for m, t in tables})
         self._meta = _meta_model(self._part.model)
@@ -178,7 +180,7 @@ def measure(name: str, model: dict[str, Any], topology: str, all_searches: bool)
     gpus, _, cpus = TOPOLOGIES[topology]
     stocks = [Stock(cost, part) for part in _cpu_parts(cost, placed.values())] if cpus else [whole]
     searches = all_searches or table_count(model) <= MOST_SEARCHED[gpus]
-    settings = [TABLE_WISE, DEFAULT, *[ALL_TYPES] * searches]
+    settings = [TABLE_WISE, DEFAULT, ALL_TYPES] if searches else [TABLE_WISE, DEFAULT]
     runs = MOST_RUNS if all_searches or table_count(model) < MANY_TABLES else MOST_SLOW_RUNS
     peers["TorchRec"] = _quickest(stock.latency(s, runs) for stock in stocks for s in settings)
     return Case(

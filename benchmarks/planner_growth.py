@@ -13,6 +13,8 @@ from shardplan import make_plan
 
 
 class Usage(NamedTuple):
+    """What one plan took, and its latency over its bound."""
+
     cpu_seconds: float
     #: The whole process at its peak.
     peak_bytes: int

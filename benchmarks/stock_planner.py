@@ -23,6 +23,8 @@ from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_
 
 
 class Setting(NamedTuple):
+    """One way to configure TorchRec's planner."""
+
     sharding_types: list[str]
     #: Whether it is told the batch size and the pooling factors, and sorts tables by their time.
     tuned: bool = True
@@ -35,6 +37,8 @@ ALL_TYPES = Setting(["table_wise", "row_wise", "column_wise"])
 
 
 class Outcome(NamedTuple):
+    """The result of one run of TorchRec's planner, and its time."""
+
     #: TorchRec's ShardingPlan, or None where it found none.
     plan: Any
     cpu_seconds: float

@@ -94,7 +94,7 @@ class BruteForce:
 
         shared = {charge for each in priced.values() for p in each for charge in p["shared"]}
         slowest_us, fits = 0.0, self._colocated()
-        for rank, room in enumerate(cost.ranks.capacity - cost.home_bytes):
+        for rank, room in enumerate(cost.room):
             time_us = total(lambda p, rank=rank: p["time"][rank])
             for charge in (charge for charge in shared if charge[0] == rank):
                 paid = total(lambda p, charge=charge: int(charge in p["shared"])) > 0

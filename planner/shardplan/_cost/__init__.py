@@ -1,23 +1,28 @@
 """The cost model: the time and the bytes of a shard on a rank, and a placement's latency."""
 
-from shardplan._cost.arrays import Bools, Floats, Ints
+from shardplan._cost.arrays import Bools, Floats, Ints, distinct
 from shardplan._cost.cache import cache_levels
-from shardplan._cost.cost_model import COLUMNS, COPY, Call, CostModel, ShardArrays
-from shardplan._cost.objective import GlobalShard, Split, Totals, add_up, price_splits
+from shardplan._cost.cost_model import COLUMNS, COPY, Call, CostModel
+from shardplan._cost.objective import Option, Tally, Totals, add_up, price_splits
+from shardplan._cost.splits import GONE, GlobalShard, Split, read_split
 
 __all__ = [
     "COLUMNS",
     "COPY",
+    "GONE",
     "Bools",
     "Call",
     "CostModel",
     "Floats",
     "GlobalShard",
     "Ints",
-    "ShardArrays",
+    "Option",
     "Split",
+    "Tally",
     "Totals",
     "add_up",
     "cache_levels",
+    "distinct",
     "price_splits",
+    "read_split",
 ]

@@ -9,7 +9,7 @@ from shardplan._schema import Table
 
 
 class Segments:
-    """All tables' rows end to end, cut at each `access_cdf` point. A segment is read evenly."""
+    """The runs of rows between `access_cdf` points, of all tables. A segment is read evenly."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         owner, edges, shares = [], [], []
@@ -46,8 +46,11 @@ class Segments:
 
 
 def cache_levels(cache_bytes: float, reach: float) -> list[float]:
-    """Three caches that each save a third of a miss. On a CPU, a row's time climbs about evenly
-    with the logarithm of the tables' size, through L2, L3 and the TLB's reach."""
+    """The sizes of three caches, each of which saves a third of a miss.
+
+    On a CPU, a row's time climbs about evenly with the logarithm of the tables' size, through L2,
+    L3 and the TLB's reach.
+    """
     return sorted({cache_bytes, cache_bytes * reach**0.5, cache_bytes * reach})
 
 

@@ -1,8 +1,7 @@
 """The time and the bytes of a shard on a rank. docs/cost-model.md has the reasoning.
 
-    latency = the slowest rank's time + the gather
-    a rank's time = a round trip for each module + its kernel calls + the time of its shards
-    the gather = the sum, over shards, of bringing a piece to the output device and merging it
+A shard costs time on its rank, and time in the gather: its output is brought to the output rank
+and merged there. `objective.py` adds these up to a placement's latency.
 
 The search and its bound rely on this structure. A shard's time and gather are each a sum of the
 non-negative terms in `TERMS`, and depend on no other shard. A shard of a cut table costs at least
@@ -13,18 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost.arrays import Bools, Floats, Ints
+from shardplan._cost.arrays import Floats, Ints
 from shardplan._cost.cache import Segments, cache_levels, miss_rates
 from shardplan._cost.ranks import Ranks, Site
 from shardplan._schema import (
     BITS,
     OUTPUT_BYTES,
     ROW_ALIGNMENT,
-    SHARD_ALIGNMENT,
     Request,
     kernel_call,
     scale_bias_bytes,
 )
+from shardplan._schema.storage import padded_row_bytes, padded_shard_bytes
 
 # What a coefficient multiplies. `batch` is the shard's part of the batch, `share` its part of the
 # table's lookups, `missed` the part of the table's lookups that are its own and miss the cache.
@@ -38,7 +37,8 @@ TERMS = (
     "batch * missed * columns",
 )
 TIME, GATHER = 0, 1
-# What a shard has of its table: all; some rows; some columns; or all, as one of several copies.
+# A shard's extent is what it has of its table: all; some rows; some columns; or all, as one of
+# several copies. Its costs follow from that, whatever its sharding type is called.
 WHOLE, ROWS, COLUMNS, COPY = FORMS = range(4)
 # Scattering a sequence's row into its output takes about as long as routing two ids.
 _SCATTER_IN_ROUTES = 2
@@ -54,7 +54,7 @@ Call = tuple[int, int, tuple[int, ...]]
 
 
 class ShardArrays(NamedTuple):
-    """Shards to price, one an element."""
+    """Many shards at once, with one element for each in every array."""
 
     table: Ints
     rank: Ints
@@ -63,11 +63,11 @@ class ShardArrays(NamedTuple):
     columns: Ints
     #: Among how many copies the batch is split.
     copies: Ints
-    #: Whether the shard has only some of its table's rows.
-    partial: Bools
 
 
-class Prices(NamedTuple):
+class ShardCosts(NamedTuple):
+    """What each of some shards costs, without the fixed costs that a rank's shards share."""
+
     time_us: Floats
     gather_us: Floats
     weight_bytes: Ints
@@ -101,20 +101,20 @@ class CostModel:
         self.missed = self._missed()
         self._share_before = self.segments.before(self.segments.share)
         self._missed_before = self.segments.before(self.missed)
-        #: [rank]: what the output devices hold under any plan.
+        #: [rank]: what an output rank holds under any plan.
         self.home_bytes = self._home_bytes()
+        #: [rank]: the bytes that are left for shards.
+        self.room = self.ranks.capacity - self.home_bytes
 
-    def price(self, blocks: ShardArrays) -> Prices:
+    def price(self, blocks: ShardArrays) -> ShardCosts:
         table, columns = blocks.table, blocks.columns
         site = self.ranks.site[blocks.rank]
         share, missed = self._lookups(table, site, blocks.row + blocks.rows)
         earlier_share, earlier_missed = self._lookups(table, site, blocks.row)
         samples = -(-self.batch_size // blocks.copies)
-        form = (
-            ROWS * blocks.partial
-            + COLUMNS * (columns < self.dim[table])
-            + COPY * (blocks.copies > 1)
-        )
+        form = np.where(blocks.copies > 1, COPY, WHOLE)
+        form[blocks.rows < self.rows[table]] = ROWS
+        form[columns < self.dim[table]] = COLUMNS
         k = self.terms[table, site, form].T
         work = (
             k[1]
@@ -123,26 +123,44 @@ class CostModel:
             + (missed - earlier_missed) * (k[5] + k[6] * columns)
         )
         time_us, gather_us = k[0] + work * (samples / self.batch_size)
-        return Prices(
+        return ShardCosts(
             time_us,
             gather_us,
             self.weight_bytes(table, blocks.rows, columns, self.alignment[site]),
             self.buffer_bytes(table, columns, samples),
         )
 
+    def price_whole(self, tables: Ints, ranks: Ints) -> ShardCosts:
+        """[table, rank]: the costs of each of these tables, uncut, on each of these ranks."""
+        table, rank = np.repeat(tables, len(ranks)), np.tile(ranks, len(tables))
+        row, copies = np.zeros_like(table), np.ones_like(table)
+        costs = self.price(ShardArrays(table, rank, row, self.rows[table], self.dim[table], copies))
+        return ShardCosts._make(values.reshape(-1, len(ranks)) for values in costs)
+
     def whole_terms(self, table: Ints, site: Ints, form: int) -> tuple[Floats, Floats, Floats]:
-        """[TIME or GATHER, table, site] for shards with all rows: each; its batch; its columns."""
+        """What a shard with all rows costs: once, for a whole batch, and for each of its columns.
+
+        Each is [TIME or GATHER, table, site].
+        """
         k = self.terms[:, :, form][np.ix_(table, site)].transpose(3, 2, 0, 1)
         missed = np.add.reduceat(self.missed, self.segments.first[:-1])[np.ix_(table, site)]
         return k[0], k[1] + k[3] + missed * k[5], k[2] + k[4] + missed * k[6]
 
     def partial_terms(self, site: Ints) -> tuple[Floats, Floats]:
-        """For shards with some rows, [TIME or GATHER, table, site], and the same by segment."""
+        """What a shard with some rows costs: once, and for each whole segment that it has.
+
+        They are [TIME or GATHER, table, site] and [TIME or GATHER, segment, site].
+        """
         k = self.terms[:, site, ROWS].transpose(3, 2, 0, 1)
         dim, table = self.dim[:, None], self.segments.table
         by_share, by_miss = (k[3] + k[4] * dim)[:, table], (k[5] + k[6] * dim)[:, table]
         segments = self.segments.share[:, None] * by_share + self.missed[:, site] * by_miss
         return k[0] + k[1] + k[2] * dim, segments
+
+    def most_us(self) -> Floats:
+        """[table]: a ceiling on the time plus the gather of any one of its shards, on any rank."""
+        k = self.terms.max(axis=(1, 2)).sum(axis=1)
+        return np.asarray(k[:, [0, 1, 3, 5]].sum(axis=1) + self.dim * k[:, [2, 4, 6]].sum(axis=1))
 
     def calls(self, table: Ints, columns: Ints) -> list[Call]:
         """The kernel call of each shard that serves the whole batch."""
@@ -152,12 +170,10 @@ class CostModel:
         return [(module, *kernel_call(pooled, width, ())) for module, pooled, width in shards]
 
     def row_bytes(self, table: Ints, columns: Ints, alignment: Ints) -> Ints:
-        packed = columns * self.bits[table] // 8 + self.scale_bias[table]
-        return np.asarray(-(-packed // alignment) * alignment)
+        return padded_row_bytes(columns, self.bits[table], self.scale_bias[table], alignment)
 
     def weight_bytes(self, table: Ints, rows: Ints, columns: Ints, alignment: Ints) -> Ints:
-        stored = rows * self.row_bytes(table, columns, alignment)
-        return np.asarray(-(-stored // SHARD_ALIGNMENT) * SHARD_ALIGNMENT)
+        return padded_shard_bytes(rows, self.row_bytes(table, columns, alignment))
 
     def buffer_bytes(self, table: Ints, columns: Ints, samples: Ints | int) -> Ints:
         """A shard's ids, offsets and output.
@@ -231,7 +247,10 @@ class CostModel:
         return terms / 1e3
 
     def _missed(self) -> Floats:
-        """Each group's caches are taken to serve the whole model, wherever its tables are."""
+        """[segment, site]: the part of its table's lookups that fall in it and miss the cache.
+
+        Each group's caches are taken to serve the whole model, wherever its tables are.
+        """
         segments = self.segments
         ids = self.ids[segments.table] * segments.share
         row_bytes = (self.dim * self.bits / 8 + self.scale_bias)[segments.table]
@@ -251,7 +270,7 @@ class CostModel:
         )
 
     def _home_bytes(self) -> Ints:
-        """The batch, the output, and room for one piece as large as the output on its way in."""
+        """The batch, the output, and room for one more output of that size on its way in."""
         tables = np.arange(len(self.tables))
         batch = self.buffer_bytes(tables, 0 * self.dim, self.batch_size)
         output = self.buffer_bytes(tables, self.dim, self.batch_size) - batch

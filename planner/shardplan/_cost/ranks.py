@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardplan._schema import DeviceGroup, Link, Request
+from shardplan._schema import DeviceGroup, Link, RankId, Request
 
 _NO_LINK = Link(latency_us=0.0, gb_per_s=1e9)
 _LAUNCHER_HOST = "", 0
@@ -12,7 +12,7 @@ _LAUNCHER_HOST = "", 0
 
 @dataclass(frozen=True)
 class Site:
-    """Ranks that price every shard alike: one group, and the same links."""
+    """A set of ranks on which any shard costs the same: they have one group and the same links."""
 
     group: int
     #: From the launcher's memory, where a batch's ids are checked and routed.
@@ -22,18 +22,20 @@ class Site:
 
 
 class Ranks:
+    """All ranks of a topology, numbered from 0 through its groups. Arrays are by that number."""
+
     def __init__(self, request: Request) -> None:
         self.groups = request.topology.device_groups
         sizes = [group.world_size for group in self.groups]
         self.count = sum(sizes)
-        self.first = {group.name: sum(sizes[:index]) for index, group in enumerate(self.groups)}
         self.group = np.repeat(np.arange(len(sizes)), sizes)
         self.local = np.concatenate([np.arange(size) for size in sizes])
         self.capacity = np.array([c for g in self.groups for c in g.capacities()], dtype=np.int64)
-        self.names = [(group.name, r) for group in self.groups for r in range(group.world_size)]
+        self.ids = [RankId(g.name, rank) for g in self.groups for rank in range(g.world_size)]
+        self.number: dict[tuple[str, int], int] = {key: rank for rank, key in enumerate(self.ids)}
         devices = [module.output_device for module in request.model.modules]
-        #: Each module's output device.
-        self.homes = [self.first[d.device_group] + d.rank for d in devices if d is not None]
+        #: [module]: the rank that its output is gathered on.
+        self.homes = [self.number[d.device_group, d.rank] for d in devices if d is not None]
         self.sites: list[Site] = []
         self.site = np.zeros(self.count, dtype=np.int64)
         self._find_sites()
@@ -42,7 +44,7 @@ class Ranks:
         return self.groups[int(self.group[rank])]
 
     def label(self, rank: int) -> str:
-        name, local = self.names[rank]
+        name, local = self.ids[rank]
         return f"rank {local} of {name!r}"
 
     def _find_sites(self) -> None:
@@ -51,7 +53,7 @@ class Ranks:
         for rank in range(self.count):
             kinds = [self._link_kind(rank, home) for home in homes]
             group = self.group_of(rank)
-            at_home = group.host(self.names[rank][1]) == _LAUNCHER_HOST
+            at_home = group.host(self.ids[rank][1]) == _LAUNCHER_HOST
             key = (group.name, at_home, *kinds)
             if key not in known:
                 known[key] = len(self.sites)
@@ -61,8 +63,9 @@ class Ranks:
             self.site[rank] = known[key]
 
     def _link_kind(self, rank: int, home: int) -> str:
+        """The field of `Hardware` that has the link between two ranks. Empty if they are one."""
         group, other = self.group_of(rank), self.group_of(home)
-        if group.remote or group.host(self.names[rank][1]) != other.host(self.names[home][1]):
+        if group.remote or group.host(self.ids[rank][1]) != other.host(self.ids[home][1]):
             return "network_link"
         if rank == home:
             return ""

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardplan._cost import CostModel, GlobalShard, Split, price_splits
+from shardplan._cost import CostModel, GlobalShard, Split, price_splits, read_split
 from shardplan._errors import InvalidRequestError
 from shardplan._pictures.words import counted, duration, percent, places, printable, short
 from shardplan._schema import Module, Plan, RankLoad, ShardingType, Table, Topology, format_bytes
-from shardplan._sharding import SHARDINGS
+from shardplan._sharding import output_layout
 
 LAYOUTS = {
     "single": "on one device",
@@ -21,24 +21,29 @@ GROUP_HEADERS = ("Sharding", "Group", ">Tables", ">Shards", ">Ranks", ">Weights"
 
 
 class ShardFacts(NamedTuple):
+    """One shard of a plan, with its table, its bytes and its time."""
+
     table: int
     kind: ShardingType
-    piece: GlobalShard
+    region: GlobalShard
     bytes: int
     time_us: float
 
 
 @dataclass
 class TableFacts:
+    """One table of a plan, with its shards."""
+
     label: str
     module: Module
     spec: Table
     kind: ShardingType
+    layout: str
     shards: list[ShardFacts] = field(default_factory=list)
 
     @property
-    def layout(self) -> str:
-        return SHARDINGS[self.kind].layout if len(self.shards) > 1 else "single"
+    def regions(self) -> list[GlobalShard]:
+        return [shard.region for shard in self.shards]
 
     @property
     def bytes(self) -> int:
@@ -51,6 +56,8 @@ class TableFacts:
 
 @dataclass
 class RankFacts:
+    """One rank of a plan, with its load and its shards."""
+
     load: RankLoad
     host: int
     shards: list[ShardFacts] = field(default_factory=list)
@@ -78,10 +85,10 @@ class Facts:
         loads = {(load.device_group, load.rank): load for load in plan.ranks}
         if loads.keys() != hosts.keys():
             raise InvalidRequestError.at("ranks", "are not the ranks of the plan's topology")
-        self.ranks = [RankFacts(loads[place], hosts[place]) for place in self.cost.ranks.names]
+        self.ranks = [RankFacts(loads[place], hosts[place]) for place in self.cost.ranks.ids]
         self.splits = self._read_splits()
         self.tables = [
-            TableFacts(label, module, spec, split.kind)
+            TableFacts(label, module, spec, split.kind, output_layout(split))
             for label, (module, spec), split in zip(
                 plan.request.model.labels(), self.cost.tables, self.splits.values(), strict=True
             )
@@ -111,7 +118,7 @@ class Facts:
                 short(group, 20),
                 f"{len({shard.table for shard in shards}):,}",
                 f"{len(shards):,}",
-                f"{len({shard.piece.rank for shard in shards}):,}",
+                f"{len({shard.region.rank for shard in shards}):,}",
                 format_bytes(sum(shard.bytes for shard in shards)),
                 percent(sum(shard.time_us for shard in shards), work_us),
             ]
@@ -181,29 +188,22 @@ class Facts:
         return f"{text}. The gather takes longer still" if longer else text
 
     def _read_splits(self) -> dict[int, Split]:
-        placements, first = self.plan.placements(), self.cost.ranks.first
-        splits = {}
+        placements, splits = self.plan.placements(), {}
         for index, (module, table) in enumerate(self.cost.tables):
             if not (placement := placements.get((module.path, table.name))):
                 raise InvalidRequestError.at("groups", f"table {table.name!r} has no shard")
-            pieces = (
-                GlobalShard(
-                    first[group] + s.rank, s.offsets[0], s.sizes[0], s.offsets[1], s.sizes[1]
-                )
-                for group, s in placement.shards
-            )
-            splits[index] = Split(placement.sharding_type, tuple(pieces))
+            splits[index] = read_split(self.cost.ranks, placement)
         return splits
 
     def _price_shards(self) -> None:
         """A plan states times only by rank, so its shards are priced again."""
-        _, prices, _ = price_splits(self.cost, self.splits.items())
-        priced = zip(prices.weight_bytes.tolist(), prices.time_us.tolist(), strict=True)
+        _, costs, _ = price_splits(self.cost, self.splits.items())
+        priced = zip(costs.weight_bytes.tolist(), costs.time_us.tolist(), strict=True)
         for index, split in self.splits.items():
-            for piece in split.shards:
-                shard = ShardFacts(index, split.kind, piece, *next(priced))
+            for region in split.shards:
+                shard = ShardFacts(index, split.kind, region, *next(priced))
                 self.tables[index].shards.append(shard)
-                self.ranks[piece.rank].shards.append(shard)
+                self.ranks[region.rank].shards.append(shard)
 
 
 def host_numbers(topology: Topology) -> dict[tuple[str, int], int]:

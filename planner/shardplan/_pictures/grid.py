@@ -23,6 +23,8 @@ _LEAST_WIDTH, _LEAST_HEIGHT = 4, 2
 
 @dataclass(frozen=True)
 class Tile:
+    """A part of a table or a tensor on one rank, with what its label says."""
+
     group: str
     rank: int
     slices: Sequence[tuple[int, int]]
@@ -36,7 +38,10 @@ class Tile:
 
 
 class Grid:
-    """Tiles that cut `shape` along whole lines. Partial tiles add up, and other equal ones copy."""
+    """The drawing of tiles that cut `shape` along whole lines.
+
+    Equal tiles are copies, unless the grid is `partial`, where they add up.
+    """
 
     def __init__(self, shape: Sequence[int], tiles: Sequence[Tile], partial: bool = False) -> None:
         self.shape, self.tiles, self.partial = shape, tiles, partial

@@ -12,6 +12,8 @@ ASSETS = files("shardplan._pictures") / "web"
 
 
 class Page(NamedTuple):
+    """An HTML document, with the policy that it must be served under."""
+
     html: str
     #: The Content-Security-Policy. The page states it too, for when it is a file.
     policy: str

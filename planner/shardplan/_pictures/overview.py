@@ -46,7 +46,7 @@ def _tables(facts: Facts, width: int, most: int | None) -> RenderableType:
         (
             short(table.label, max(12, width - 54)),
             kind_text(table.kind),
-            facts.where(shard.piece for shard in table.shards),
+            facts.where(table.regions),
             format_bytes(table.bytes),
             duration(table.time_us),
         )

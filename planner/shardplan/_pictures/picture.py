@@ -29,7 +29,10 @@ _ASCII = str.maketrans(
 
 @dataclass(frozen=True)
 class Picture:
-    """`draw` gives the blocks for a width. They hold `Text`, as rich would read markup in `str`."""
+    """A drawing that can be shown at any width, as text or as HTML.
+
+    `draw` gives its sections for a width. They hold `Text`, as rich would read markup in `str`.
+    """
 
     draw: Callable[[int], Iterable[RenderableType]]
 
@@ -71,10 +74,10 @@ class Picture:
     def _segments(self, console: Console, width: int) -> Iterator[Segment]:
         width = max(_NARROWEST, min(width, _WIDEST))
         options = console.options.update(width=width, height=None)
-        for index, block in enumerate(self.draw(width)):
+        for index, section in enumerate(self.draw(width)):
             if index:
                 yield Segment.line()
-            for line in console.render_lines(block, options, pad=False):
+            for line in console.render_lines(section, options, pad=False):
                 while line and not line[-1].text.strip():
                     line.pop()
                 if line:
@@ -112,8 +115,8 @@ def titled(title: str, *details: str) -> Text:
     return Text.assemble((title, "bold"), *(f" · {detail}" for detail in details))
 
 
-def noted(block: RenderableType, note: str) -> RenderableType:
-    return Group(block, Text(note, FAINT)) if note else block
+def noted(section: RenderableType, note: str) -> RenderableType:
+    return Group(section, Text(note, FAINT)) if note else section
 
 
 def and_more(shown: int, count: int) -> str:

@@ -12,6 +12,7 @@ from shardplan._pictures.picture import Picture, captioned, columns, kind_first,
 from shardplan._pictures.words import counted, duration, printable, short, time_change
 from shardplan._planner.explain import Choice, Explanation, explain
 from shardplan._schema import Plan, ShardingType, format_bytes
+from shardplan._sharding import SHARDINGS
 from shardplan._xla import exact_sharding
 
 CHOICES_NOTE = "The best found of each type in each group, with all other tables left in place."
@@ -40,11 +41,12 @@ def shape_of(table: TableFacts) -> str:
 
 def grid_of(facts: Facts, index: int) -> Grid:
     table = facts.tables[index]
-    tiles = []
+    # Where outputs are partial, each shard gets only its own rows' ids.
+    tiles, routed = [], SHARDINGS[table.kind].layout == "partial"
     for shard in table.shards:
-        piece, rank = shard.piece, facts.ranks[shard.piece.rank]
-        slices = [(piece.row, piece.row + piece.rows), (piece.column, piece.column + piece.columns)]
-        lookups = _share(table, *slices[0]) if table.kind is ShardingType.ROW_WISE else None
+        number, row, rows, column, width = shard.region
+        rank, slices = facts.ranks[number], [(row, row + rows), (column, column + width)]
+        lookups = _share(table, row, row + rows) if routed else None
         tiles.append(Tile(*rank.place, slices, rank.host, shard.bytes, lookups))
     return Grid((table.spec.num_embeddings, table.spec.embedding_dim), tiles)
 
@@ -52,7 +54,7 @@ def grid_of(facts: Facts, index: int) -> Grid:
 def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
     table = facts.tables[index]
     module, spec, shards = table.module, table.spec, counted(len(table.shards), "shard")
-    where = facts.where(shard.piece for shard in table.shards)
+    where = facts.where(table.regions)
     ids = f"{spec.mean_ids:,.6g} {'id' if spec.mean_ids == 1 else 'ids'} a sample"
     home = facts.where_output(index)
     output = f"gathered on {home}" if module.output == "gathered" else "not gathered"
@@ -62,9 +64,9 @@ def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
         ("Lookups", f"{ids}; {duration(table.time_us)} of work a batch"),
         ("Output", f"{LAYOUTS[table.layout]}; {output}"),
     ]
-    pieces = [(tile.group, tile.rank, list(tile.slices)) for tile in grid.tiles]
-    world_size = facts.cost.ranks.group_of(table.shards[0].piece.rank).world_size
-    if sharding := exact_sharding(grid.shape, pieces, world_size):
+    tiles = [(tile.group, tile.rank, list(tile.slices)) for tile in grid.tiles]
+    world_size = facts.cost.ranks.group_of(table.regions[0].rank).world_size
+    if sharding := exact_sharding(grid.shape, tiles, world_size):
         lines.append(("XLA", sharding))
     return lines
 

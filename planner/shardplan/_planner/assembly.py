@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from shardplan._cost import CostModel, Split, Totals, add_up
 from shardplan._documents.limits import check_shards
 from shardplan._schema import Output, Plan, Preferences, RankLoad, Replan, Shard, ShardGroup
-from shardplan._sharding import SHARDINGS
+from shardplan._sharding import SHARDINGS, output_layout
 
 # Times are stated to a picosecond, which hides the order that floats were added in.
 DIGITS = 6
@@ -29,11 +29,7 @@ def assemble(
         request=cost.request,
         groups=_groups(cost, splits, totals),
         outputs=tuple(
-            Output(
-                module=module.path,
-                table=table.name,
-                layout=SHARDINGS[split.kind].layout if len(split.shards) > 1 else "single",
-            )
+            Output(module=module.path, table=table.name, layout=output_layout(split))
             for (module, table), split in zip(cost.tables, splits.values(), strict=True)
         ),
         ranks=tuple(
@@ -45,7 +41,7 @@ def assemble(
                 capacity_bytes=int(cost.ranks.capacity[rank]),
                 latency_us=round(float(totals.time_us[rank]), DIGITS),
             )
-            for rank, (name, local) in enumerate(cost.ranks.names)
+            for rank, (name, local) in enumerate(cost.ranks.ids)
         ),
         gather_us=round(totals.gather_us, DIGITS),
         latency_us=latency_us,
@@ -60,7 +56,7 @@ def _groups(cost: CostModel, splits: Mapping[int, Split], totals: Totals) -> tup
     sizes = iter(totals.shard_bytes.tolist())
     for (module, table), split in zip(cost.tables, splits.values(), strict=True):
         for piece in split.shards:
-            name, local = cost.ranks.names[piece.rank]
+            name, local = cost.ranks.ids[piece.rank]
             shards.setdefault((split.kind, name), []).append(
                 Shard(
                     module=module.path,
@@ -72,8 +68,8 @@ def _groups(cost: CostModel, splits: Mapping[int, Split], totals: Totals) -> tup
                 )
             )
     return tuple(
-        ShardGroup(sharding_type=kind, device_group=name, shards=tuple(shards[kind, name]))
+        ShardGroup(sharding_type=kind, device_group=group.name, shards=tuple(held))
         for kind in SHARDINGS
-        for name in cost.ranks.first
-        if (kind, name) in shards
+        for group in cost.ranks.groups
+        if (held := shards.get((kind, group.name)))
     )

@@ -1,4 +1,4 @@
-"""The least amount of something that is enough, where each try is dear."""
+"""A galloping binary search, for the least amount that is enough where each try is slow."""
 
 from collections.abc import Callable
 

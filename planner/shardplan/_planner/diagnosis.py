@@ -1,4 +1,4 @@
-"""The narrowest true statement of why nothing fits."""
+"""Explains why nothing fits, by the narrowest statement that is true."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,15 +9,16 @@ from shardplan._errors import Refusal
 from shardplan._schema import format_bytes
 from shardplan._search.bound.pricing import Menu
 from shardplan._search.fit import Fit, overflow
-from shardplan._sharding import Shardings
-from shardplan._sharding.obstacles import obstacle
-from shardplan._space.space import KINDS
+from shardplan._sharding import SHARDINGS, Shardings
 
-_NAMED = 3
+# A long list in a message is cut to this many names, and this many reasons.
+_NAMED, _MOST_REASONS = 3, 4
 _MOST_RANK_SETS = 256
 
 
 class Diagnosis:
+    """Why a request has no plan: its `refusal`, and the units at fault."""
+
     def __init__(self, shardings: Shardings, closest: Fit) -> None:
         self.shardings, self._closest = shardings, closest
         space = self._space = shardings.space
@@ -29,10 +30,9 @@ class Diagnosis:
         self._too_large = np.isinf(least)
         uncut = np.where(self._pools, shardings.whole.bytes, np.inf).min(axis=1)
         least = np.where(self._too_large, uncut, np.floor(least))
+        least = np.where(np.isinf(least), shardings.whole.least_bytes, least)
         #: [unit]: the least that it takes, with its buffers.
-        self.needs: Ints = np.where(
-            np.isinf(least), shardings.whole.bytes.min(axis=1), least
-        ).astype(np.int64)
+        self.needs: Ints = least.astype(np.int64)
         #: The units at fault, largest first.
         self.units: list[int] = []
         self.refusal = (
@@ -67,10 +67,12 @@ class Diagnosis:
             reason: None
             for table in members
             for group in range(len(space.cost.ranks.groups))
-            for kind in space.rules[table].sharding_types or KINDS
-            if (reason := obstacle(space, table, kind, group))
+            for kind in space.rules[table].sharding_types or SHARDINGS
+            if (reason := self.shardings.obstacle(table, kind, group))
         }
-        reason = f"no rank can take {self._named(members)}: {'; '.join(list(reasons)[:4])}"
+        reason = (
+            f"no rank can take {self._named(members)}: {'; '.join(list(reasons)[:_MOST_REASONS])}"
+        )
         return self._refusal(reason, units, int(self.needs[units].sum()), 0)
 
     def _alone(self) -> Refusal | None:
@@ -96,8 +98,8 @@ class Diagnosis:
     def _rank_sets(self) -> Bools:
         """The sets of ranks that some unit is held to, and each device group."""
         space = self._space
-        kinds = np.unique(np.column_stack([space.pattern, self._pools]), axis=0)[:_MOST_RANK_SETS]
-        sets = space.patterns[kinds[:, 0]] & kinds[:, 1:].astype(np.bool_)[:, space.pool]
+        limits = np.unique(np.column_stack([space.pattern, self._pools]), axis=0)[:_MOST_RANK_SETS]
+        sets = space.patterns[limits[:, 0]] & limits[:, 1:].astype(np.bool_)[:, space.pool]
         groups = space.cost.ranks.group == np.arange(len(space.cost.ranks.groups))[:, None]
         return np.vstack([sets, groups])
 
@@ -128,9 +130,8 @@ class Diagnosis:
         short = 0
         if packing is not None:
             short = overflow(packing)
-            over = [
-                u for rank in np.flatnonzero(packing.free < 0) for u in packing.units_on(int(rank))
-            ]
+            overfull = np.flatnonzero(packing.free < 0).tolist()
+            over = [unit for rank in overfull for unit in packing.units_on(rank)]
             units = {*over, *(unit for unit, option in enumerate(packing.options) if not option)}
         reason = (
             f"the tables need at least {format_bytes(needed)} and the ranks have "

@@ -20,6 +20,8 @@ class Choice(NamedTuple):
 
 
 class RuledOut(NamedTuple):
+    """A sharding type that the table cannot have in a device group, and why."""
+
     kind: ShardingType
     device_group: str
     reason: str
@@ -27,6 +29,8 @@ class RuledOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
+    """Why one table is where it is: a verdict in words, and its other choices."""
+
     verdict: str
     #: The plan's own, and then the others from the fastest.
     choices: list[Choice]
@@ -73,7 +77,7 @@ def _comparison(plan: Plan, cost: CostModel, table: int, choices: list[Choice]) 
     if not others:
         return "No other choice fits beside the other tables and is allowed."
     best = others[0]
-    groups = dict.fromkeys(cost.ranks.names[piece.rank][0] for piece in best.split.shards)
+    groups = dict.fromkeys(cost.ranks.ids[piece.rank][0] for piece in best.split.shards)
     name = f"{best.split.kind} in {' and '.join(groups)}"
     change = best.latency_us / here.latency_us - 1
     if abs(change) <= _TIE:

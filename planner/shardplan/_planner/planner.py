@@ -87,6 +87,8 @@ def _cost_model(request: Request) -> CostModel:
 
 
 class _Best(NamedTuple):
+    """What `evaluate` needs from a search of its request."""
+
     latency_us: float
     bound_us: float
 

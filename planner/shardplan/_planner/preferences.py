@@ -9,23 +9,24 @@ from shardplan._planner.bisection import least
 from shardplan._schema import ShardingType, SkippedPreference
 from shardplan._search.bound.pricing import Menu
 from shardplan._search.fit import fit
-from shardplan._sharding import Shardings
-from shardplan._sharding.obstacles import obstacle
-from shardplan._space.space import KINDS, Space
+from shardplan._sharding import SHARDINGS, Shardings
+from shardplan._sharding.base import Permits
 
+#: One list of preferred types, in order.
 Wish = tuple[ShardingType, ...]
 # Tables that had to give way are each tried again, if they are this few.
 _MOST_RETRIED = 24
 
 
 class Narrowing:
+    """Narrows each table's permitted types to its preferred one, as far as memory allows."""
+
     def __init__(self, shardings: Shardings) -> None:
         self._shardings = shardings
         space = self._space = shardings.space
         request, groups = space.cost.request, space.cost.ranks.groups
-        defaults = [
-            g.preferred_sharding_types or request.preferred_sharding_types or () for g in groups
-        ]
+        fallback = request.preferred_sharding_types or ()
+        defaults = [group.preferred_sharding_types or fallback for group in groups]
         #: For each table with any, the groups that each of its lists applies in.
         self.wishes: dict[int, dict[Wish, list[int]]] = {}
         for table, rule in enumerate(space.rules):
@@ -35,11 +36,11 @@ class Narrowing:
                     self.wishes.setdefault(table, {}).setdefault(wish, []).append(group)
         #: For each table, the types that were given up for lack of memory.
         self._given_up: dict[int, frozenset[ShardingType]] = {}
-        self._usable = self._usable_alone() if self.wishes else space.permits
+        self._usable = {kind: self._usable_alone(kind) for kind in SHARDINGS if self.wishes}
 
     def narrowed(self) -> Shardings:
         """The narrowest space that was found to have a placement; at worst the whole one."""
-        size = self._shardings.whole.bytes.min(axis=1)[self._space.unit]
+        size = self._shardings.whole.least_bytes[self._space.unit]
         while not self._fits(self._given_up):
             active = [table for table in self.wishes if self._taken(table, self._given_up)]
             active.sort(key=lambda table: -size[table])
@@ -47,7 +48,8 @@ class Narrowing:
                 break
 
             def frees_enough(count: int, active: list[int] = active) -> bool:
-                return self._fits(self._given_up | dict.fromkeys(active[:count], frozenset(KINDS)))
+                everything = dict.fromkeys(active[:count], frozenset(SHARDINGS))
+                return self._fits(self._given_up | everything)
 
             count = least(frees_enough, 1, len(active)) or len(active)
             self._given_up = self._giving_up(active[:count])
@@ -73,48 +75,38 @@ class Narrowing:
                 )
 
     def _reason(self, table: int, kind: ShardingType, groups: list[int]) -> str:
-        reasons = [obstacle(self._space, table, kind, group) for group in groups]
+        reasons = [self._shardings.obstacle(table, kind, group) for group in groups]
         if all(reasons):
             return "; ".join(dict.fromkeys(filter(None, reasons)))
-        if self._usable[table, groups, KINDS.index(kind)].any():
+        if self._usable[kind][table, groups].any():
             return f"as {kind}, no room was found for it beside the other tables"
         return f"as {kind}, it does not fit in the memory of the ranks that it may use"
 
-    def _usable_alone(self) -> Bools:
-        """[table, group, kind]: allowed, of a shape to be so, and small enough on its own."""
-        space, usable = self._space, np.zeros_like(self._space.permits)
-        for index, kind in enumerate(KINDS):
-            shardings = Shardings(
-                Space(space.cost, space.permits & (np.arange(len(KINDS)) == index))
-            )
-            menu, whole = Menu(shardings, np.inf), shardings.whole
-            pools = np.zeros(space.call_us.shape, dtype=np.bool_)
-            held = menu.holds_weights & ((menu.way == 0) == (kind is ShardingType.TABLE_WISE))
-            np.logical_or.at(pools, menu.unit[held], np.isfinite(menu.gather_us[held]))
-            if kind in (ShardingType.ROW_WISE, ShardingType.COLUMN_WISE):
-                pools &= (whole.bytes.min(axis=1) <= (pools * space.pool_room).sum(axis=1))[:, None]
-            pools[space.colocated] = False
-            for group in range(usable.shape[1]):
-                usable[:, group, index] = pools[space.unit][:, space.pool_group == group].any(
-                    axis=1
-                )
-        # A colocated table is on one rank, so it is whole or cut by columns there.
-        together = space.colocated[space.unit]
-        usable[together, :, 0] = (space.permits[:, :, 0] & space.full_width)[together]
-        by_columns = KINDS.index(ShardingType.COLUMN_WISE)
-        cut = space.permits[:, :, by_columns] & (space.most_steps > 0)
-        usable[together, :, by_columns] = cut[together]
-        return np.asarray(usable & (space.group_reach > 0)[space.unit, :, None])
+    def _usable_alone(self, kind: ShardingType) -> Bools:
+        """[table, group]: where a table could have this type, if it had the ranks to itself."""
+        space, permits = self._space, self._shardings.permits
+        only = {other: np.zeros_like(permits[kind]) for other in permits} | {kind: permits[kind]}
+        shardings = Shardings(space, only)
+        menu, whole, sharding = Menu(shardings, np.inf), shardings.whole, shardings.by_type[kind]
+        pools = np.zeros(space.call_us.shape, dtype=np.bool_)
+        held = menu.holds_weights & (menu.whole == (sharding is whole))
+        np.logical_or.at(pools, menu.unit[held], np.isfinite(menu.gather_us[held]))
+        if not sharding.replicates:
+            room = np.where(pools, space.pool_room, 0).sum(axis=1)
+            pools &= (whole.least_bytes <= room)[:, None]
+        groups = range(len(space.cost.ranks.groups))
+        fits = np.stack([pools[:, space.pool_group == g].any(axis=1) for g in groups], axis=1)
+        # A colocated table's memory is its unit's, which is not tested here.
+        return np.asarray(sharding.possible & (fits | space.colocated[:, None])[space.unit])
 
     def _taken(
         self, table: int, given_up: Mapping[int, Iterable[ShardingType]]
     ) -> list[tuple[ShardingType, list[int]]]:
         """For each of the table's lists, the first type that can be used, and the list's groups."""
-        usable, lost, taken = self._usable[table].tolist(), given_up.get(table, ()), []
+        lost, taken = given_up.get(table, ()), []
         for wish, groups in self.wishes[table].items():
-            kinds = (
-                k for k in wish if k not in lost and any(usable[g][KINDS.index(k)] for g in groups)
-            )
+            left = (kind for kind in wish if kind not in lost)
+            kinds = (k for k in left if any(self._usable[k].item(table, g) for g in groups))
             if kind := next(kinds, None):
                 taken.append((kind, groups))
         return taken
@@ -140,11 +132,11 @@ class Narrowing:
         return fit(self._shardings_for(given_up)).found is not None
 
     def _shardings_for(self, given_up: Mapping[int, Iterable[ShardingType]]) -> Shardings:
-        permits = self._space.permits.copy()
+        permits: Permits = {kind: old.copy() for kind, old in self._shardings.permits.items()}
         for table in self.wishes:
             for kind, groups in self._taken(table, given_up):
-                index = KINDS.index(kind)
                 for group in groups:
-                    permits[table, group] = False
-                    permits[table, group, index] = self._usable[table, group, index]
-        return Shardings(Space(self._space.cost, permits))
+                    for permitted in permits.values():
+                        permitted[table, group] = False
+                    permits[kind][table, group] = self._usable[kind][table, group]
+        return Shardings(self._space, permits)

@@ -19,17 +19,21 @@ from shardplan._schema import (
     shard_bytes,
 )
 from shardplan._search.fit import fit
-from shardplan._sharding import Shardings
+from shardplan._sharding import SHARDINGS, Shardings
 from shardplan._space import torchrec_target
-from shardplan._space.space import KINDS, Space
+from shardplan._space.space import Space
 
 # One try reads and packs the whole model, so a large one gets fewer tries of each remedy.
 _TABLES_TRIED, _FEWEST_TRIES, _MOST_TRIES = 12_000, 3, 24
+# Remedies are sought for at most this many constraints, and device groups.
 _MOST_KEYS, _MOST_GROUPS = 4, 3
+# With the most tries, an amount is found to within this part of itself.
 _PRECISION = 0.02
 
 
 class Remedies:
+    """The search for changes that would let one refused request fit."""
+
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis, self._space = diagnosis, diagnosis.shardings.space
         self._cost, self._request = self._space.cost, self._space.cost.request
@@ -38,13 +42,13 @@ class Remedies:
         self._tries = min(max(_TABLES_TRIED // work, _FEWEST_TRIES), _MOST_TRIES)
 
     def found(self) -> tuple[Remedy, ...]:
-        """From the one that costs the user least."""
+        """The remedies that work, starting with the one that costs the user least."""
         groups = self._groups_at_fault()
         remedies = [
             *self._looser_constraints(),
             self._other_target(),
             self._smaller_batch(),
-            *(self._narrower(kind) for kind in (DataType.INT8, DataType.INT4)),
+            *(self._narrower(data_type) for data_type in (DataType.INT8, DataType.INT4)),
             *(self._more_ranks(index) for index in groups),
             *(self._more_memory([index]) for index in groups),
             self._cpu_group(),
@@ -73,7 +77,7 @@ class Remedies:
 
         if start > most or not (enough(start) or enough(most)):
             return None
-        # Few tries must take long strides.
+        # With fewer tries, the search is coarser.
         least(enough, start, most, _PRECISION * _MOST_TRIES / self._tries)
         return make(min(amount for amount, works in tried.items() if works))
 
@@ -84,13 +88,15 @@ class Remedies:
                 any_works = True
                 yield remedy
         if keys and not any_works:
-            together = (self._allowing(keys, ShardingType.ROW_WISE), self._dropping(keys))
+            # A type that spans groups can use all the memory there is.
+            spanning = (kind for kind, sharding in SHARDINGS.items() if sharding.spans_groups)
+            together = *(self._allowing(keys, kind) for kind in spanning), self._dropping(keys)
             yield from filter(self._works, (r for r in together if r.patch))
 
     def _loosenings(self, key: str) -> Iterator[Remedy]:
         constraint, path = self._request.constraints[key], _pointer("constraints", key)
-        for kind in KINDS[:3]:
-            if (remedy := self._allowing([key], kind)).patch:
+        for kind, sharding in SHARDINGS.items():
+            if not sharding.replicates and (remedy := self._allowing([key], kind)).patch:
                 yield remedy
         for field, text in (
             ("device_group", f"let {key!r} use any device group"),
@@ -101,19 +107,17 @@ class Remedies:
                 yield Remedy(description=text, patch=(Change(path=f"{path}/{field}", value=None),))
 
     def _allowing(self, keys: Sequence[str], kind: ShardingType) -> Remedy:
-        kinds = {key: self._request.constraints[key].sharding_types or KINDS for key in keys}
+        constraints = self._request.constraints
         patch = tuple(
             Change(path=_pointer("constraints", key, "sharding_types"), value=[*listed, kind])
-            for key, listed in kinds.items()
-            if kind not in listed
+            for key in keys
+            if (listed := constraints[key].sharding_types) and kind not in listed
         )
         whom = repr(keys[0]) if len(keys) == 1 else f"all {len(keys)} constraints at fault"
         return Remedy(description=f"allow {kind} for {whom}", patch=patch)
 
     def _dropping(self, keys: Sequence[str]) -> Remedy:
-        whom = (
-            f"constraint {keys[0]!r}" if len(keys) == 1 else f"all {len(keys)} constraints at fault"
-        )
+        whom = f"all {len(keys)} constraints at fault" if keys[1:] else f"constraint {keys[0]!r}"
         patch = tuple(Change(path=_pointer("constraints", key), value={}) for key in keys)
         return Remedy(description=f"drop {whom}", patch=patch)
 
@@ -131,40 +135,35 @@ class Remedies:
 
         return self._least(make, 1, batch.bit_length() - 1)
 
-    def _narrower(self, kind: DataType) -> Remedy | None:
-        """The fewest of the largest tables, those at fault first."""
+    def _narrower(self, data_type: DataType) -> Remedy | None:
+        """This data type for the fewest of the largest tables, those at fault first."""
         cost, space = self._cost, self._space
         at_fault = [table for unit in self._diagnosis.units for table in space.members[unit]]
         others = np.argsort(-self._diagnosis.needs[space.unit], kind="stable").tolist()
         tables = [
             table
             for table in dict.fromkeys(at_fault + others)
-            if cost.bits[table] > BITS[kind] and cost.dim[table] % column_step(kind) == 0
+            if cost.bits[table] > BITS[data_type] and cost.dim[table] % column_step(data_type) == 0
         ]
         first = np.searchsorted(cost.module, cost.module)
         labels = self._request.model.labels()
 
+        def change(table: int) -> Change:
+            module = _pointer("model", "modules", cost.module[table])
+            return Change(path=f"{module}/tables/{table - first[table]}/data_type", value=data_type)
+
         def make(count: int) -> Remedy:
-            patch = tuple(
-                Change(
-                    path=_pointer(
-                        "model", "modules", cost.module[t], "tables", t - first[t], "data_type"
-                    ),
-                    value=kind,
-                )
-                for t in tables[:count]
-            )
+            patch = tuple(map(change, tables[:count]))
             names = named([labels[table] for table in tables[:count]])
-            return Remedy(description=f"{kind} for {names}", patch=patch)
+            return Remedy(description=f"{data_type} for {names}", patch=patch)
 
         saved = [
             shard_bytes(spec.data_type, spec.num_embeddings, spec.embedding_dim, "cuda")
-            - shard_bytes(kind, spec.num_embeddings, spec.embedding_dim, "cpu")
+            - shard_bytes(data_type, spec.num_embeddings, spec.embedding_dim, "cpu")
             for _, spec in (cost.tables[table] for table in tables)
         ]
-        return self._least(
-            make, int(np.searchsorted(np.cumsum(saved), self._short)) + 1, len(tables)
-        )
+        fewest = int(np.searchsorted(np.cumsum(saved), self._short)) + 1
+        return self._least(make, fewest, len(tables))
 
     def _groups_at_fault(self) -> list[int]:
         space = self._space
@@ -192,30 +191,26 @@ class Remedies:
             return Remedy(description=text, patch=tuple(patch))
 
         start = -(-self._short // max(group.capacities()[largest], 1))
-        return self._least(
-            make, start, min(4 * start + group.world_size + 8, MAX_RANKS - len(self._space.room))
-        )
+        most = min(4 * start + group.world_size + 8, MAX_RANKS - len(self._space.room))
+        return self._least(make, start, most)
 
     def _more_memory(self, indices: Sequence[int], extra: Sequence[Change] = ()) -> Remedy | None:
         groups = [self._cost.ranks.groups[index] for index in indices]
 
         def make(more: int) -> Remedy:
             more = _rounded(more)
+            paths = (_pointer("topology", "device_groups", i, "memory") for i in indices)
             patch = [
-                Change(
-                    path=_pointer("topology", "device_groups", i, "memory"), value=_grown(g, more)
-                )
-                for i, g in zip(indices, groups, strict=True)
+                Change(path=p, value=_grown(g, more)) for p, g in zip(paths, groups, strict=True)
             ]
             where = f"each rank of {groups[0].name!r}" if len(groups) == 1 else "every rank"
             text = f"{format_bytes(more)} more memory on {where}"
-            return Remedy(
-                description=text + ", and no constraints" * bool(extra), patch=(*patch, *extra)
-            )
+            if extra:
+                text += ", and no constraints"
+            return Remedy(description=text, patch=(*patch, *extra))
 
-        whole = (
-            self._diagnosis.shardings.whole.bytes.max(axis=1).sum() + self._cost.home_bytes.max()
-        )
+        whole = self._diagnosis.shardings.whole.bytes.max(axis=1).sum()
+        whole += self._cost.home_bytes.max()
         start = -(-self._short // sum(group.world_size for group in groups))
         return self._least(make, start, min(4 * int(whole), MAX_MEMORY_BYTES // 2))
 
@@ -223,35 +218,29 @@ class Remedies:
         groups = self._cost.ranks.groups
         if any(group.compute_device == "cpu" for group in groups):
             return None
-        name = next(
-            n for n in (f"host{'_' * i}" for i in range(99)) if n not in self._cost.ranks.first
-        )
+        name = "host"
+        while any(group.name == name for group in groups):
+            name += "_"
 
         def make(size: int) -> Remedy:
             added = {"name": name, "compute_device": "cpu", "memory": f"{_rounded(size)}B"}
             listed = [*self._request.topology.model_dump(mode="json")["device_groups"], added]
             text = f"a cpu device group of one rank with {format_bytes(_rounded(size))}"
-            return Remedy(
-                description=text, patch=(Change(path="/topology/device_groups", value=listed),)
-            )
+            change = Change(path="/topology/device_groups", value=listed)
+            return Remedy(description=text, patch=(change,))
 
-        return self._least(
-            make, self._short, min(2 * int(self._diagnosis.needs.sum()), MAX_MEMORY_BYTES // 2)
-        )
+        most = min(2 * int(self._diagnosis.needs.sum()), MAX_MEMORY_BYTES // 2)
+        return self._least(make, self._short, most)
 
     def _last_resort(self) -> Remedy | None:
-        """Where several things are wrong at once."""
+        """Dropping all constraints, more memory everywhere, or both: for several faults at once."""
         every = range(len(self._cost.ranks.groups))
-        free = Remedy(
-            description="drop all constraints", patch=(Change(path="/constraints", value={}),)
-        )
+        patch = (Change(path="/constraints", value={}),)
         if not self._request.constraints:
             return self._more_memory(every)
-        return (
-            free
-            if self._works(free)
-            else self._more_memory(every) or self._more_memory(every, free.patch)
-        )
+        if self._works(free := Remedy(description="drop all constraints", patch=patch)):
+            return free
+        return self._more_memory(every) or self._more_memory(every, patch)
 
 
 def _pointer(*steps: object) -> str:

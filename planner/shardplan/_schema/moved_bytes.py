@@ -8,12 +8,12 @@ from shardplan._schema.plan import Plan
 from shardplan._schema.storage import shard_bytes
 from shardplan._schema.topology import Topology
 
-#: (device group, rank, offsets, sizes)
-Block = tuple[str, int, tuple[int, int], tuple[int, int]]
+#: A shard's (device group, rank, offsets, sizes).
+_Rectangle = tuple[str, int, tuple[int, int], tuple[int, int]]
 
 
 class Holding:
-    """What the ranks held of one table before, as far as it is of use to the table as it is now."""
+    """The shards of one table that the ranks held before, if they still suit the table."""
 
     def __init__(self, table: Table, topology: Topology, before: TablePlacement | None) -> None:
         self._table = table
@@ -30,10 +30,10 @@ class Holding:
         for group, shard in shards if self.usable else ():
             self._held.setdefault((group, shard.rank), []).append((shard.offsets, shard.sizes))
 
-    def moved_bytes(self, blocks: Iterable[Block]) -> int:
-        """Of each block's bytes, the part whose elements its rank did not hold."""
+    def moved_bytes(self, shards: Iterable[_Rectangle]) -> int:
+        """The bytes of these shards that must be copied, because their ranks did not hold them."""
         moved = 0
-        for group, rank, offsets, sizes in blocks:
+        for group, rank, offsets, sizes in shards:
             area = missing = sizes[0] * sizes[1]
             for old_offsets, old_sizes in self._held.get((group, rank), ()):
                 rows, columns = (
@@ -49,7 +49,7 @@ class Holding:
 
 
 def moved_bytes(before: Plan, after: Plan) -> dict[tuple[str, str], int]:
-    """For each `(module path, table name)` of `after`."""
+    """The bytes to copy for each `(module path, table name)` of `after`."""
     old, new = by_table(before.groups), by_table(after.groups)
     types = {(m.path, t.name): t.data_type for m, t in before.request.model.tables()}
     moved = {}
@@ -57,6 +57,6 @@ def moved_bytes(before: Plan, after: Plan) -> dict[tuple[str, str], int]:
         key = module.path, table.name
         held = old.get(key) if types.get(key) is table.data_type else None
         shards = new[key].shards if key in new else ()
-        blocks = ((group, shard.rank, shard.offsets, shard.sizes) for group, shard in shards)
-        moved[key] = Holding(table, after.request.topology, held).moved_bytes(blocks)
+        wanted = ((group, shard.rank, shard.offsets, shard.sizes) for group, shard in shards)
+        moved[key] = Holding(table, after.request.topology, held).moved_bytes(wanted)
     return moved

@@ -1,17 +1,23 @@
 """What FBGEMM allocates for a shard, and which shards its kernels take."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from shardplan._schema.enums import DataType, OutputType
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 _Rank = TypeVar("_Rank")
+#: One shard's figure, or an array of them in the cost model.
+_Count = TypeVar("_Count", int, "NDArray[np.int64]")
 
 BITS = {DataType.INT8: 8, DataType.INT4: 4, DataType.INT2: 2, DataType.FP16: 16, DataType.FP32: 32}
 OUTPUT_BYTES = {OutputType.FP32: 4, OutputType.FP16: 2, OutputType.BF16: 2}
 ROW_ALIGNMENT = {"cpu": 1, "cuda": 16}
 SHARD_ALIGNMENT = 128
 # The kernels read a row in 32-bit words.
-_WORD_BITS = 32
+WORD_BYTES = 4
 _CUDA_MAX_ROW_BYTES = {DataType.INT2: 1024, DataType.INT4: 2048, DataType.INT8: 4096}
 _CUDA_MAX_FLOAT_ROW_BYTES = 8192
 
@@ -21,21 +27,27 @@ def scale_bias_bytes(data_type: DataType) -> int:
     return 4 if BITS[data_type] <= 8 else 0
 
 
+def padded_row_bytes(columns: _Count, bits: _Count, scale_bias: _Count, align: _Count) -> _Count:
+    """One stored row: its packed elements, its scale and bias, and padding up to `align`."""
+    return -(-(columns * bits // 8 + scale_bias) // align) * align
+
+
+def padded_shard_bytes(rows: _Count, bytes_per_row: _Count) -> _Count:
+    return -(-rows * bytes_per_row // SHARD_ALIGNMENT) * SHARD_ALIGNMENT
+
+
 def row_bytes(data_type: DataType, columns: int, compute_device: str) -> int:
-    """One stored row, with its padding."""
     alignment = ROW_ALIGNMENT[compute_device]
-    packed = columns * BITS[data_type] // 8 + scale_bias_bytes(data_type)
-    return -(-packed // alignment) * alignment
+    return padded_row_bytes(columns, BITS[data_type], scale_bias_bytes(data_type), alignment)
 
 
 def shard_bytes(data_type: DataType, rows: int, columns: int, compute_device: str) -> int:
-    stored = rows * row_bytes(data_type, columns, compute_device)
-    return -(-stored // SHARD_ALIGNMENT) * SHARD_ALIGNMENT
+    return padded_shard_bytes(rows, row_bytes(data_type, columns, compute_device))
 
 
 def column_step(data_type: DataType) -> int:
     """A shard's width is a multiple of this. A whole row on a CPU may be any width."""
-    return _WORD_BITS // BITS[data_type]
+    return 8 * WORD_BYTES // BITS[data_type]
 
 
 def kernel_call(

@@ -1,27 +1,41 @@
-"""A first placement: units one by one, each where the relaxation put it, if there is room."""
+"""Greedy construction: units go one by one where the relaxation put them, if there is room."""
 
 from enum import Enum
 
 import numpy as np
 
-from shardplan._cost import Floats, Ints
+from shardplan._cost import Bools, Floats, Ints, Option
 from shardplan._search.bound.branching import Guide
 from shardplan._search.packing import Packing
 from shardplan._search.place import best_option, whole_option
 from shardplan._sharding import Shardings
-from shardplan._space.space import Option, Prices
+from shardplan._space.space import Prices, Space
 
-# To settle ties as the relaxation did, pools that are not a unit's own look this much dearer,
+# The least prices: of all ranks' time, and of all memory as a part of the makespan.
+_TIME_FLOOR, _MEMORY_FLOOR = 0.01, 1e-4
+# To settle ties as the relaxation did, other rank classes look this much more expensive to a unit,
 _ELSEWHERE = 1.15
 # and memory looks this much cheaper to a unit that is to take what is left of it.
 _LEFT_OVER = 0.85
-# A unit that the relaxation cut stays whole if that costs at most this much more.
+# A unit that the relaxation cut stays whole if that costs at most this many times its price.
 _WHOLE_ANYWAY = 1.12
-# A unit fared badly if it paid this part of the bound beyond its price.
-_SQUEAK = 0.03
+# Memory is why a unit was spread over classes if its rent is over this part of its other costs.
+_SPREAD_RENT = 0.02
+# A unit's regret counts if its rent is over this part of its price. It is graded by how many of
+# these parts of its rent it stays under.
+_HIGH_RENT, _REGRET_GRADES = 0.1, (1, 0.3, 0.1)
+# Beyond these parts of a rank's memory, a unit does not wait: if it cannot be cut; in TIGHTEST.
+_LARGE_UNCUTTABLE, _LARGE = 0.2, 0.5
+# Once a unit found no cut, none is sought for those over this part of its size, as long as they
+# stay within this factor of the target when whole.
+_SIMILAR_SIZE, _OVERSHOOT = 0.7, 1.02
+# A unit goes first in later builds only if it overpaid by at least this part of the bound.
+_LEAST_OVERPAYMENT = 0.03
 
 
 class Order(Enum):
+    """The order that a build places units in, and how it picks a rank for each."""
+
     #: By the larger of time and bytes; each to the rank that stays the emptiest in both.
     LARGEST = 1
     #: By time; each to the least loaded rank, and large cold tables into what is left.
@@ -32,81 +46,85 @@ class Order(Enum):
     WHOLE_FIRST = 4
 
 
-def floored(shardings: Shardings, prices: Prices, level_us: float) -> Prices:
-    """Prices at which nothing is quite free, so that nothing is wasted."""
-    space = shardings.space
-    time = prices.time + 0.01 / len(space.room)
-    return Prices(time, prices.bytes + 1e-4 * level_us / (space.pool_room.sum() + 1))
+def floored(space: Space, prices: Prices, level_us: float) -> Prices:
+    """The prices, raised a little so that a build wastes no resource whose price is zero."""
+    time = prices.time + _TIME_FLOOR / len(space.room)
+    return Prices(time, prices.bytes + _MEMORY_FLOOR * level_us / (space.pool_room.sum() + 1))
 
 
 class Builder:
+    """Builds placements from one guide. A unit's rent is the price of its memory."""
+
     def __init__(self, shardings: Shardings, guide: Guide) -> None:
         self._shardings, self.guide = shardings, guide
         #: How many units, in all builds so far, needed a search over their cuts.
         self.searches = 0
         whole = shardings.whole
+        #: [unit, pool]: where the relaxation put some of it; and [unit]: where it put most.
         self._wanted = guide.pools > 1e-6
         self._pool = guide.pools.argmax(axis=1)
         at = np.arange(len(self._pool)), self._pool
         self._time_us, self._bytes = whole.time_us[at], whole.bytes[at]
         work = whole.gather_us + whole.time_us * guide.prices.time
-        rent = self._bytes * guide.prices.bytes[self._pool]
-        cheap = (guide.whole > 1 - 1e-6) | (work[at] + rent <= _WHOLE_ANYWAY * guide.price)
+        rents = whole.bytes * guide.prices.bytes
+        rent = np.where(self._wanted, rents, 0).max(axis=1)
+        cheap = (guide.whole > 1 - 1e-6) | (work[at] + rents[at] <= _WHOLE_ANYWAY * guide.price)
+        #: [unit]: whether it should be whole in one class; and whether memory spread it over more.
         self._settled = whole.allowed[at] & cheap & (self._wanted.sum(axis=1) == 1)
-        self._spread = self._wanted.sum(axis=1) > 1
-        self._spread &= (whole.bytes * guide.prices.bytes * self._wanted).max(axis=1) > 0.02 * work[
-            at
-        ]
-        self._late = self._lateness(work)
+        self._spread = (self._wanted.sum(axis=1) > 1) & (rent > _SPREAD_RENT * work[at])
+        self._late = self._lateness(work + rents, rent)
 
-    def _lateness(self, work: Floats) -> Ints:
-        """Where memory is dear, those who would lose least elsewhere take what the others leave."""
-        space, whole = self._shardings.space, self._shardings.whole
-        rents = whole.bytes * self.guide.prices.bytes
-        price, rent = (
-            np.where(space.reaches, work + rents, np.inf),
-            (rents * self._wanted).max(axis=1),
-        )
+    def _lateness(self, price: Floats, rent: Floats) -> Ints:
+        """[unit]: the first sort key. Where memory is scarce, units go by regret, highest first.
+
+        A unit's regret is what it would lose in its next best place.
+        """
+        space = self._shardings.space
+        price = np.where(space.reaches, price, np.inf)
         own = np.where(self._wanted, price, np.inf).min(axis=1)
-        dear = rent > 0.1 * own
-        groups = space.pool_group == space.pool_group[self._pool, None]
-        late = np.zeros(len(own), dtype=np.int64)
-        # First by what it would lose in another group, then in another pool.
-        for others in (~groups, np.arange(price.shape[1]) != self._pool[:, None]):
-            regret = np.where(others, price, np.inf).min(axis=1) - own
-            late = 4 * late + dear * sum(regret < part * rent for part in (1, 0.3, 0.1))
-        late = 2 * late + self._spread
-        late[self._spread & (self._wanted & ~groups).any(axis=1)] = late.max() + 1
-        # But not one that needs a rank almost to itself, or that has only one.
-        late[~self._shardings.cuttable & (self._bytes > 0.2 * space.pool_most_room[self._pool])] = 0
+
+        def indifference(elsewhere: Bools) -> Ints:
+            regret = np.where(elsewhere, price, np.inf).min(axis=1) - own
+            grade = np.sum([regret < part * rent for part in _REGRET_GRADES], axis=0)
+            return np.where(rent > _HIGH_RENT * own, grade, 0)
+
+        other_groups = space.pool_group != space.pool_group[self._pool, None]
+        other_pools = np.arange(price.shape[1]) != self._pool[:, None]
+        keys = indifference(other_groups), indifference(other_pools), self._spread
+        grades = len(_REGRET_GRADES) + 1
+        late = np.asarray(np.ravel_multi_index(keys, (grades, grades, 2)))
+        # Last come those that the relaxation spread over groups.
+        late[self._spread & (self._wanted & other_groups).any(axis=1)] = late.max() + 1
+        large = self._bytes > _LARGE_UNCUTTABLE * space.pool_most_room[self._pool]
+        late[large & ~self._shardings.cuttable] = 0
+        # First come those that may use only one rank.
         late[space.group_reach.sum(axis=1) == 1] = -1
-        return np.asarray(late)
+        return late
 
     def build(self, level_us: float, order: Order) -> Packing | None:
-        """None if a unit found no memory. The unit that fared worst goes first in later builds."""
+        """None if a unit found no memory. The one that overpaid most goes first in later builds."""
         shardings = self._shardings
         packing, space = Packing(shardings), shardings.space
-        prices = floored(shardings, self.guide.prices, level_us)
+        prices = floored(space, self.guide.prices, level_us)
         load = self._time_us / max(level_us, 1e-9)
         size = self._bytes / (space.pool_most_room[self._pool] + 1)
         uncut = np.full(len(space.pool_size), np.inf)
-        worst = _SQUEAK * self.guide.bound_us, -1
+        worst = _LEAST_OVERPAYMENT * self.guide.bound_us, -1
         for unit in self._sequence(load, size, order).tolist():
             settled, pool = self._settled[unit], self._pool[unit]
             if settled and (rank := self._rank(packing, unit, level_us, order)) is not None:
                 packing.put(unit, shardings.whole.option(unit, rank))
                 continue
             # Room only shrinks, so a unit as large as one that found no cut will find none.
-            option, excess = self._search(
-                packing, unit, level_us, prices, settled and size[unit] > uncut[pool]
-            )
+            stay_whole = settled and size[unit] > uncut[pool]
+            option, excess = self._search(packing, unit, level_us, prices, stay_whole)
             worst = max(worst, (excess, unit))
             if option is None:
                 break
             if settled and len(option.loads) == 1:
-                uncut[pool] = min(uncut[pool], 0.7 * size[unit])
+                uncut[pool] = min(uncut[pool], _SIMILAR_SIZE * size[unit])
             packing.put(unit, option)
-            level_us = max(level_us, packing.level_us)
+            level_us = max(level_us, packing.makespan_us)
         if worst[1] >= 0:
             self._late[worst[1]] = min(self._late.min(), 0) - 1
         return packing if packing.fits else None
@@ -120,7 +138,7 @@ class Builder:
         own = Prices(prices.time * bias, prices.bytes * bias * discount)
         if stay_whole and (option := whole_option(packing, unit, level_us, own)):
             times = packing.times_with(option)
-            if times and max(times.values()) <= 1.02 * level_us:
+            if times and max(times.values()) <= _OVERSHOOT * level_us:
                 return option, 0.0
         self.searches += 1
         fair = self.guide.price.item(unit)
@@ -130,17 +148,16 @@ class Builder:
     def _sequence(self, load: Floats, size: Floats, order: Order) -> Ints:
         key = {Order.LARGEST: np.maximum(load, size), Order.TIGHTEST: size}.get(order, load)
         late = self._late
-        if order is Order.TIGHTEST:  # One that needs a rank almost to itself must not come late.
-            late = np.where((size > 0.5) & (size <= 1) & ~self._spread, np.minimum(late, 0), late)
+        if order is Order.TIGHTEST:
+            large = (size > _LARGE) & (size <= 1) & ~self._spread
+            late = np.where(large, np.minimum(late, 0), late)
         return np.lexsort((-size, -key, late, (size > 1) & (order is Order.WHOLE_FIRST)))
 
     def _rank(self, packing: Packing, unit: int, level_us: float, order: Order) -> int | None:
+        """The rank of its class for a whole unit, if one has the time and the memory."""
         space, pool = packing.space, self._pool.item(unit)
-        ranks, time_us, size = (
-            space.pool_ranks[pool],
-            self._time_us.item(unit),
-            self._bytes.item(unit),
-        )
+        ranks = space.pool_ranks[pool]
+        time_us, size = self._time_us.item(unit), self._bytes.item(unit)
         start, free = packing.start_us(unit)[ranks], packing.free[ranks]
         fits = (start <= level_us - time_us) & (free >= size) & space.eligible(unit)[ranks]
         score = start

@@ -18,6 +18,7 @@ class _Size(NamedTuple):
     nodes: int
 
 
+# The program that is tried for a proof of the optimum.
 _TO_PROVE = _Size(64, 300, 200)
 # A larger program is worth its time where the gap is over this.
 _WIDE_GAP, _TO_NARROW = 0.2, _Size(64, 600, 50)
@@ -39,6 +40,8 @@ OPTIONS = {
 
 
 class Exact(NamedTuple):
+    """The integer program's result: a placement, if it found one, and a lower bound."""
+
     packing: Packing | None
     #: Infinite if nothing fits.
     bound_us: float

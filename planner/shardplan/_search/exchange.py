@@ -4,16 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Bools, Call, Floats, Ints
+from shardplan._cost import Bools, Floats, Ints, Option, distinct
 from shardplan._search.packing import Packing
-from shardplan._space.space import Option
 
-# Each look takes at most this many units of the rank, and of the others, and the next goes on.
+# One call looks at this many units of the rank, and of the others. The next call takes other ones.
 _MOST_OWN, _MOST_OTHERS = 24, 192
 
 
 class Exchanges(NamedTuple):
-    """[own, other]: a unit of the rank, or none, against one of another rank, or none."""
+    """Candidate swaps, [own, other]: a unit of one rank, or none, for one elsewhere, or none."""
 
     rank: int
     #: Units; -1 is none.
@@ -45,6 +44,8 @@ class Exchanges(NamedTuple):
 
 
 class Exchanger:
+    """Lists and prices the exchanges around any rank of one packing."""
+
     def __init__(self, packing: Packing) -> None:
         self._packing, self._looks = packing, 0
         space, whole = packing.space, packing.shardings.whole
@@ -56,9 +57,8 @@ class Exchanger:
         self._allowed = np.vstack([whole.allowed, np.ones_like(whole.allowed[:1])])
         self._patterns = np.vstack([space.patterns, np.ones_like(space.patterns[:1])])
         self._pattern = np.append(space.pattern, -1)
-        known: dict[Call, int] = {}
-        calls = [known.setdefault(call, len(known)) for call in space.calls]
-        self._calls, self._call = list(known), np.array([*calls, -1])
+        firsts, call = distinct(space.calls)
+        self._calls, self._call = [space.calls[unit] for unit in firsts], np.append(call, -1)
 
     def around(self, rank: int) -> Exchanges:
         packing, pool = self._packing, self._packing.space.pool
@@ -84,8 +84,8 @@ class Exchanger:
         )
         own_call, other_call = self._call[own], self._call[other]
         differ = own_call != other_call
-        calls_here = differ * (opens[other_call, rank] - closes[own_call, rank])
-        calls_there = differ * (opens[own_call, there] - closes[other_call, there])
+        calls_here = np.where(differ, opens[other_call, rank] - closes[own_call, rank], 0)
+        calls_there = np.where(differ, opens[own_call, there] - closes[other_call, there], 0)
         return Exchanges(
             rank,
             own[:, 0],

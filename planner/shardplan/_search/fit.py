@@ -1,21 +1,28 @@
-"""Any placement that fits, with no thought for time. The search falls back on it."""
+"""Finds any placement that fits in memory, whatever its latency. The search falls back on it."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from shardplan._cost import Option
 from shardplan._search import exact
 from shardplan._search.bound.pricing import Menu
 from shardplan._search.exchange import Exchanger
 from shardplan._search.packing import Packing
 from shardplan._search.place import UNLIMITED_US, cut_options
 from shardplan._sharding import Shardings
-from shardplan._space.space import Option, Prices
 
+# The most exchanges that relieve one packing, in a thorough try and in a quick one.
 _MOST_EXCHANGES, _FEW_EXCHANGES = 2000, 100
+# `Exchanger` sees only some units at a time, so a rank gets a retry for so many, up to a limit.
+_UNITS_PER_RETRY, _MOST_RETRIES = 100, 10
+# A price of a byte at which memory outweighs the gather.
+_BYTE_PRICE = 1e3
 
 
 class Fit(NamedTuple):
+    """The result of trying to fit all units in memory."""
+
     #: It fits, or else is the closest that was found. None if it was plain that nothing does.
     packing: Packing | None
     #: Whether it is proved that nothing fits.
@@ -49,7 +56,7 @@ def fit(shardings: Shardings, *, thorough: bool = True) -> Fit:
 def overflow(packing: Packing) -> int:
     """The bytes that do not fit: beyond ranks' capacity, or of units with no place at all."""
     homeless = [unit for unit, option in enumerate(packing.options) if option is None]
-    unplaced = int(packing.shardings.whole.bytes[homeless].min(axis=1).sum())
+    unplaced = int(packing.shardings.whole.least_bytes[homeless].sum())
     left = max(unplaced - int(packing.free.clip(min=0).sum()), 1) if homeless else 0
     return left - int(packing.free.clip(max=0).sum())
 
@@ -59,21 +66,22 @@ def _pack(shardings: Shardings, *, best_fit: bool) -> Packing:
     space, whole = shardings.space, shardings.whole
     packing = Packing(shardings)
     ranks = space.patterns.sum(axis=1)[space.pattern]
-    liquid = shardings.rows.allowed.any(axis=1)
-    size = whole.bytes.min(axis=1)
+    liquid = np.zeros(len(ranks), dtype=np.bool_)
+    for cutting in shardings.cuttings:
+        if cutting.fills_gaps:
+            liquid |= cutting.allowed.any(axis=1)
+    size = whole.least_bytes
     keys = (-size, shardings.cuttable, liquid, ranks) if best_fit else (-size, ranks)
     for unit in np.lexsort(keys).tolist():
-        allowed = whole.allowed[unit, space.pool] & space.eligible(unit)
-        needs = whole.bytes[unit, space.pool]
+        allowed, needs = whole.ranks(unit), whole.bytes[unit, space.pool]
         left = packing.free - needs
         fits = allowed & (left >= 0)
         option = None
         if fits.any():
             # The device type that pads it least, and there the fullest or the emptiest rank.
             fits &= needs == needs[fits].min()
-            option = whole.option(
-                unit, int(np.where(fits, left if best_fit else -left, np.inf).argmin())
-            )
+            score = np.where(fits, left if best_fit else -left, np.inf)
+            option = whole.option(unit, int(score.argmin()))
         option = option or _smallest_cut(packing, unit)
         if option is None and allowed.any():
             option = whole.option(unit, int(np.where(allowed, left, -np.inf).argmax()))
@@ -83,9 +91,7 @@ def _pack(shardings: Shardings, *, best_fit: bool) -> Packing:
 
 
 def _smallest_cut(packing: Packing, unit: int) -> Option | None:
-    pools = len(packing.space.pool_size)
-    # Bytes outweigh the gather.
-    prices = Prices(np.zeros(pools), np.full(pools, 1e3))
+    prices = packing.space.uniform_prices(0.0, _BYTE_PRICE)
     options = cut_options(packing, unit, UNLIMITED_US, prices)
     return min(
         filter(packing.times_with, options),
@@ -100,8 +106,7 @@ def _relieve(packing: Packing, most: int) -> None:
         return
     exchanger = Exchanger(packing)
     failures = np.zeros(len(packing.free), dtype=np.int64)
-    # A look sees only some units of a large model, so a rank gets several.
-    patience = 1 + min(len(packing.options) // 100, 10)
+    patience = 1 + min(len(packing.options) // _UNITS_PER_RETRY, _MOST_RETRIES)
     for _ in range(most):
         over = np.where(failures < patience, -packing.free, 0)
         rank = int(over.argmax())

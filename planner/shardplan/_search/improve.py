@@ -11,9 +11,25 @@ from shardplan._search.place import cut_options, whole_option
 from shardplan._search.recut import recut
 from shardplan._space.space import Prices
 
+#: The `squarings` of a `Potential` that many slow ranks move, and of one close to the latency.
+SMOOTH, _SHARP = 6, 9
+#: Exchanges are sought around this many of the slowest ranks, and of the output ranks.
+SLOWEST_RANKS, OUTPUT_RANKS = 3, 2
+# A larger model gets one more exchange for every two units, up to this many.
+_MOST_EXTRA_EXCHANGES = 100
+# Placing anew ends when one in this many of its steps, and at least so many, have failed in a row.
+_STEPS_PER_FAILURE, _FEWEST_FAILURES = 6, 3
+# It takes the slowest rank's busiest units from among this many.
+_HEAVIEST = 3
+# A unit is cut for targets these parts of the way from the makespan down to that of the others,
+# which is taken to be between these parts of the makespan.
+_TARGET_STEPS, _LOWEST_TARGET, _HIGHEST_TARGET = (0.0, 0.3, 1.0), 0.7, 0.97
+#: A step counts only if it gains this part of the value that it lowers.
+LEAST_GAIN = 1e-6
+
 
 class Potential:
-    """The latency with its maximum smoothed to a p-norm, p = 2 ** `squarings`.
+    """The latency with its makespan smoothed to a p-norm, p = 2 ** `squarings`.
 
     The maximum does not move when one of several slowest ranks is relieved; this does. Squares
     and square roots, unlike exponentials, round alike on every processor.
@@ -24,21 +40,18 @@ class Potential:
 
     def value(self) -> float:
         packing = self._packing
-        scale = packing.level_us or 1.0
-        return (
-            float(self._root(self._power(packing.time_us / scale).sum())) * scale
-            + packing.gather_us
-        )
+        scale = packing.makespan_us or 1.0
+        norm = self._root(self._power(packing.time_us / scale).sum())
+        return float(norm) * scale + packing.gather_us
 
     def changes(self, exchanges: Exchanges) -> Floats:
         """What each exchange would add. Infinite where it cannot be made."""
-        scale = self._packing.level_us or 1.0
+        scale = self._packing.makespan_us or 1.0
         powers = self._power(self._packing.time_us / scale)
         total = powers.sum()
         rest = np.maximum(total - powers[exchanges.rank] - powers[exchanges.other_rank], 0)
-        after = self._power(exchanges.time_us / scale) + self._power(
-            exchanges.other_time_us / scale
-        )
+        after = self._power(exchanges.time_us / scale)
+        after += self._power(exchanges.other_time_us / scale)
         change = (self._root(rest + after) - self._root(total)) * scale + exchanges.gather_us
         return np.where(exchanges.fit, change, np.inf)
 
@@ -61,7 +74,7 @@ def improve(packing: Packing, prices: Prices, enough_us: float, effort: int) -> 
     recut(packing)
     best = packing.copy()
     exchanger = Exchanger(packing)
-    smooth, sharp = Potential(packing, 6), Potential(packing, 9)
+    smooth, sharp = Potential(packing, SMOOTH), Potential(packing, _SHARP)
     for step in (
         partial(_exchange, packing, smooth, exchanger),
         partial(_place_anew, packing, smooth, prices),
@@ -77,19 +90,20 @@ def improve(packing: Packing, prices: Prices, enough_us: float, effort: int) -> 
 
 
 def _exchange(packing: Packing, potential: Potential, exchanger: Exchanger, effort: int) -> bool:
-    homes = list(dict.fromkeys(packing.space.cost.ranks.homes))[:2]
+    """Make the best exchange around one rank after another. Returns whether any was made."""
+    homes = list(dict.fromkeys(packing.space.cost.ranks.homes))[:OUTPUT_RANKS]
     stuck: set[int] = set()
     value, changed = potential.value(), False
-    for _ in range(2 * effort + min(len(packing.options) // 2, 100)):
-        slowest = np.argsort(-packing.time_us, kind="stable")[:3].tolist()
-        rank = next((rank for rank in slowest + homes if rank not in stuck), None)
+    for _ in range(2 * effort + min(len(packing.options) // 2, _MOST_EXTRA_EXCHANGES)):
+        ranks = packing.slowest_ranks(SLOWEST_RANKS) + homes
+        rank = next((rank for rank in ranks if rank not in stuck), None)
         if rank is None or len(packing.free) == 1:
             break
         exchanges = exchanger.around(rank)
         changes = potential.changes(exchanges)
         best = int(changes.argmin())
         stuck.add(rank)
-        if changes.item(best) < -1e-6 * value:
+        if changes.item(best) < -LEAST_GAIN * value:
             undo = packing.replace(exchanges.changes(packing, best))
             if (after := potential.value()) < value:
                 value, changed = after, True
@@ -111,24 +125,25 @@ def _place_anew(packing: Packing, potential: Potential, prices: Prices, effort: 
         tried.add(unit)
         better = _place_better(packing, potential, unit, prices)
         changed, failures = changed or better, 0 if better else failures + 1
-        if failures > max(effort // 6, 3):
+        if failures > max(effort // _STEPS_PER_FAILURE, _FEWEST_FAILURES):
             break
     return changed
 
 
 def _heaviest(packing: Packing, tried: set[int]) -> int | None:
-    heaviest = packing.heaviest_on(int(packing.time_us.argmax()), 3)
+    heaviest = packing.heaviest_on(int(packing.time_us.argmax()), _HEAVIEST)
     return next((u for u in heaviest if u not in tried and packing.shardings.cuttable[u]), None)
 
 
 def _smallest(packing: Packing, tried: set[int]) -> int | None:
-    """The one likeliest to fit, if cut, in the gaps of other ranks."""
+    """The slowest rank's smallest unit, which if cut is likeliest to fit in other ranks' gaps."""
     whole, units = packing.shardings.whole, np.flatnonzero(packing.rank == packing.time_us.argmax())
     units = units[packing.shardings.cuttable[units] & ~np.isin(units, list(tried))]
     return int(units[whole.bytes[units, 0].argmin()]) if len(units) else None
 
 
 def _most_cut(packing: Packing, tried: set[int]) -> int | None:
+    """The unit whose shards add most to the gather."""
     least = packing.shardings.whole.gather_us.min(axis=1)
     waste = {
         unit: option.gather_us - least[unit]
@@ -139,21 +154,20 @@ def _most_cut(packing: Packing, tried: set[int]) -> int | None:
 
 
 def _place_better(packing: Packing, potential: Potential, unit: int, prices: Prices) -> bool:
-    value, level_us = potential.value(), packing.level_us
+    value, level_us = potential.value(), packing.makespan_us
     best = old = packing.take(unit)
-    others_us = packing.level_us
+    others_us = packing.makespan_us
     whole = whole_option(packing, unit, others_us, prices)
     options = [whole] if whole else []
-    # From the present level down to where the unit would no longer matter.
-    floor_us = min(max(others_us, 0.7 * level_us), 0.97 * level_us)
-    for part in (0.0, 0.3, 1.0):
+    floor_us = min(max(others_us, _LOWEST_TARGET * level_us), _HIGHEST_TARGET * level_us)
+    for part in _TARGET_STEPS:
         found = cut_options(packing, unit, level_us + part * (floor_us - level_us), prices)
         options += found
         if not found:
             break
     for option in options:
         packing.put(unit, option)
-        if packing.free.min() >= 0 and (after := potential.value()) < value * (1 - 1e-6):
+        if packing.free.min() >= 0 and (after := potential.value()) < value * (1 - LEAST_GAIN):
             best, value = option, after
         packing.take(unit)
     packing.put(unit, best)

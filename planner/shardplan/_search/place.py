@@ -1,25 +1,29 @@
-"""The best option for one unit, with all others left where they are."""
+"""Finds the best option for one unit, with all others left where they are."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
+from shardplan._cost import Option
 from shardplan._search.packing import Packing
 from shardplan._sharding.base import Cutting
-from shardplan._space.space import Option, Prices
+from shardplan._space.space import Prices
 
-# A level at which only memory counts.
+# A target makespan at which only memory counts.
 UNLIMITED_US = 1e30
-# An option is taken at once if it is within this of the fair price, or this of the level.
-_OF_PRICE, _OF_LEVEL = 0.02, 0.0005
-# The level is raised by steps that grow this much, from this part of it.
-_GROWTH, _LEAST_RISE = 2.2, 0.01
+# An option is taken at once if it is over the expected price by no more than these parts of that
+# price and of the target.
+_OF_PRICE, _OF_TARGET = 0.02, 0.0005
+# The target is raised by this part of itself at least, by a growing factor, in about so many steps,
+_LEAST_RISE, _GROWTH, _RISES = 0.01, 2.2, 5
+# while the most that a rise could save is this many times the rise.
+_LEAST_PAYOFF = 1.5
 
 
 def cut_options(
     packing: Packing, unit: int, level_us: float, prices: Prices, cuttings: Iterable[Cutting] = ()
 ) -> list[Option]:
-    """The proposals of these types, or of all, for keeping every rank within the level."""
+    """The proposals of these types, or of all, for keeping every rank within the target."""
     cuttings = [c for c in cuttings or packing.shardings.cuttings if c.allowed[unit].any()]
     if not cuttings:
         return []
@@ -29,7 +33,7 @@ def cut_options(
 
 
 def whole_option(packing: Packing, unit: int, level_us: float, prices: Prices) -> Option | None:
-    """The rank where the whole unit is cheapest, counting time beyond the level in full."""
+    """The rank where the whole unit is cheapest, counting time beyond the target in full."""
     space, whole = packing.space, packing.shardings.whole
     time_us, size = whole.time_us[unit], whole.bytes[unit]
     price = whole.gather_us[unit] + time_us * prices.time + size * prices.bytes
@@ -44,7 +48,7 @@ def whole_option(packing: Packing, unit: int, level_us: float, prices: Prices) -
 def best_option(
     packing: Packing, unit: int, level_us: float, prices: Prices, fair: float = 0.0
 ) -> "Cheapest":
-    """The cheapest at these prices, where raising the level costs what it adds to the latency.
+    """The cheapest at these prices, where exceeding the target costs what it adds to the latency.
 
     `fair` is what the relaxation expects the unit to pay. Near it, the search stops.
     """
@@ -52,23 +56,23 @@ def best_option(
     best.consider([whole_option(packing, unit, level_us, prices)])
     if not packing.shardings.cuttable[unit]:
         return best
-    good = fair * (1 + _OF_PRICE) + level_us * _OF_LEVEL
+    good = fair * (1 + _OF_PRICE) + level_us * _OF_TARGET
     for cutting in packing.shardings.cuttings:
         if best.score <= good:
             return best
         best.consider(cut_options(packing, unit, level_us, prices, [cutting]))
     if best.option is None:
         best.consider(cut_options(packing, unit, UNLIMITED_US, prices))
-    # A higher level may allow fewer or cheaper shards, and so pay for itself.
-    rise = max(_LEAST_RISE * level_us, (best.score - fair) / _GROWTH**5)
-    while best.option and 1.5 * rise < best.score - fair:
+    # A higher target may allow fewer or cheaper shards, and so pay for itself.
+    rise = max(_LEAST_RISE * level_us, (best.score - fair) / _GROWTH**_RISES)
+    while best.option and _LEAST_PAYOFF * rise < best.score - fair:
         best.consider(cut_options(packing, unit, level_us + rise, prices))
         rise *= _GROWTH
     return best
 
 
 class Cheapest:
-    """The best of the options that it was shown, if any fits, and its score."""
+    """The cheapest option for one unit so far, if any fits, and its score at some prices."""
 
     def __init__(self, packing: Packing, level_us: float, prices: Prices) -> None:
         self._packing, self._level_us = packing, level_us
@@ -84,7 +88,7 @@ class Cheapest:
             score = option.gather_us + max(max(times.values()) - self._level_us, 0)
             score += sum(size * self._byte_price[pool.item(r)] for r, _, size in option.loads)
             for rank, time_us in times.items():
-                # The level leaves every rank room for its first call.
+                # The target leaves every rank room for its first call.
                 first_us = packing.space.first_call_us.item(pool.item(rank))
                 before_us = max(packing.time_us.item(rank), first_us)
                 score += (time_us - before_us) * self._time_price[pool.item(rank)]

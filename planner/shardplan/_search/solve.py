@@ -1,4 +1,12 @@
-"""The search from end to end: bound, construct, improve, and for small requests, prove."""
+"""The search from end to end, with the numbers that set how long it goes on.
+
+1. `bound/` gives a lower bound, and guides: the relaxation's prices and fractional placement.
+2. `construct.py` builds placements from the guides. If none fits, `fit.py` finds any that does.
+3. `improve.py` improves the best of them by local search.
+4. `exact.py` solves a small request as an integer program.
+
+A number that only one step uses is named at the top of that step's file.
+"""
 
 from typing import NamedTuple
 
@@ -14,9 +22,21 @@ from shardplan._search.recut import recut
 from shardplan._sharding import Shardings
 from shardplan._space.space import Prices
 
-# The search stops this close to its bound.
+# Gaps are parts of the latency that is at stake: the bound, less this part of the gather that every
+# placement pays, which would make any gap look small.
+_GATHER_DISCOUNT = 0.8
+# The search stops at this gap to its bound,
 _GAP = 0.003
-# Each build's guide, the part of the gap to the bound that its level is raised by, and its order.
+# and with each build that is made, construction accepts a gap that is this much wider.
+_GAP_PER_BUILD = 0.006
+# A build's target makespan is the relaxation's times this, plus a part of the gap to the best so
+# far. That gap counts for at most this part of the relaxation's makespan.
+_TARGET_MARGIN, _WIDEST_GAP = 1.002, 0.6
+# Builds that are made before `_Effort.searches` can end construction.
+_FEWEST_BUILDS = 2
+# A placement that was made only to fit gets this many times the steps of local search.
+_STEPS_AFTER_FIT = 20
+# For each build: which guide it follows, its part of the gap, and its order.
 _ATTEMPTS = (
     (0, 0.0, Order.LARGEST),
     (0, 0.4, Order.HOTTEST),
@@ -34,33 +54,33 @@ _ATTEMPTS = (
     (1, 0.0, Order.LARGEST),
     (2, 0.9, Order.HOTTEST),
 )
-# With each build that is made, the gap that is good enough grows by this.
-_RESIGNATION = 0.006
 
 
 class _Effort(NamedTuple):
-    first_cuts: int
-    later_cuts: int
+    """How much work each step gets, for requests of some size."""
+
+    #: Branchings of the bound, before construction and after improvement.
+    branchings: tuple[int, int]
     guides: int
     builds: int
-    #: After two builds, no more start once this many units were searched for a cut.
+    #: No more builds start once this many units were searched for a cut.
     searches: int
+    #: How many of the builds are improved, and by about how many steps of each kind.
     improved: int
     steps: int
 
 
-# With many tables the relaxation is tight and the first packing good, and each try is dearer.
-_MOST_SMALL = 100
-_SMALL = _Effort(
-    first_cuts=10, later_cuts=8, guides=3, builds=15, searches=300, improved=3, steps=24
-)
-# On many ranks each cut is dearer too.
-_FEW_RANKS = 16
-_WIDE = _Effort(first_cuts=6, later_cuts=0, guides=2, builds=6, searches=80, improved=1, steps=12)
-_LARGE = _Effort(first_cuts=3, later_cuts=1, guides=1, builds=4, searches=50, improved=1, steps=16)
+# Beyond this many units the relaxation is tight and the first build good, and each try is slower.
+# Beyond this many ranks each branching is slower too.
+_FEW_UNITS, _FEW_RANKS = 100, 16
+_SMALL = _Effort(branchings=(10, 8), guides=3, builds=15, searches=300, improved=3, steps=24)
+_MANY_RANKS = _Effort(branchings=(6, 0), guides=2, builds=6, searches=80, improved=1, steps=12)
+_MANY_UNITS = _Effort(branchings=(3, 1), guides=1, builds=4, searches=50, improved=1, steps=16)
 
 
 class Found(NamedTuple):
+    """The result of a search that found a placement: the best one, and the lower bound."""
+
     packing: Packing
     bound_us: float
     #: What time and memory are worth near this placement.
@@ -69,36 +89,32 @@ class Found(NamedTuple):
 
 def search(shardings: Shardings) -> Found | Fit:
     """The best placement found, or else how close it came to fitting."""
-    if shardings.space.room.min() < 0:
+    space = shardings.space
+    if space.room.min() < 0:
         return Fit(None, impossible=True)
     bound = Bound(shardings)
-    effort = _SMALL if len(shardings.space.room) <= _FEW_RANKS else _WIDE
-    effort = effort if len(shardings.space.members) <= _MOST_SMALL else _LARGE
-    bound.refine(np.inf, effort.first_cuts)
+    effort = _SMALL if len(space.room) <= _FEW_RANKS else _MANY_RANKS
+    effort = effort if len(space.members) <= _FEW_UNITS else _MANY_UNITS
+    bound.refine(np.inf, effort.branchings[0])
     if bound.value_us == np.inf:
         return fit(shardings, thorough=False)._replace(impossible=True)
     guides = bound.guides(effort.guides)
-    zeros = np.zeros(len(shardings.space.pool_size))
-    prices = floored(
-        shardings, guides[0].prices if guides else Prices(zeros, zeros), bound.value_us
-    )
+    zero = space.uniform_prices(0.0, 0.0)
+    prices = floored(space, guides[0].prices if guides else zero, bound.value_us)
     # Once all units are placed, memory that is left over is worth nothing.
-    polish = floored(shardings, Prices(prices.time, zeros), bound.value_us)
-    # What all placements pay anyway must not make a gap look small.
-    at_stake_us = bound.value_us - 0.8 * bound.least_gather_us
+    polish = floored(space, Prices(prices.time, zero.bytes), bound.value_us)
+    at_stake_us = bound.value_us - _GATHER_DISCOUNT * bound.least_gather_us
     enough_us = bound.value_us + _GAP * at_stake_us
     builders = [Builder(shardings, guide) for guide in guides]
-    built = _construct(builders, enough_us, at_stake_us, effort)
-    improved = [
-        improve(packing, polish, enough_us, effort.steps) for packing in built[: effort.improved]
-    ]
+    built = _construct(builders, enough_us, at_stake_us, effort)[: effort.improved]
+    improved = [improve(packing, polish, enough_us, effort.steps) for packing in built]
     if not improved:
         fitted = fit(shardings)
         if fitted.found is None:
             return fitted
-        improved = [improve(fitted.found, polish, enough_us, 20 * effort.steps)]
+        improved = [improve(fitted.found, polish, enough_us, _STEPS_AFTER_FIT * effort.steps)]
     best = min(improved, key=lambda packing: packing.latency_us)
-    bound.refine(best.latency_us / (1 + _GAP), effort.later_cuts)
+    bound.refine(best.latency_us / (1 + _GAP), effort.branchings[1])
     bound_us = bound.value_us
     if best.latency_us > bound_us * (1 + 1e-9):
         solved = exact.optimise(best, bound.least_gather_us, bound_us)
@@ -109,18 +125,19 @@ def search(shardings: Shardings) -> Found | Fit:
 def _construct(
     builders: list[Builder], enough_us: float, at_stake_us: float, effort: _Effort
 ) -> list[Packing]:
-    """Distinct placements, the best first. The LP's level is a hope, so higher ones are tried."""
+    """Distinct placements, the best first. The LP's makespan may be out of reach, so targets vary."""
     built: dict[float, Packing] = {}
     for made, (index, part, order) in enumerate(_ATTEMPTS[: effort.builds if builders else 0]):
         builder = builders[index % len(builders)]
         guide, best_us = builder.guide, min(built, default=np.inf)
-        if best_us <= enough_us + _RESIGNATION * made * at_stake_us:
+        if best_us <= enough_us + _GAP_PER_BUILD * made * at_stake_us:
             return [built[best_us]]
-        if made >= 2 and built and sum(each.searches for each in builders) > effort.searches:
+        searches = sum(each.searches for each in builders)
+        if made >= _FEWEST_BUILDS and built and searches > effort.searches:
             break
         if guide.bound_us < best_us:
-            gap_us = min(best_us - guide.bound_us, 0.6 * guide.level_us)
-            packing = builder.build(guide.level_us * 1.002 + part * gap_us, order)
+            gap_us = min(best_us - guide.bound_us, _WIDEST_GAP * guide.makespan_us)
+            packing = builder.build(guide.makespan_us * _TARGET_MARGIN + part * gap_us, order)
             if packing is not None:
                 recut(packing)
                 built[packing.latency_us] = packing

@@ -1,41 +1,67 @@
 """The sharding types. Each has one module here, with all that the planner knows of it."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from shardplan._cost import Floats
-from shardplan._schema import ShardingType
-from shardplan._sharding.base import Cutting, Sharding
+from shardplan._cost import Floats, Split
+from shardplan._schema import Layout, ShardingType
+from shardplan._sharding.base import Cutting, Permits, Sharding
 from shardplan._sharding.column_wise import ColumnWise
 from shardplan._sharding.data_parallel import DataParallel
+from shardplan._sharding.permits import read_permits, rule_fault
 from shardplan._sharding.row_wise import RowWise
 from shardplan._sharding.table_wise import TableWise
 from shardplan._space.rounding_cuts import lump_sizes
 from shardplan._space.space import Space
 
-SHARDINGS: dict[ShardingType, type[Sharding]] = {
-    sharding.kind: sharding for sharding in (TableWise, RowWise, ColumnWise, DataParallel)
-}
+# The types that give a table several shards, in the order that the search tries them.
+_CUTTINGS: Sequence[type[Cutting]] = (ColumnWise, RowWise, DataParallel)
+_ALL: Sequence[type[Sharding]] = (TableWise, *_CUTTINGS)
+#: Each type's class, in the order that a plan lists them.
+SHARDINGS = {kind: cls for kind in ShardingType for cls in _ALL if cls.kind is kind}
+
+
+def output_layout(split: Split) -> Layout:
+    """How a table's output lies over its shards."""
+    return SHARDINGS[split.kind].layout if len(split.shards) > 1 else TableWise.layout
 
 
 class Shardings:
-    """Every type, set up for one search."""
+    """Every sharding type, set up for one search. `permits` may narrow what the request permits."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, permits: Permits | None = None) -> None:
         self.space = space
-        self.rows = RowWise(space)
-        columns = ColumnWise(space)
-        every: list[Cutting] = [columns, self.rows, DataParallel(space)]
+        self.permits = permits or read_permits(space, SHARDINGS.values())
+        every = [cutting(space, self.permits) for cutting in _CUTTINGS]
+        #: The types with several shards that some unit may have.
         self.cuttings = [cutting for cutting in every if cutting.allowed.any()]
-        #: [unit]
+        #: [unit]: whether it may have several shards.
         self.cuttable = np.any([cutting.allowed.any(axis=1) for cutting in every], axis=0)
-        self.whole = TableWise(space, self.cuttable)
+        self.whole = TableWise(space, self.permits, self.cuttable)
         self.all: list[Sharding] = [self.whole, *self.cuttings]
-        self._columns = columns
+        self.by_type = {sharding.kind: sharding for sharding in (self.whole, *every)}
 
     @cached_property
     def lump_sizes(self) -> Floats:
-        smallest = np.where(self._columns.allowed, self._columns.lump_bytes, self.whole.bytes)
-        weight = self.whole.time_us.max(axis=1, keepdims=True) * self.space.reaches
+        """[cut, pool]: the divisors of the bound's rounding cuts."""
+        smallest = self.whole.bytes.astype(np.float64)
+        for cutting in self.cuttings:
+            if cutting.lump_bytes is not None:
+                smallest = np.where(cutting.allowed, cutting.lump_bytes, smallest)
+        weight = np.where(self.space.reaches, self.whole.time_us.max(axis=1, keepdims=True), 0)
         return lump_sizes(self.space, smallest, weight)
+
+    def obstacle(self, table: int, kind: ShardingType, group: int) -> str | None:
+        """Why a table cannot have this type in this group, however much memory there is."""
+        space, sharding = self.space, self.by_type[kind]
+        rule, devices = space.rules[table], space.cost.ranks.groups[group]
+        if fault := rule_fault(rule, kind, devices.name):
+            return fault
+        if space.stock and (
+            fault := sharding.stock_table_fault(*space.cost.tables[table], devices)
+        ):
+            return fault
+        met = (obstacle for obstacle in sharding.obstacles if obstacle.applies[table, group])
+        return next((obstacle.reason(table, group) for obstacle in met), None)

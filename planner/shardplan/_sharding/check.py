@@ -1,23 +1,24 @@
-"""Whether a placement is one that the request allows and the runtime can run."""
+"""Checks that a placement is one that the request allows and the runtime can run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from shardplan._cost import CostModel, GlobalShard, Split, add_up
+from shardplan._cost import CostModel, Split, add_up, read_split
+from shardplan._documents.limits import MAX_PROBLEMS
 from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema import (
     DeviceGroup,
+    Located,
     Rule,
     Shard,
     ShardGroup,
     ShardingType,
+    TablePlacement,
     format_bytes,
     shard_bytes,
     width_fault,
 )
 from shardplan._sharding import SHARDINGS
-from shardplan._space import torchrec_target
-
-_MOST_PROBLEMS = 20
+from shardplan._sharding.permits import rule_fault
 
 
 def checked_splits(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
@@ -41,7 +42,7 @@ def split_fault(cost: CostModel, index: int, rule: Rule, split: Split) -> str | 
     if fault := sharding.cover_fault(table, split.shards):
         return f"as {split.kind}, {fault}"
     stock = cost.request.target == "torchrec"
-    names = sorted({cost.ranks.names[piece.rank][0] for piece in split.shards})
+    names = sorted({cost.ranks.ids[piece.rank][0] for piece in split.shards})
     if len(names) > 1 and (stock or not sharding.spans_groups):
         whose = "TorchRec's " if stock else ""
         return f"{whose}{split.kind} shards must be in one device group, and are in {names}"
@@ -49,28 +50,18 @@ def split_fault(cost: CostModel, index: int, rule: Rule, split: Split) -> str | 
         group = cost.ranks.group_of(piece.rank)
         fault = (
             width_fault(table.data_type, table.embedding_dim, piece.columns, group.compute_device)
-            or rule_fault(rule, split.kind, *cost.ranks.names[piece.rank])
-            or (torchrec_target.type_fault(module, table, split.kind, group) if stock else None)
+            or rule_fault(rule, split.kind, *cost.ranks.ids[piece.rank])
+            or (sharding.stock_table_fault(module, table, group) if stock else None)
         )
         if fault:
             return fault
     return sharding.stock_fault(split.shards) if stock else None
 
 
-def rule_fault(rule: Rule, kind: ShardingType, group: str, rank: int | None) -> str | None:
-    """The constraint that rules out a shard of this type in this group, on this rank."""
-    for field, value in (("device_group", group), ("sharding_types", kind), ("ranks", rank)):
-        allowed = getattr(rule, field)
-        if allowed is not None and value is not None and value not in allowed:
-            listed = ", ".join(map(str, allowed))
-            return f"constraint {rule.source(field)!r} has {field} [{listed}], and not {value}"
-    return None
-
-
 def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
     indices = {(module.path, table.name): i for i, (module, table) in enumerate(cost.tables)}
     known = {group.name: group for group in cost.ranks.groups}
-    found: dict[int, tuple[ShardingType, list[GlobalShard]]] = {}
+    found: dict[int, tuple[ShardingType, list[Located]]] = {}
     problems = []
     for g, group in enumerate(groups):
         if group.device_group not in known:
@@ -93,15 +84,13 @@ def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
                 problems.append(Problem(path, f"table {shard.table!r}: {fault}"))
             # TorchRec pads row-wise tables with shards of no rows.
             elif shard.sizes[0] or kind is not ShardingType.ROW_WISE:
-                rank = cost.ranks.first[group.device_group] + shard.rank
-                (row, column), (rows, columns) = shard.offsets, shard.sizes
-                pieces.append(GlobalShard(rank, row, rows, column, columns))
+                pieces.append(Located(group.device_group, shard))
     _refuse(problems)
-    return {
-        index: Split(kind, tuple(sorted(pieces, key=lambda piece: (piece.row, piece.column))))
-        for index, (kind, pieces) in found.items()
-        if pieces
-    }
+    splits = {}
+    for index, (kind, pieces) in found.items():
+        if ordered := tuple(sorted(pieces, key=lambda located: located.shard.offsets)):
+            splits[index] = read_split(cost.ranks, TablePlacement(kind, ordered))
+    return splits
 
 
 def _find(cost: CostModel, shard: Shard) -> int:
@@ -148,6 +137,6 @@ def _memory_faults(cost: CostModel, splits: Mapping[int, Split]) -> Iterator[str
 
 def _refuse(problems: Sequence[Problem]) -> None:
     if problems:
-        more = len(problems) - _MOST_PROBLEMS
+        more = len(problems) - MAX_PROBLEMS
         rest = [Problem("groups", f"and {more} more")] if more > 0 else []
-        raise InvalidRequestError([*problems[:_MOST_PROBLEMS], *rest])
+        raise InvalidRequestError([*problems[:MAX_PROBLEMS], *rest])

@@ -1,4 +1,4 @@
-"""Ranges of columns on the ranks of one group. Every shard reads all the ids."""
+"""Column-wise sharding: ranges of columns on the ranks of one group."""
 
 from bisect import bisect_right
 from collections import deque
@@ -7,11 +7,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from shardplan._cost import COLUMNS, Floats, GlobalShard, Ints, Split
-from shardplan._schema import ShardingType, Table
-from shardplan._sharding.base import Cutting, rows_fault, tiling_fault
+from shardplan._cost import COLUMNS, Floats, GlobalShard, Ints, Option, Split
+from shardplan._schema import DeviceGroup, Module, ShardingType, Table
+from shardplan._schema.storage import WORD_BYTES
+from shardplan._sharding.base import Cutting, Part, Permits, Room, Way, rows_fault, tiling_fault
+from shardplan._sharding.obstacles import Obstacle
 from shardplan._space.milp import Choice, Formulation
-from shardplan._space.space import Option, Part, Room, Space, Way
+from shardplan._space.space import Space
 
 #: (rank, width in steps) of each shard
 _Cuts = list[tuple[int, int]]
@@ -27,15 +29,27 @@ _MOST_GROUPS = 4
 
 
 class ColumnWise(Cutting):
-    """Widths are counted in steps, the least that the kernels let a shard have."""
+    """The sharding type that cuts a table's columns. Every shard reads all the ids.
+
+    Widths are counted in steps. A step is the columns in one word, the least that a shard may have.
+    """
 
     kind = ShardingType.COLUMN_WISE
     layout = "shard_columns"
+    lump_bytes: Floats
 
     @staticmethod
     def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         spans = ((piece.column, piece.columns) for piece in pieces)
         return rows_fault(table, pieces) or tiling_fault(spans, table.embedding_dim, "columns")
+
+    @classmethod
+    def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
+        if module.pooled:
+            return None
+        if group.compute_device == "cpu":
+            return "TorchRec has no column-wise sequence collection on a CPU"
+        return "TorchRec crashes on column-wise sequence shards when two on a rank differ in width"
 
     @staticmethod
     def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
@@ -43,10 +57,21 @@ class ColumnWise(Cutting):
             return "TorchRec needs column-wise shards of one width"
         return None
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def find_obstacles(self) -> list[Obstacle]:
+        dim, step = self.space.cost.dim, self.space.step
+
+        def reason(table: int, _: int) -> str:
+            return f"{dim[table]} columns cannot be cut into multiples of {step[table]}"
+
+        return [Obstacle(self.space.most_steps <= 0, reason)]
+
+    def __init__(self, space: Space, permits: Permits) -> None:
+        super().__init__(space, permits)
         cost, table = space.cost, space.table
-        self._most = np.where(space.may_cut(self.kind), space.most_steps[table], 0)
+        # `TableWise` cuts a colocated table, where one must be cut.
+        spread = self.possible[table] & ~space.colocated[:, None]
+        #: [unit, group]: the widest shard, or 0 where there may be none.
+        self._most = np.where(spread, space.most_steps[table], 0)
         self.allowed = (self._most > 0)[:, space.pool_group] & space.reaches
         self._step = space.step[table]
         self._steps = cost.dim[table] // self._step
@@ -57,94 +82,80 @@ class ColumnWise(Cutting):
         self._buffer = cost.buffer_bytes(table, 0 * table, cost.batch_size)
         self._step_buffer = cost.buffer_bytes(table, self._step, cost.batch_size)
         self._step_buffer -= self._buffer
-        word = np.maximum(
-            cost.alignment[space.pool_site], (self._step * cost.bits[table] // 8)[:, None]
-        )
-        self._packed_bytes = cost.rows[table] * (cost.dim[table] * cost.bits[table] // 8)
-        #: [unit, pool]: every shard's weights are a multiple of this.
-        self.lump_bytes = cost.rows[table, None] * word.astype(np.float64)
+        #: [unit, 1]
+        self._rows = cost.rows[table, None].astype(np.float64)
+        self._scale_bias = cost.scale_bias[table, None]
+        #: [pool]
+        self._alignment = cost.alignment[space.pool_site]
+        self._packed_bytes = cost.rows[table] * self._steps * WORD_BYTES
+        self.lump_bytes = self._rows * np.maximum(self._alignment, WORD_BYTES)
 
     def relax(self, limit_us: Floats) -> list[Way]:
-        """A fractional number of the widest possible shards, in one pool.
+        """For each group, a fractional number of the widest possible shards, in one rank class.
 
         What a whole number of shards adds to that, and what padding adds, goes to whichever of
-        the group's pools is cheapest for it.
+        the group's classes is cheapest for it.
         """
-        space, cost, table = self.space, self.space.cost, self.space.table
-        rows = cost.rows[table].astype(np.float64)[:, None]
-        shard_bytes = rows * cost.scale_bias[table, None] + self._buffer[:, None]
-        packed_step = (self._step * cost.bits[table] // 8)[:, None]
-        step_bytes = rows * packed_step + self._step_buffer[:, None]
+        space, steps = self.space, self._steps[:, None]
+        shard_bytes = self._rows * self._scale_bias + self._buffer[:, None]
+        all_steps_bytes = steps * (self._rows * WORD_BYTES + self._step_buffer[:, None])
         by_time = (limit_us - self._shard[0]) / np.maximum(self._per_step[0], 1e-30)
         widest = np.floor(np.minimum(by_time, self._widest_by_bytes) + 1e-9)
-        widest = np.minimum(widest, self._most[:, space.pool_group]) * self.allowed
         group_room = np.bincount(space.pool_group, space.pool_room)[space.pool_group]
-        widest *= self._steps[:, None] * step_bytes <= group_room
-        ways = []
+        fits = self.allowed & (all_steps_bytes <= group_room)
+        widest = np.where(fits, np.minimum(widest, self._most[:, space.pool_group]), 0)
         groups = np.flatnonzero(self._most.any(axis=0))
-        if len(groups) > _MOST_GROUPS:
-            count = self._steps[:, None] / np.maximum(widest, 1)
-            time_us, gather_us = count * self._shard + self._steps[:, None] * self._per_step
-            size = count * shard_bytes + self._steps[:, None] * step_bytes
-            return [[Part(np.arange(len(table)), time_us, size, gather_us, widest >= 1)]]
-        for group in groups:
-            units = np.flatnonzero(self._most[:, group])
-            inside = space.pool_group == group
-            possible = (widest[units] >= 1) & inside
-            steps = self._steps[units, None]
-            count = steps / np.maximum(1, widest[units][:, inside].max(axis=1, keepdims=True))
-            whole_count = np.ceil(count - 1e-9)
-            shard, zero = self._shard[:, units], np.zeros(possible.shape)
-            time_us, gather_us = count * shard + steps * self._per_step[:, units]
-            size = zero + count * shard_bytes[units] + steps * step_bytes[units]
-            more = np.maximum(whole_count - count, 0)
-            extra_time, extra_gather = more * shard
-            padding = zero + rows[units] * self._padding(units, whole_count, inside.argmax())
-            extra = zero + more * shard_bytes[units]
-            # Lumps are counted in the weights alone.
-            lump, scale_bias = (
-                self.lump_bytes[units],
-                rows[units] * cost.scale_bias[table[units], None],
+        if len(groups) <= _MOST_GROUPS:
+            return [self._way_in(group, widest, shard_bytes, all_steps_bytes) for group in groups]
+        count = steps / np.maximum(widest, 1)
+        time_us, gather_us = count * self._shard + steps * self._per_step
+        size = count * shard_bytes + all_steps_bytes
+        return [[Part(np.arange(len(steps)), time_us, size, gather_us, widest >= 1)]]
+
+    def _way_in(self, group: np.intp, widest: Floats, shard_bytes: Floats, rest: Floats) -> Way:
+        """A unit takes `shard_bytes` for each shard, and `rest` however it is cut."""
+        units, inside = np.flatnonzero(self._most[:, group]), self.space.pool_group == group
+        rows, steps, scale_bias = (
+            self._rows[units],
+            self._steps[units, None],
+            self._scale_bias[units],
+        )
+        possible, lump = (widest[units] >= 1) & inside, self.lump_bytes[units]
+        shard, zero = self._shard[:, units], np.zeros(possible.shape)
+
+        def part(work: Floats, size: Floats, weights: Floats) -> Part:
+            return Part(
+                units, work[0], zero + size, work[1], possible, None, (lump, weights / lump)
             )
-            packed = count * scale_bias + steps * rows[units] * packed_step[units]
-            ways.append(
-                [
-                    Part(units, time_us, size, gather_us, possible, lumps=(lump, packed / lump)),
-                    Part(
-                        units,
-                        extra_time,
-                        extra,
-                        extra_gather,
-                        possible,
-                        lumps=(lump, more * scale_bias / lump),
-                    ),
-                    Part(units, zero, padding, zero, possible, lumps=(lump, padding / lump)),
-                ]
-            )
-        return ways
+
+        count = steps / np.maximum(1, widest[units][:, inside].max(axis=1, keepdims=True))
+        whole_count = np.ceil(count - 1e-9)
+        more = np.maximum(whole_count - count, 0)
+        # The least padding of that many shards. More shards only make the row longer.
+        row_bytes = steps * WORD_BYTES + whole_count * scale_bias
+        padding = rows * (-row_bytes % self._alignment[inside.argmax()])
+        return [
+            part(
+                count * shard + steps * self._per_step[:, units],
+                count * shard_bytes[units] + rest[units],
+                count * (rows * scale_bias) + steps * rows * WORD_BYTES,
+            ),
+            part(more * shard, more * shard_bytes[units], more * (rows * scale_bias)),
+            part(np.zeros_like(shard), padding, padding),
+        ]
 
     @cached_property
     def _widest_by_bytes(self) -> Floats:
         """[unit, pool]: no shard of more steps fits on any of the pool's ranks."""
-        space, cost, table = self.space, self.space.cost, self.space.table
-        rows, alignment = cost.rows[table, None].astype(np.float64), cost.alignment[space.pool_site]
-        word, scale_bias = (
-            (self._step * cost.bits[table] // 8)[:, None],
-            cost.scale_bias[table, None],
-        )
-        room, step_buffer = space.pool_most_room - self._buffer[:, None], self._step_buffer[:, None]
-        unpadded = np.floor((room - rows * scale_bias) / (rows * word + step_buffer) + 1e-9)
-        # With padding, such a row is this long. It fits with fewer buffers, or is a lump shorter.
-        length = np.ceil((unpadded * word + scale_bias) / alignment) * alignment
+        rows, alignment, scale_bias = self._rows, self._alignment, self._scale_bias
+        room = self.space.pool_most_room - self._buffer[:, None]
+        step_buffer = self._step_buffer[:, None]
+        unpadded = np.floor((room - rows * scale_bias) / (rows * WORD_BYTES + step_buffer) + 1e-9)
+        # With padding, such a row is this long. It fits with fewer buffers, or must be shorter.
+        length = np.ceil((unpadded * WORD_BYTES + scale_bias) / alignment) * alignment
         as_long = (room - rows * length) / np.maximum(step_buffer, 1e-9)
-        shorter = (length - alignment - scale_bias) / word
+        shorter = (length - alignment - scale_bias) / WORD_BYTES
         return np.asarray(np.minimum(unpadded, np.maximum(as_long, shorter)))
-
-    def _padding(self, units: Ints, count: Floats, pool: np.intp) -> Floats:
-        """The least padding in one row of `count` shards. More shards only make the row longer."""
-        cost, table = self.space.cost, self.space.table[units, None]
-        packed = cost.dim[table] * cost.bits[table] // 8 + count * cost.scale_bias[table]
-        return np.asarray(-packed % cost.alignment[self.space.pool_site[pool]])
 
     def propose(self, unit: int, room: Room) -> list[Split]:
         space, steps = self.space, self._steps.item(unit)
@@ -152,7 +163,8 @@ class ColumnWise(Cutting):
         time_us = room.time_us if pooled else room.time_after_call_us
         found: list[_Cuts | None] = []
         free = np.bincount(space.cost.ranks.group, room.bytes.clip(min=0))
-        for group in np.flatnonzero(self._most[unit] * (free >= self._packed_bytes[unit])).tolist():
+        roomy = (self._most[unit] > 0) & (free >= self._packed_bytes[unit])
+        for group in np.flatnonzero(roomy).tolist():
             ranks = np.flatnonzero((space.cost.ranks.group == group) & (time_us >= 0))
             if not len(ranks):
                 continue
@@ -176,18 +188,16 @@ class ColumnWise(Cutting):
 
     def _snug_widths(self, unit: int, group: int, pool: int) -> range:
         """The widths whose rows need no padding, where others do."""
-        cost, table = self.space.cost, self.space.table[unit]
-        step_bytes = self._step.item(unit) * cost.bits.item(table) // 8
-        period = cost.alignment.item(self.space.pool_site[pool]) // step_bytes
-        first = period - cost.scale_bias.item(table) // step_bytes
+        period = self._alignment.item(pool) // WORD_BYTES
+        first = period - self._scale_bias.item(unit) // WORD_BYTES
         return range(first, self._most[unit, group] + 1, period) if period > 1 else range(0)
 
     def _sizes(self, unit: int, group: int, pool: int) -> Ints:
         """The bytes of a shard of 1, 2, 3... steps."""
         cost, table = self.space.cost, self.space.table[unit]
         steps = np.arange(1, self._most[unit, group] + 1)
-        alignment = cost.alignment[self.space.pool_site[pool]]
-        weights = cost.weight_bytes(table, cost.rows[table], steps * self._step[unit], alignment)
+        columns = steps * self._step[unit]
+        weights = cost.weight_bytes(table, cost.rows[table], columns, self._alignment[pool])
         return np.asarray(weights + self._buffer[unit] + steps * self._step_buffer[unit])
 
     def _by_price(
@@ -202,7 +212,8 @@ class ColumnWise(Cutting):
         )
         steps = np.maximum(widest, 1).astype(np.int64)
         time, gather = shard + steps * per_step
-        price = gather + time * room.time_price[pools] + sizes[steps - 1] * room.byte_price[pools]
+        size, prices = sizes[steps - 1], room.prices
+        price = gather + time * prices.time[pools] + size * prices.bytes[pools]
         order = np.lexsort((-time_us[ranks], price / steps))
         order = order[widest[order] >= 1]
         columns = ranks, time_us[ranks], room.bytes[ranks], shard[0], np.maximum(per_step[0], 1e-30)
@@ -222,15 +233,20 @@ class ColumnWise(Cutting):
             program.row({chosen: -self._steps.item(unit), **steps}, 0, 0)
             program.choices[unit].append(Choice(chosen, partial(self._read, unit, counts)))
 
+    def no_room_reason(self, unit: int, needed: int, free: Ints) -> str:
+        if self.space.colocated[unit]:
+            return "a colocated table is cut only where it cannot be whole"
+        return super().no_room_reason(unit, needed, free)
+
     def _by_width(self, program: Formulation, unit: int, rank: int) -> _Counts:
-        """How many shards of each width a rank has."""
+        """Variables for how many shards of each width a rank has."""
         space, pool, counts = self.space, self.space.pool[rank], {}
         sizes = self._sizes(unit, space.pool_group[pool], pool)
         widths = np.arange(1, len(sizes) + 1)
         calls = space.cost.calls(space.table[unit] + 0 * widths, widths * self._step[unit])
         at = slice(None), unit, pool, None
         time_us, gather_us = self._shard[at] + widths * self._per_step[at]
-        quick = time_us + space.call_us[unit, pool] <= program.level_us
+        quick = time_us + space.call_us[unit, pool] <= program.makespan_us
         for i in np.flatnonzero(quick & (sizes <= space.room[rank])).tolist():
             most = self._steps.item(unit) // (i + 1)
             count = counts[rank, i + 1] = program.variable(0, most, integer=True)
@@ -239,14 +255,13 @@ class ColumnWise(Cutting):
         return counts
 
     def _in_all(self, program: Formulation, unit: int, rank: int) -> _Counts:
-        """Only how many shards and steps a rank has, which may leave out padding and calls."""
+        """Variables for a rank's shards and steps in all. They may leave out padding and calls."""
         space, cost, pool = self.space, self.space.cost, self.space.pool[rank]
-        table, total = space.table[[unit]], self._steps.item(unit)
-        widest = int(
-            min(self._most[unit, space.pool_group[pool]], self._widest_by_bytes[unit, pool] + 1e-9)
-        )
+        table, total = space.table.item(unit), self._steps.item(unit)
+        most = self._most[unit, space.pool_group[pool]]
+        widest = int(min(most, self._widest_by_bytes[unit, pool] + 1e-9))
         shard, per_step = self._shard[:, unit, pool], self._per_step[:, unit, pool]
-        if widest < 1 or shard[0] + space.call_us[unit, pool] > program.level_us:
+        if widest < 1 or shard[0] + space.call_us[unit, pool] > program.makespan_us:
             return {}
         shards, steps = (program.variable(0, total, integer=True) for _ in range(2))
         lumps, used = program.variable(0, 2 * total, integer=True), program.variable(integer=True)
@@ -256,16 +271,12 @@ class ColumnWise(Cutting):
         program.row({steps: 1, shards: -widest}, high=0)
         program.row({steps: 1, used: -total}, high=0)
         program.row({used: 1, shards: -1}, high=0)
-        word, scale_bias = (
-            self._step.item(unit) * cost.bits[table[0]] // 8,
-            cost.scale_bias[table[0]],
-        )
-        lump = self.lump_bytes[unit, pool] / cost.rows[table[0]]
-        program.row({steps: word, shards: scale_bias, lumps: -lump}, high=0)
-        if cost.pooled[table[0]]:
+        lump = self.lump_bytes[unit, pool] / cost.rows[table]
+        program.row({steps: WORD_BYTES, shards: cost.scale_bias[table], lumps: -lump}, high=0)
+        if cost.pooled[table]:
             program.needs_call(used, rank, space.calls[unit])
         else:
-            program.needs_any_call(used, rank, int(cost.module[table[0]]))
+            program.needs_any_call(used, rank, cost.module.item(table))
         return {(rank, 0): shards, (rank, 1): steps}
 
     def _read(self, unit: int, counts: _Counts, values: Floats) -> Option | None:
@@ -294,7 +305,10 @@ class ColumnWise(Cutting):
 def _deal(
     left: int, offers: list[_Offer], sizes: list[int], widths: Sequence[int], *, even: bool
 ) -> _Cuts | None:
-    """Shards of these widths, but for the last: each rank is filled in turn, or dealt to."""
+    """Cut `left` steps into shards of these widths and one remainder. None if they do not fit.
+
+    With `even`, the ranks take one shard each in turn. Otherwise each is filled before the next.
+    """
     cuts, queue = [], deque(offers)
     while left and queue:
         rank, time, free, shard, per_step = queue.popleft()

@@ -1,23 +1,36 @@
-"""A whole copy on several ranks of one group. Each serves an equal part of the batch."""
+"""Data-parallel sharding: a whole copy on several ranks of one group."""
 
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from shardplan._cost import COPY, Floats, GlobalShard, Ints, Split
-from shardplan._schema import ShardingType, Table
-from shardplan._sharding.base import Cutting, columns_fault, rows_fault
+from shardplan._cost import COPY, Floats, GlobalShard, Ints, Option, Split
+from shardplan._schema import ShardingType, Table, format_bytes
+from shardplan._sharding.base import (
+    Cutting,
+    Overload,
+    Part,
+    Permits,
+    Room,
+    Way,
+    columns_fault,
+    rows_fault,
+)
+from shardplan._sharding.obstacles import Obstacle, colocated, full_width_refused, one_rank
 from shardplan._space.milp import Choice, Formulation
-from shardplan._space.space import Option, Part, Room, Space, Way
+from shardplan._space.space import Space
 
 # Every count of copies is tried up to 16, and then about five to each doubling.
 _COUNTS = np.array(sorted({*range(2, 17), *(n << s for n in (9, 11, 13, 16) for s in range(9))}))
 
 
 class DataParallel(Cutting):
+    """The sharding type of copies, each of which serves an equal part of the batch."""
+
     kind = ShardingType.DATA_PARALLEL
     layout = "shard_batch"
+    replicates = True
 
     @staticmethod
     def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
@@ -25,10 +38,13 @@ class DataParallel(Cutting):
             return "two of its copies are on one rank"
         return rows_fault(table, pieces) or columns_fault(table, pieces)
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def find_obstacles(self) -> list[Obstacle]:
+        return [full_width_refused(self.space), colocated(self.space), one_rank(self.space)]
+
+    def __init__(self, space: Space, permits: Permits) -> None:
+        super().__init__(space, permits)
         cost, table = space.cost, space.table
-        self._groups = space.may_cut(self.kind) & space.full_width[table] & (space.group_reach > 1)
+        self._groups = self.possible[table]
         self.allowed = self._groups[:, space.pool_group] & space.reaches
         fixed, per_shard, per_column = cost.whole_terms(table, space.pool_site, COPY)
         dim = cost.dim[table][:, None]
@@ -39,10 +55,11 @@ class DataParallel(Cutting):
         self._buffers = cost.buffer_bytes(table[:, None], dim, cost.batch_size)
 
     def relax(self, limit_us: Floats) -> list[Way]:
-        """Copies have a kernel call of their own, so a rank pays for two or holds nothing else.
+        """Two ways, as copies have a kernel call of their own.
 
-        In the first way they pay for that call, by the part of the rank's time that they fill.
-        In the second they claim that part of its memory.
+        In the first, they share a rank with other shards, and pay for the second call in proportion
+        to the rank's time that they fill. In the second they have ranks to themselves, and claim
+        that part of the memory.
         """
         space = self.space
         launch_us = space.cost.launch_us[space.pool_site]
@@ -55,7 +72,10 @@ class DataParallel(Cutting):
         ]
 
     def _copies(self, limit_us: Floats) -> Part:
-        """Any number of copies costs at least the mean of that many in each pool they are in."""
+        """The fewest copies that keep to the limit, all in one rank class.
+
+        Copies in several classes cost at least a weighted mean of these, so the bound holds.
+        """
         space = self.space
         left = limit_us - self._copy[0]
         copies = np.maximum(2, np.ceil(self._batch[0] / np.maximum(left, 1e-30) * (1 - 1e-12)))
@@ -66,9 +86,8 @@ class DataParallel(Cutting):
         copies = np.minimum(copies, most)
         time_us, gather_us = copies * self._copy + self._batch
         size = copies * self._weights + self._buffers
-        return Part(
-            np.arange(len(size)), time_us, size, gather_us, possible, lumps=(self._weights, copies)
-        )
+        units, lumps = np.arange(len(size)), (self._weights, copies)
+        return Part(units, time_us, size, gather_us, possible, lumps=lumps)
 
     def propose(self, unit: int, room: Room) -> list[Split]:
         space, time_left = self.space, room.time_after_call_us
@@ -90,7 +109,7 @@ class DataParallel(Cutting):
             time_us, gather_us, size = self._price(unit, counts, pools)
             fits = (time_us <= time_left[ranks]) & (size <= room.bytes[ranks])
             for at in np.flatnonzero(fits.sum(axis=1) >= counts)[:1]:
-                price = time_us[at] * room.time_price[pools] + size[at] * room.byte_price[pools]
+                price = time_us[at] * room.prices.time[pools] + size[at] * room.prices.bytes[pools]
                 order = np.lexsort((-time_left[ranks], gather_us[at] + price, ~fits[at]))
                 splits.append(self._split(unit, ranks[order[: counts[at]]].tolist()))
         return splits
@@ -103,7 +122,7 @@ class DataParallel(Cutting):
             ranks = np.flatnonzero((space.cost.ranks.group == group) & space.eligible(unit))
             pools, counts = space.pool[ranks], np.arange(2, len(ranks) + 1)
             time_us, gather_us, size = self._price(unit, counts, pools)
-            quick = time_us + space.call_us[unit, pools] <= program.level_us
+            quick = time_us + space.call_us[unit, pools] <= program.makespan_us
             fits = quick & (size <= space.room[ranks])
             for at in np.flatnonzero(fits.sum(axis=1) >= counts):
                 chosen, copies = program.variable(integer=True), {}
@@ -115,6 +134,18 @@ class DataParallel(Cutting):
                     program.row({copy: 1, chosen: -1}, high=0)
                 program.row({chosen: -counts[at], **dict.fromkeys(copies.values(), 1)}, 0, 0)
                 program.choices[unit].append(Choice(chosen, partial(self._read, unit, copies)))
+
+    def no_room_reason(self, unit: int, needed: int, free: Ints) -> str:
+        return f"a copy needs {format_bytes(needed)}, and no two ranks have that free"
+
+    def shifts(self, overload: Overload) -> list[Split]:
+        """One more copy, or one fewer."""
+        if overload.split.kind not in (ShardingType.TABLE_WISE, self.kind):
+            return []
+        pieces, piece = overload.split.shards, overload.split.shards[overload.at]
+        more = ([*pieces, piece._replace(rank=rank)] for rank in overload.targets(piece.rows))
+        fewer = [other for other in pieces if other is not piece]
+        return [self.joined(copies) for copies in (*more, fewer) if copies]
 
     def _price(self, unit: int, counts: Ints, pools: Ints) -> tuple[Floats, Floats, Ints]:
         """[count, pool]: the time, gather and bytes of one copy."""

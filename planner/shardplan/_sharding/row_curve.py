@@ -1,4 +1,4 @@
-"""What a table's rows cost from the first to any other, and cutting them to fit some ranks."""
+"""The cost of any range of a table's rows, and how to cut the rows to fit some ranks."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,8 +7,13 @@ import numpy as np
 
 from shardplan._cost import Floats, Ints
 
+#: (rank, the row after its last) of each shard
+Ends = list[tuple[int, int]]
+
 
 class Curve:
+    """One table's cumulative cost by row, which is linear within each segment."""
+
     def __init__(self, counts: Ints, work: Floats) -> None:
         #: [segment]: its rows.
         self.counts = counts
@@ -49,8 +54,11 @@ class Curve:
         prices: Floats,
         shard_price: Floats,
         stops: Sequence[int],
-    ) -> list[tuple[int, int]] | None:
-        """`(rank, end)` of each shard: again and again, the rank whose rows come cheapest."""
+    ) -> Ends | None:
+        """Cut greedily: the rank where the next rows are cheapest takes as many as it can.
+
+        A shard also ends at each of `stops`. None if the ranks cannot take all rows.
+        """
         ends, row = [], 0
         # Among equals the least loaded rank is taken.
         spent = np.where(time_us < time_us.max(), 1 + 1e-9, 1.0)
@@ -79,14 +87,9 @@ class Curve:
         return ends
 
     def fill_in_order(
-        self,
-        ends: list[tuple[int, int]],
-        ranks: Ints,
-        pools: Ints,
-        time_us: Floats,
-        most_rows: Ints,
-    ) -> list[tuple[int, int]] | None:
-        """The same ranks in rising order, and after them any higher ones that are then needed."""
+        self, ends: Ends, ranks: Ints, pools: Ints, time_us: Floats, most_rows: Ints
+    ) -> Ends | None:
+        """Cut again for TorchRec: the same ranks in rising order, then higher ones if needed."""
         chosen = {rank for rank, _ in ends}
         ordered, row = [], 0
         for at, rank in enumerate(ranks.tolist()):

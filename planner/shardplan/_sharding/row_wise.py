@@ -1,34 +1,49 @@
-"""Ranges of rows on several ranks, in any groups. Ids are routed, and results are partial."""
+"""Row-wise sharding: ranges of rows on several ranks, in any groups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from shardplan._cost import Bools, Floats, GlobalShard, Ints, Split
-from shardplan._schema import SHARD_ALIGNMENT, ShardingType, Table
-from shardplan._sharding.base import Cutting, columns_fault, tiling_fault
-from shardplan._sharding.row_curve import Curve
+from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, Split, Tally
+from shardplan._schema import SHARD_ALIGNMENT, DeviceGroup, Module, ShardingType, Table
+from shardplan._sharding import base, obstacles
+from shardplan._sharding.base import Cutting, Overload, Part, Permits, Recut, Room, Way
+from shardplan._sharding.row_curve import Curve, Ends
+from shardplan._sharding.row_recut import CutTable, move_boundaries
 from shardplan._space.milp import Choice, Formulation
-from shardplan._space.space import Option, Part, Room, Space, Way
+from shardplan._space.space import Space
 
 # The integer program counts single rows, and a shard's rounding, in tables up to this size.
 _MOST_COUNTED_ROWS = 512
-
-#: (rank, the row after its last) of each shard
-Ends = list[tuple[int, int]]
+# One `recut` takes no more tables once it has this many shards.
+_MOST_RECUT_SHARDS = 2000
+# A shift moves this many bytes more than the excess, as rounding and buffers may grow with a cut,
+_SPARE_BYTES = 256
+# and this many times the excess time, as rows are not all equally busy.
+_SPARE_TIME = 1.1
 
 
 class RowWise(Cutting):
+    """The sharding type that cuts a table's rows. Ids are routed, and outputs are partial."""
+
     kind = ShardingType.ROW_WISE
     layout = "partial"
     spans_groups = True
+    fills_gaps = True
 
     @staticmethod
     def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
         spans = ((piece.row, piece.rows) for piece in pieces)
-        return columns_fault(table, pieces) or tiling_fault(spans, table.num_embeddings, "rows")
+        fault = base.columns_fault(table, pieces)
+        return fault or base.tiling_fault(spans, table.num_embeddings, "rows")
+
+    @classmethod
+    def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
+        if module.pooled and table.pooling == "MEAN":
+            return "TorchRec adds up the means of row-wise shards"
+        return None
 
     @staticmethod
     def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
@@ -36,15 +51,26 @@ class RowWise(Cutting):
             return "TorchRec needs row-wise shards on rising ranks, one on each"
         return None
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def find_obstacles(self) -> list[obstacles.Obstacle]:
+        space = self.space
+        one_row = obstacles.in_every_group(space, space.cost.rows == 1)
+        return [
+            obstacles.full_width_refused(space),
+            obstacles.colocated(space),
+            obstacles.Obstacle(one_row, lambda *_: "the table has one row"),
+            obstacles.one_rank(space, in_all_groups=not space.stock),
+        ]
+
+    def __init__(self, space: Space, permits: Permits) -> None:
+        super().__init__(space, permits)
         cost, table, segments = space.cost, space.table, space.cost.segments
-        groups = space.may_cut(self.kind) & space.full_width[table] & (cost.rows[table, None] > 1)
-        reach = space.group_reach * groups
+        # The second rank must also be in a group where the type is possible.
+        groups = self.possible[table]
+        reach = np.where(groups, space.group_reach, 0)
         groups &= (reach if space.stock else reach.sum(axis=1, keepdims=True)) > 1
         self.allowed = groups[:, space.pool_group] & space.reaches
-        #: [unit]: whether it has no table-wise form, so that one shard is not enough.
-        self._forced = np.asarray(~space.permits[table, :, 0].all(axis=1, where=groups))
+        #: [unit]: whether it may not be table-wise, so that one shard is not enough.
+        self._forced = np.asarray(~permits[ShardingType.TABLE_WISE][table].all(1, where=groups))
         #: [TIME or GATHER, table or segment, pool]
         self._shard, self._segment = cost.partial_terms(space.pool_site)
         alignment = cost.alignment[space.pool_site]
@@ -60,9 +86,6 @@ class RowWise(Cutting):
             self._curves[unit] = Curve(segments.rows[span], self._segment[:, span])
         return self._curves[unit]
 
-    def row_bytes(self, unit: int, rank: int) -> int:
-        return int(self._row_bytes[unit, self.space.pool[rank]])
-
     def split(self, unit: int, ends: Ends) -> Split:
         dim = self.space.cost.dim.item(self.space.table[unit])
         starts = [0, *(end for _, end in ends)]
@@ -72,7 +95,7 @@ class RowWise(Cutting):
         return Split(self.kind, tuple(piece for piece in pieces if piece.rows))
 
     def relax(self, limit_us: Floats) -> list[Way]:
-        """Each segment goes to any pool, and pays for the part of a full shard that it fills."""
+        """Each segment goes to any class, and pays for the part of a full shard that it fills."""
         space, cost, segments = self.space, self.space.cost, self.space.cost.segments
         shard = self._shard[:, space.table]
         time_left = limit_us - shard[0]
@@ -115,8 +138,9 @@ class RowWise(Cutting):
         free = (room.bytes - self._buffer[unit]) // SHARD_ALIGNMENT * SHARD_ALIGNMENT
         most_rows = free // self._row_bytes[unit, space.pool]
         usable = self.allowed[unit, space.pool] & (time_us >= 0) & (most_rows > 0)
-        shard_price = shard[1] + shard[0] * room.time_price + self._buffer[unit] * room.byte_price
-        prices = curve.prices(room.time_price, room.byte_price * self._row_bytes[unit])
+        time_price, byte_price = room.prices
+        shard_price = shard[1] + shard[0] * time_price + self._buffer[unit] * byte_price
+        prices = curve.prices(time_price, byte_price * self._row_bytes[unit])
         group_of = space.cost.ranks.group
         sets = [usable & (group_of == g) for g in np.unique(group_of)] if space.stock else [usable]
         found = []
@@ -140,11 +164,72 @@ class RowWise(Cutting):
                     found.append(self.split(unit, ends))
         return found
 
+    def recut(
+        self, splits: Mapping[int, Split], tally: Tally, may_be_whole: Bools, attempt: int
+    ) -> Recut:
+        """A boundary stays in one segment: that after it, or on odd attempts that before it."""
+        tables, count = {}, 0
+        for unit, split in splits.items():
+            if count < _MOST_RECUT_SHARDS:
+                ends = [(piece.rank, piece.row + piece.rows) for piece in split.shards]
+                tables[unit] = CutTable(ends, self.curve(unit), self._row_bytes[unit].tolist())
+                count += len(ends)
+        moved = {}
+        for unit, ends in move_boundaries(self.space, tally, tables, attempt % 2 == 0).items():
+            moved[unit] = split = self.split(unit, ends)
+            rank, (first_rank, _), (_, rows) = split.shards[0].rank, ends[0], ends[-1]
+            if len(split.shards) == 1 and not may_be_whole[unit, self.space.pool[rank]]:
+                # It must keep a second shard, so one row stays behind.
+                if rank == first_rank:
+                    moved[unit] = self.split(unit, [(rank, rows - 1), ends[-1]])
+                else:
+                    moved[unit] = self.split(unit, [(first_rank, 1), (rank, rows)])
+        return Recut(moved, any(len(table.curve.counts) > 1 for table in tables.values()))
+
+    def no_room_reason(self, unit: int, needed: int, free: Ints) -> str:
+        if len(free) == 1:
+            return "the group has one rank for it, so its rows would have to span groups"
+        return super().no_room_reason(unit, needed, free)
+
+    def shifts(self, overload: Overload) -> list[Split]:
+        """Half of the shard's rows, or just the excess, go to another rank or to a neighbour."""
+        unit, (kind, pieces), at, time_us, excess_us, excess_bytes, targets = overload
+        if kind not in (ShardingType.TABLE_WISE, self.kind):
+            return []
+        piece = pieces[at]
+        counts = [piece.rows // 2, int(piece.rows * _SPARE_TIME * excess_us / (time_us + 1e-30))]
+        if excess_bytes > 0:
+            row_bytes = self._row_bytes.item(unit, self.space.pool[piece.rank])
+            counts.insert(1, (excess_bytes + _SPARE_BYTES) // row_bytes)
+        counts = [count for count in counts if 0 < count < piece.rows]
+        beside = [p.rank for p in pieces[max(at - 1, 0) : at + 2] if p.rank != piece.rank]
+        changes = [[piece._replace(rank=rank)] for rank in beside] if counts else []
+        for count in counts:
+            for rank in (*targets(count), *beside):
+                if at and pieces[at - 1].rank == rank:  # It takes the first rows, to join them.
+                    changes.append(_cut(piece._replace(rank=rank), piece.rows - count, piece.rank))
+                else:
+                    changes.append(_cut(piece, count, rank))
+        return [self.joined([*pieces[:at], *new, *pieces[at + 1 :]]) for new in changes]
+
+    def halves(self, shard: GlobalShard) -> list[GlobalShard]:
+        return _cut(shard, shard.rows // 2, shard.rank) if shard.rows > 1 else []
+
+    def joined(self, pieces: Iterable[GlobalShard]) -> Split:
+        """Ranges of rows that meet on one rank become one shard."""
+        merged: list[GlobalShard] = []
+        for piece in base.by_offset(pieces):
+            if merged and merged[-1].rank == piece.rank:
+                merged[-1] = merged[-1]._replace(rows=merged[-1].rows + piece.rows)
+            else:
+                merged.append(piece)
+        return super().joined(merged)
+
     def formulate(self, program: Formulation, unit: int) -> None:
         """Each rank takes any part of each segment, which is more than ranges of rows can."""
         space, curve = self.space, self.curve(unit)
         shard = self._shard[:, space.table[unit]]
-        quick = shard[0] + space.call_us[unit] <= program.level_us
+        quick = shard[0] + space.call_us[unit] <= program.makespan_us
         usable: Bools = (self.allowed[unit] & quick)[space.pool] & space.eligible(unit)
         usable &= space.room >= self._buffer[unit] + self._row_bytes[unit, space.pool]
         if usable.sum() < 2:
@@ -164,7 +249,7 @@ class RowWise(Cutting):
     def _take(self, program: Formulation, unit: int, rank: int, holds: int) -> list[int]:
         """A variable for the part of each segment that a rank has."""
         curve, pool = self.curve(unit), self.space.pool[rank]
-        counted, row_bytes = curve.rows <= _MOST_COUNTED_ROWS, self.row_bytes(unit, rank)
+        counted, row_bytes = curve.rows <= _MOST_COUNTED_ROWS, self._row_bytes.item(unit, pool)
         rows = {}
         for count, (time_us, gather_us) in zip(curve.counts, curve.work[:, :, pool].T, strict=True):
             part = program.variable()
@@ -173,13 +258,12 @@ class RowWise(Cutting):
             rows[part] = float(count)
         if counted:
             whole = program.variable(0, curve.rows, integer=True)
-            blocks = program.variable(
-                0, -(-curve.rows * row_bytes // SHARD_ALIGNMENT), integer=True
-            )
+            most = -(-curve.rows * row_bytes // SHARD_ALIGNMENT)
+            aligned = program.variable(0, most, integer=True)
             program.row({whole: -1, **rows}, 0, 0)
             program.row({whole: 1, holds: -1}, low=0)
-            program.row({whole: row_bytes, blocks: -SHARD_ALIGNMENT}, high=0)
-            program.use(blocks, rank, 0, SHARD_ALIGNMENT, 0)
+            program.row({whole: row_bytes, aligned: -SHARD_ALIGNMENT}, high=0)
+            program.use(aligned, rank, 0, SHARD_ALIGNMENT, 0)
         return list(rows)
 
     def _read(
@@ -198,3 +282,9 @@ class RowWise(Cutting):
         if len(split.shards) < 2 or (self.space.stock and len(groups) > 1):
             return None
         return self.space.options(unit, [split])[0]
+
+
+def _cut(piece: GlobalShard, rows: int, target: int) -> list[GlobalShard]:
+    """The shard in two, with its last `rows` rows on the rank `target`."""
+    stay = piece.rows - rows
+    return [piece._replace(rows=stay), piece._replace(rank=target, row=piece.row + stay, rows=rows)]

@@ -1,4 +1,4 @@
-"""The whole table on one rank.
+"""Table-wise sharding: the whole table on one rank.
 
 The search places everything else that lives on one rank through this class too: colocated tables,
 and the single shard of a table whose type leaves it no second one.
@@ -9,16 +9,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardplan._cost import Bools, Floats, GlobalShard, ShardArrays, Split
-from shardplan._schema import ShardingType, Table
-from shardplan._sharding.base import Sharding, columns_fault, rows_fault
+from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, Split
+from shardplan._schema import DeviceGroup, Module, ShardingType, Table, format_bytes
+from shardplan._sharding.base import Part, Permits, Sharding, Way, columns_fault, rows_fault
+from shardplan._sharding.obstacles import Obstacle, full_width_refused
 from shardplan._space.milp import Formulation
-from shardplan._space.space import KINDS, Option, Part, Space, Way
-
-_BY_COLUMNS = KINDS.index(ShardingType.COLUMN_WISE)
+from shardplan._space.space import Space
 
 
 class TableWise(Sharding):
+    """The sharding type of a unit on one rank, with each unit's costs in each rank class."""
+
     kind = ShardingType.TABLE_WISE
     layout = "single"
 
@@ -28,40 +29,46 @@ class TableWise(Sharding):
             return f"it must be one shard, and is {len(pieces)}"
         return rows_fault(table, pieces) or columns_fault(table, pieces)
 
-    def __init__(self, space: Space, cuttable: Bools) -> None:
+    @classmethod
+    def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
+        return None
+
+    def find_obstacles(self) -> list[Obstacle]:
+        return [full_width_refused(self.space)]
+
+    def __init__(self, space: Space, permits: Permits, cuttable: Bools) -> None:
         """`cuttable[unit]`: whether another type can give the unit two or more shards."""
-        self.space = space
-        cost = space.cost
-        own = space.permits[:, :, 0] & space.full_width
+        super().__init__(space, permits)
         #: [table, group]: colocated tables that must be cut by columns, on their one rank.
-        self._cut = space.permits[:, :, _BY_COLUMNS] & (space.most_steps > 0) & ~own
+        self._cut = permits[ShardingType.COLUMN_WISE] & (space.most_steps > 0) & ~self.possible
         self._cut &= space.colocated[space.unit][:, None]
-        lone = space.permits.any(axis=2) & space.full_width & ~cuttable[space.unit][:, None]
-        #: [table, group]
-        self._kind = np.where(self._cut, _BY_COLUMNS, space.permits.argmax(axis=2))
-        self._shapes = list(zip(cost.rows.tolist(), cost.dim.tolist(), strict=True))
-        self.allowed = space.reaches.copy()
-        np.logical_and.at(self.allowed, space.unit, (own | self._cut | lone)[:, space.pool_group])
+        permitted = np.array([permits[kind] for kind in ShardingType])
+        # A table that no type can cut gets one shard, named for the first type that it may have.
+        lone = permitted.any(axis=0) & space.full_width & ~cuttable[space.unit][:, None]
+        self._first_permitted = np.array([*ShardingType], dtype=object)[permitted.argmax(axis=0)]
+        self._shapes = list(zip(space.cost.rows.tolist(), space.cost.dim.tolist(), strict=True))
+        self.allowed, on_one_rank = space.reaches.copy(), self.possible | self._cut | lone
+        np.logical_and.at(self.allowed, space.unit, on_one_rank[:, space.pool_group])
         self._price()
+        #: [unit]: its bytes in the rank class that pads it least.
+        self.least_bytes: Ints = self.bytes.min(axis=1)
 
     def _price(self) -> None:
-        space, cost = self.space, self.space.cost
-        pools = len(space.pool_first)
-        table, rank = np.repeat(space.table, pools), np.tile(space.pool_first, len(space.table))
-        zeros = np.zeros_like(table)
-        prices = cost.price(
-            ShardArrays(table, rank, zeros, cost.rows[table], cost.dim[table], zeros + 1, zeros > 0)
-        )
+        space = self.space
+        costs = space.cost.price_whole(space.table, space.pool_first)
         #: [unit, pool]
-        self.time_us = prices.time_us.reshape(-1, pools)
-        self.gather_us = prices.gather_us.reshape(-1, pools)
-        self.bytes = (prices.weight_bytes + prices.buffer_bytes).reshape(-1, pools)
+        self.time_us, self.gather_us = costs.time_us, costs.gather_us
+        self.bytes = costs.weight_bytes + costs.buffer_bytes
         places = np.argwhere(self.allowed & space.colocated[:, None]).tolist()
         placed = [(unit, self._splits(unit, int(space.pool_first[pool]))) for unit, pool in places]
         for (unit, pool), option in zip(places, space.options_of(placed), strict=True):
             _, times, sizes = zip(*option.loads, strict=True)
             self.time_us[unit, pool], self.bytes[unit, pool] = sum(times), sum(sizes)
             self.gather_us[unit, pool] = option.gather_us
+
+    def ranks(self, unit: int) -> Bools:
+        """[rank]: where the whole unit may be."""
+        return np.asarray(self.allowed[unit, self.space.pool] & self.space.eligible(unit))
 
     def option(self, unit: int, rank: int) -> Option:
         space, splits = self.space, self._splits(unit, rank)
@@ -76,14 +83,12 @@ class TableWise(Sharding):
         splits = []
         for table in self.space.members[unit]:
             rows, dim = self._shapes[table]
-            pieces: tuple[GlobalShard, ...] = (GlobalShard(rank, 0, rows, 0, dim),)
+            kind, pieces = self._first_permitted[table, group], [GlobalShard(rank, 0, rows, 0, dim)]
             if self._cut[table, group]:
-                widths = self._widths(table, group)
-                starts = accumulate(widths, initial=0)
-                pieces = tuple(
-                    GlobalShard(rank, 0, rows, *s) for s in zip(starts, widths, strict=False)
-                )
-            splits.append(Split(KINDS[self._kind.item(table, group)], pieces))
+                kind, widths = ShardingType.COLUMN_WISE, self._widths(table, group)
+                spans = zip(accumulate(widths, initial=0), widths, strict=False)
+                pieces = [GlobalShard(rank, 0, rows, *span) for span in spans]
+            splits.append(Split(kind, tuple(pieces)))
         return tuple(splits)
 
     def _widths(self, table: int, group: int) -> list[int]:
@@ -97,13 +102,13 @@ class TableWise(Sharding):
 
     def relax(self, limit_us: Floats) -> list[Way]:
         fits = (self.time_us <= limit_us) & (self.bytes <= self.space.pool_most_room)
-        units = np.arange(len(fits))
-        size = self.bytes.astype(np.float64)
-        return [
-            [Part(units, self.time_us, size, self.gather_us, self.allowed & fits, lumps=(size, 1))]
-        ]
+        units, size, possible = np.arange(len(fits)), self.bytes.astype(float), self.allowed & fits
+        return [[Part(units, self.time_us, size, self.gather_us, possible, lumps=(size, 1))]]
 
     def formulate(self, program: Formulation, unit: int) -> None:
-        ranks = np.flatnonzero(self.allowed[unit, self.space.pool] & self.space.eligible(unit))
-        for rank in ranks.tolist():
+        for rank in np.flatnonzero(self.ranks(unit)).tolist():
             program.offer(unit, self.option(unit, rank))
+
+    def no_room_reason(self, unit: int, needed: int, free: Ints) -> str:
+        most = format_bytes(int(free.max()))
+        return f"it needs {format_bytes(needed)}, and the emptiest rank has {most} free"

@@ -21,6 +21,8 @@ def is_optimal(solver: Any) -> bool:
 
 
 class Outcome(NamedTuple):
+    """What the solver found for a program."""
+
     #: The best solution found, if any.
     values: Floats | None
     #: No solution is below this. Infinite where there is provably none.
@@ -28,7 +30,7 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    """A minimisation, built a variable and a row at a time."""
+    """A linear or integer minimisation, built a variable and a row at a time."""
 
     def __init__(self) -> None:
         self.costs: list[float] = []

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Call, Floats
+from shardplan._cost import Call, Floats, Option
 from shardplan._space.highs import Program
-from shardplan._space.space import Option, Space
+from shardplan._space.space import Space
 
 # Rows are scaled to about this, which puts the solver's absolute tolerances near 1e-10 of them.
 SCALE = 1e3
@@ -17,6 +17,8 @@ _OTHER_WIDTH = -1
 
 
 class Choice(NamedTuple):
+    """One way to place a unit in the program. A solution selects exactly one for each unit."""
+
     #: The binary variable that is 1 when the unit is placed this way.
     variable: int
     #: The placement in a solution, if it stands for one.
@@ -24,11 +26,13 @@ class Choice(NamedTuple):
 
 
 class Formulation(Program):
+    """The integer program of a placement. Sharding types add to it, and `close` ends it."""
+
     def __init__(self, space: Space, level_us: float) -> None:
         super().__init__()
         self.space = space
         #: No rank of a solution that is worth having is slower than this.
-        self.level_us = level_us
+        self.makespan_us = level_us
         self.choices: dict[int, list[Choice]] = defaultdict(list)
         self._time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._bytes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
@@ -37,12 +41,13 @@ class Formulation(Program):
         self._trips: dict[tuple[int, int], int] = {}
 
     def use(self, variable: int, rank: int, time_us: float, size: float, gather_us: float) -> None:
-        """Each 1 of the variable takes this much of a rank, and of the gather."""
+        """Charge a rank's time and bytes, and the gather, this much times the variable."""
         self._time[rank][variable] += time_us
         self._bytes[rank][variable] += size
         self._gather[variable] += gather_us
 
     def needs_call(self, variable: int, rank: int, call: Call, most: float = 1) -> None:
+        """The variable, which is at most `most`, is 0 unless the rank pays for this call."""
         if (rank, call) not in self._calls:
             made = self._calls[rank, call] = self.variable(integer=True)
             self.use(made, rank, self.space.cost.launch_us[self.space.cost.ranks.site[rank]], 0, 0)
@@ -50,7 +55,7 @@ class Formulation(Program):
         self.row({variable: 1, self._calls[rank, call]: -most}, high=0)
 
     def needs_any_call(self, variable: int, rank: int, module: int) -> None:
-        """The variable needs the module's round trip, and so one of its calls, whichever."""
+        """The variable is 0 unless the rank pays for the module's round trip and some call."""
         if (rank, module) not in self._trips:
             cost, trip = self.space.cost, self.variable(integer=True)
             self._trips[rank, module] = trip
@@ -59,11 +64,11 @@ class Formulation(Program):
         self.row({variable: 1, self._trips[rank, module]: -1}, high=0)
 
     def offer(self, unit: int, option: Option) -> int | None:
-        """Let a unit be placed just so, unless that is plainly too slow or too large."""
+        """Add an option for a unit, and give its variable. None if it is too slow or too large."""
         space = self.space
         for rank, time_us, size in option.loads:
             call_us = space.first_call_us[space.pool[rank]]
-            if size > space.room[rank] or time_us + call_us > self.level_us:
+            if size > space.room[rank] or time_us + call_us > self.makespan_us:
                 return None
         variable = self.variable(integer=True)
         self._gather[variable] += option.gather_us
@@ -75,7 +80,7 @@ class Formulation(Program):
         return variable
 
     def close(self, unit_us: float | None) -> Mapping[int, float]:
-        """Add the rows that bind the choices. Gives the latency, in `unit_us`, if one is given."""
+        """Add the shared rows. Given `unit_us`, returns the latency's terms in that unit."""
         for unit in range(len(self.space.members)):
             self.row({choice.variable: 1 for choice in self.choices[unit]}, 1, 1)
         for (rank, module), trip in self._trips.items():

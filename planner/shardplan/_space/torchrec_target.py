@@ -1,46 +1,22 @@
 """What stock TorchRec runs correctly, for requests with `target: torchrec`.
 
 Each rule was found by running TorchRec's sharded quantized modules, built with split scale and
-bias, which they need for anything but table-wise shards. The rules about a table's shards
-together are each sharding type's `stock_fault`.
+bias, which they need for anything but table-wise shards. The rules of one sharding type are
+its `stock_table_fault` and `stock_fault`, in `_sharding/`.
 """
 
 from collections.abc import Iterator
 
+from shardplan._documents.limits import MAX_PROBLEMS
 from shardplan._errors import InvalidRequestError, Problem
-from shardplan._schema import (
-    BITS,
-    DeviceGroup,
-    Model,
-    Module,
-    Request,
-    ShardingType,
-    Table,
-    Topology,
-    scale_bias_bytes,
-)
-
-_MOST_PROBLEMS = 20
+from shardplan._schema import BITS, Model, Request, Table, Topology, scale_bias_bytes
 
 
 def check_request(request: Request) -> None:
     """Refuse a request that stock cannot express under any placement."""
     problems = [*_topology_problems(request.topology), *_model_problems(request.model)]
     if problems:
-        raise InvalidRequestError(problems[:_MOST_PROBLEMS])
-
-
-def type_fault(module: Module, table: Table, kind: ShardingType, group: DeviceGroup) -> str | None:
-    """Why stock cannot shard this table this way in this group, if it cannot."""
-    if kind is ShardingType.DATA_PARALLEL:
-        return "TorchRec's quantized modules have no data_parallel"
-    if kind is ShardingType.ROW_WISE and module.pooled and table.pooling == "MEAN":
-        return "TorchRec adds up the means of row-wise shards"
-    if kind is ShardingType.COLUMN_WISE and not module.pooled:
-        if group.compute_device == "cpu":
-            return "TorchRec has no column-wise sequence collection on a CPU"
-        return "TorchRec crashes on column-wise sequence shards when two on a rank differ in width"
-    return None
+        raise InvalidRequestError(problems[:MAX_PROBLEMS])
 
 
 def _topology_problems(topology: Topology) -> Iterator[Problem]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
-from shardplan._cost import CostModel, GlobalShard, Split
-from shardplan._schema import Holding, ShardGroup, ShardingType, by_table
-
-#: The rank of a piece whose device is gone.
-GONE = -1
+from shardplan._cost import GONE, CostModel, Split, read_split
+from shardplan._schema import Holding, ShardGroup, by_table
+from shardplan._sharding import SHARDINGS
+from shardplan._sharding.base import split_or_whole
 
 
 class Previous:
+    """Where an earlier plan had today's tables, and how many bytes a new split would copy."""
+
     def __init__(self, cost: CostModel, groups: Iterable[ShardGroup]) -> None:
         self._cost, placements = cost, by_table(groups)
         self._placements = [placements.get((m.path, t.name)) for m, t in cost.tables]
@@ -17,10 +18,9 @@ class Previous:
             Holding(table, cost.request.topology, placement)
             for (_, table), placement in zip(cost.tables, self._placements, strict=True)
         ]
-        self._ranks = {name: rank for rank, name in enumerate(cost.ranks.names)}
 
     def moved(self, table: int, split: Split) -> int:
-        names = self._cost.ranks.names
+        names = self._cost.ranks.ids
         blocks = ((*names[p.rank], (p.row, p.column), (p.rows, p.columns)) for p in split.shards)
         return self._holdings[table].moved_bytes(blocks)
 
@@ -32,14 +32,12 @@ class Previous:
         placement, rows = self._placements[table], self._cost.rows.item(table)
         if placement is None or not self._holdings[table].usable:
             return None
-        before = max(shard.offsets[0] + shard.sizes[0] for _, shard in placement.shards)
+        kind, old = read_split(self._cost.ranks, placement)
+        before = max(piece.row + piece.rows for piece in old)
         pieces = []
-        for group, shard in placement.shards:
-            (row, column), (count, columns) = shard.offsets, shard.sizes
-            end = rows if row + count == before else min(row + count, rows)
-            rank = self._ranks.get((group, shard.rank), GONE)
-            lost_copy = rank == GONE and placement.sharding_type is ShardingType.DATA_PARALLEL
-            if count and end > row and not lost_copy:
-                pieces.append(GlobalShard(rank, row, end - row, column, columns))
-        kind = placement.sharding_type if len(pieces) > 1 else ShardingType.TABLE_WISE
-        return Split(kind, tuple(pieces)) if pieces else None
+        for piece in old:
+            end = rows if piece.row + piece.rows == before else min(piece.row + piece.rows, rows)
+            lost_copy = piece.rank == GONE and SHARDINGS[kind].replicates
+            if piece.rows and end > piece.row and not lost_copy:
+                pieces.append(piece._replace(rows=end - piece.row))
+        return split_or_whole(kind, pieces) if pieces else None

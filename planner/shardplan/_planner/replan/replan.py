@@ -10,21 +10,28 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shardplan._cost import Floats, Ints, Split
-from shardplan._planner.replan.previous import GONE, Previous
+from shardplan._cost import GONE, Floats, Ints, Option, Split, distinct
+from shardplan._planner.replan.previous import Previous
 from shardplan._planner.replan.shift import allows, rehome, shifts
 from shardplan._search import exact
 from shardplan._search.exchange import Exchanger, Exchanges
-from shardplan._search.improve import Potential
+from shardplan._search.improve import LEAST_GAIN, OUTPUT_RANKS, SLOWEST_RANKS, SMOOTH, Potential
 from shardplan._search.packing import Packing
 from shardplan._search.place import best_option
 from shardplan._search.solve import Found
+from shardplan._sharding.base import by_offset
 from shardplan._space.milp import SCALE, Formulation
-from shardplan._space.space import Option
 
+#: New options for one unit or two.
 Move = list[tuple[int, Option]]
-_MOST_STEPS, _MOST_PAIRS, _MOST_NODES = 3000, 400, 300
+# Mending gets one move for each unit and this many more, up to a limit.
+_EXTRA_MOVES, _MOST_MOVES = 100, 3000
+# A move considers shifts of this many of a rank's units.
 _UNITS_SHIFTED = 3
+# Sending one unit back may make room for another, so this is done in several passes.
+_RETURN_PASSES = 4
+# The integer program is tried up to this many (unit, rank) pairs, and searches this many nodes.
+_MOST_PAIRS, _MOST_NODES = 400, 300
 
 
 def replan(best: Found, previous: Previous, limit_us: float) -> Packing:
@@ -32,12 +39,14 @@ def replan(best: Found, previous: Previous, limit_us: float) -> Packing:
 
 
 class _Replan:
+    """One replan: the best placement, the earlier one, and the limit on the latency."""
+
     def __init__(self, best: Found, previous: Previous, limit_us: float) -> None:
         self._best, self._previous, self._limit_us = best, previous, limit_us
         self._shardings, self._space = best.packing.shardings, best.packing.space
         self._before = [previous.split(members[0]) for members in self._space.members]
         self._kept = self._keep()
-        self._size = self._shardings.whole.bytes.min(axis=1)
+        self._size = self._shardings.whole.least_bytes
         self._old_rank = np.array(
             [s.shards[0].rank if s and len(s.shards) == 1 else GONE for s in self._before] + [GONE]
         )
@@ -69,31 +78,29 @@ class _Replan:
                 continue
             rank = split.shards[0].rank
             if len(split.shards) > 1 and not space.colocated[unit]:
-                cut += [(unit, [split])] if allows(space, space.members[unit][0], split) else []
-            elif whole.allowed[unit, space.pool[rank]] and space.eligible(unit)[rank]:
+                if allows(self._shardings, unit, split):
+                    cut.append((unit, [split]))
+            elif whole.ranks(unit)[rank]:
                 kept[unit] = whole.option(unit, rank)
         for (unit, _), option in zip(cut, space.options_of(cut), strict=True):
             kept[unit] = option
         return kept
 
     def _mended(self) -> Packing | None:
+        """The earlier placement, changed until it fits and is within the limit, if it can be."""
         packing = Packing(self._shardings, self._kept)
-        level_us = self._best.packing.level_us
+        level_us = self._best.packing.makespan_us
         for unit in np.argsort(-self._size, kind="stable").tolist():
             if packing.options[unit] is None:
-                split = self._before[unit]
-                option = (
-                    rehome(packing, unit, split)
-                    if split and not self._space.colocated[unit]
-                    else None
-                )
+                split = None if self._space.colocated[unit] else self._before[unit]
+                option = rehome(packing, unit, split) if split else None
                 # With no room anywhere it goes where the best plan has it, and others make way.
                 option = option or best_option(packing, unit, level_us, self._best.prices).option
                 option = option or self._best.packing.options[unit]
                 assert option is not None
                 packing.put(unit, option)
-        exchanger, potential = Exchanger(packing), Potential(packing, 6)
-        for _ in range(min(100 + len(self._kept), _MOST_STEPS)):
+        exchanger, potential = Exchanger(packing), Potential(packing, SMOOTH)
+        for _ in range(min(_EXTRA_MOVES + len(self._kept), _MOST_MOVES)):
             if packing.free.min() < 0:
                 moved = self._relieve(packing, exchanger)
             elif packing.latency_us > self._limit_us:
@@ -110,9 +117,8 @@ class _Replan:
         exchanges = exchanger.around(rank)
         moves = [*self._best_exchange(packing, exchanges, exchanges.relief(packing))]
         # A table that grew comes first: its new rows must be loaded wherever they go.
-        units = sorted(
-            packing.units_on(rank), key=lambda u: (-self._moved_now(packing, u), -self._size[u])
-        )
+        units = packing.units_on(rank)
+        units.sort(key=lambda unit: (-self._moved_now(packing, unit), -self._size[unit]))
         moves += [[(u, o)] for u in units[:_UNITS_SHIFTED] for o in shifts(packing, u, rank, 0)]
         return self._take_best(
             packing, moves, lambda: -float(packing.free.clip(max=0).sum()), np.inf
@@ -121,8 +127,8 @@ class _Replan:
     def _hasten(self, packing: Packing, exchanger: Exchanger, potential: Potential) -> bool:
         """One move that lowers the latency, around the slowest rank that has any."""
         excess_us = packing.latency_us - self._limit_us
-        slowest = np.argsort(-packing.time_us, kind="stable")[:3].tolist()
-        for rank in dict.fromkeys(slowest + self._space.cost.ranks.homes[:2]):
+        homes = self._space.cost.ranks.homes[:OUTPUT_RANKS]
+        for rank in dict.fromkeys(packing.slowest_ranks(SLOWEST_RANKS) + homes):
             exchanges = exchanger.around(rank)
             gain = np.minimum(-potential.changes(exchanges), excess_us)
             moves = [*self._best_exchange(packing, exchanges, gain)]
@@ -138,24 +144,29 @@ class _Replan:
     def _recuts(
         self, packing: Packing, rank: int, excess_us: float
     ) -> Iterator[tuple[int, Option]]:
-        """Other forms for the rank's heaviest units."""
+        """Other options for the rank's heaviest units."""
         for unit in packing.heaviest_on(rank, _UNITS_SHIFTED):
             options = shifts(packing, unit, rank, excess_us)
             old = packing.take(unit)
-            anew = best_option(packing, unit, self._best.packing.level_us, self._best.prices).option
+            anew = best_option(
+                packing, unit, self._best.packing.makespan_us, self._best.prices
+            ).option
             packing.put(unit, old)
             yield from ((unit, o) for o in (*options, anew, self._best.packing.options[unit]) if o)
 
     def _best_exchange(
         self, packing: Packing, exchanges: Exchanges, gain: Floats | Ints
     ) -> Iterator[Move]:
-        own, other, old = exchanges.own[:, None], exchanges.other, self._old_rank
-        size = np.append(self._size, 0)
-        leaves = size[own] * (1 * (old[own] == exchanges.rank) - (old[own] == exchanges.other_rank))
-        comes = size[other] * (
-            1 * (old[other] == exchanges.other_rank) - (old[other] == exchanges.rank)
-        )
-        worth = gain / np.maximum(leaves + comes, 1)
+        """The exchange that gains most for each byte that it adds to the copying, if any gains."""
+        sizes, old = np.append(self._size, 0), self._old_rank
+
+        def added_bytes(units: Ints, source: Ints | int, target: Ints | int) -> Ints:
+            leaving = np.where(old[units] == source, sizes[units], 0)
+            return np.asarray(leaving - np.where(old[units] == target, sizes[units], 0))
+
+        here, there = exchanges.rank, exchanges.other_rank
+        added = added_bytes(exchanges.own[:, None], here, there)
+        worth = gain / np.maximum(added + added_bytes(exchanges.other, there, here), 1)
         if worth.size and worth.max() > 0:
             yield exchanges.changes(packing, int(worth.argmax()))
 
@@ -174,7 +185,7 @@ class _Replan:
             packing.replace(undo)
             more = sum(self._moved(*new) for new in move) - sum(self._moved(*old) for old in undo)
             worth = gain / max(more, 1), -latency_us
-            if gain > 1e-6 * before and worth > best_worth:
+            if gain > LEAST_GAIN * before and worth > best_worth:
                 best, best_worth = move, worth
         packing.replace(best or ())
         return best is not None
@@ -184,12 +195,8 @@ class _Replan:
         space, packing = self._space, self._best.packing
         if space.stock:  # Its row-wise shards must stay on rising ranks.
             return packing.copy()
-        like = [
-            (site, room, column.tobytes())
-            for site, room, column in zip(
-                space.cost.ranks.site.tolist(), space.room.tolist(), space.patterns.T, strict=True
-            )
-        ]
+        users = [column.tobytes() for column in space.patterns.T]
+        _, like = distinct(zip(space.cost.ranks.site, space.room, users, strict=True))
         shared: Counter[tuple[int, int]] = Counter()
         for split, option in zip(self._before, packing.options, strict=True):
             if split and option:
@@ -210,8 +217,8 @@ class _Replan:
         return Packing.of(self._shardings, splits)
 
     def _send_back(self, packing: Packing) -> None:
-        """Return units to where they were, the dearest first, while the limit holds."""
-        for _ in range(4):
+        """Return units to where they were, the largest saving first, while the limit holds."""
+        for _ in range(_RETURN_PASSES):
             saving = {
                 unit: self._moved_now(packing, unit) - self._moved(unit, kept)
                 for unit, kept in enumerate(self._kept)
@@ -227,18 +234,15 @@ class _Replan:
                 return
 
     def _solved(self, candidates: list[Packing]) -> list[Packing]:
+        """The integer program's placement, if the request is small and one is found."""
         space, whole = self._space, self._shardings.whole
         if space.group_reach.sum() > _MOST_PAIRS:
             return []
         unit_bytes = max(min(map(self._total, candidates)), 1) / SCALE
         program, before = Formulation(space, self._limit_us), Packing(self._shardings, self._kept)
         for unit, kept in enumerate(self._kept):
-            ranks = np.flatnonzero(whole.allowed[unit, space.pool] & space.eligible(unit)).tolist()
-            options = [
-                kept,
-                *(p.options[unit] for p in candidates),
-                *(whole.option(unit, r) for r in ranks),
-            ]
+            options = [kept, *(packing.options[unit] for packing in candidates)]
+            options += [whole.option(unit, r) for r in np.flatnonzero(whole.ranks(unit)).tolist()]
             for rank in dict.fromkeys(load[0] for load in kept.loads) if kept else ():
                 options += shifts(before, unit, rank, 0)
             for option in {option.splits: option for option in options if option}.values():
@@ -254,4 +258,4 @@ class _Replan:
 
 def _renamed(split: Split, names: dict[int, int]) -> Split:
     pieces = (piece._replace(rank=names[piece.rank]) for piece in split.shards)
-    return Split(split.kind, tuple(sorted(pieces, key=lambda p: (p.row, p.column, p.rank))))
+    return Split(split.kind, by_offset(pieces))

@@ -1,9 +1,9 @@
-"""The lower bound: divide all placements into branches, and solve the relaxation in each.
+"""Branching: divides all placements into branches, and solves the relaxation in each.
 
-One kind of branch is a range for the slowest rank's time. No shard may be slower than its top, so
-a narrow range rules out what the plain LP would use: a hot table on a slow device, or too few
-shards. The other kind gives a heavy table one form, where the LP mixed several. The lowest
-branch's value is the bound.
+One kind of branch is a range for the makespan. No shard may be slower than its top, so a narrow
+range rules out what the plain LP would use: a hot table on a slow device, or too few shards. The
+other kind fixes a heavy table's strategy, which is its sharding type and device group, where the
+LP mixed several. The lowest branch's value is the bound.
 """
 
 import heapq
@@ -18,19 +18,36 @@ from shardplan._cost import Floats, Ints
 from shardplan._search.bound.pricing import BYTES, CLAIM, TIME, Bans, Duals, Menu
 from shardplan._search.bound.relaxation import Relaxation, Solution
 from shardplan._sharding import Shardings
-from shardplan._space.space import KINDS, Prices
+from shardplan._space.space import Prices, Space
 
-# A range is not cut if its top is within this of the LP's level,
-_NARROW = 1.025
-# nor a table's forms if it pays less than this part of the bound, or has more twins than this.
+# A range is not divided if its top is within this factor of the LP's makespan, or if lowering it
+# to that would raise the solution's cost by less than this factor.
+_NARROW, _LEAST_RISE = 1.025, 1.002
+# It is divided before any strategy if its top is over this many times the LP's makespan.
+_WIDE = 2
+# It is divided at most these factors above the LP's makespan, or its bottom if the LP is there.
+_ABOVE_MAKESPAN, _ABOVE_BOTTOM = 1.05, 1.3
+# A range that starts at zero is divided at this part of its top.
+_FROM_ZERO = 1 / 1024
+# No branching on a unit that pays under this part of the bound, or whose bucket has more units.
 _HEAVY, _MOST_TWINS = 0.04, 3
+# What counts as just under 1: of a strategy's weight, and of a table's time.
+_ALMOST = 0.999
+# A branch whose bound passes another's by this factor waits, half solved, until it is the lowest.
+_WAITING = 1.1
+# A branch starts from its parent's prices, and this many of those that the parent started from.
+_INHERITED_SEEDS = 2
+
+
+#: A new branch's range of makespans, and its bans.
+_Child = tuple[tuple[float, float], Bans]
 
 
 class Guide(NamedTuple):
     """What the relaxation suggests to the search."""
 
     bound_us: float
-    level_us: float
+    makespan_us: float
     prices: Prices
     #: [unit, pool]: its weight in each pool.
     pools: Floats
@@ -41,6 +58,8 @@ class Guide(NamedTuple):
 
 
 class _Branch(NamedTuple):
+    """The placements whose makespan is in a range, and which use no banned strategy."""
+
     bound_us: float
     order: int
     levels_us: tuple[float, float]
@@ -51,11 +70,13 @@ class _Branch(NamedTuple):
 
 
 class Bound:
+    """The lower bound on a request's latency, which `refine` raises by branching."""
+
     def __init__(self, shardings: Shardings) -> None:
         self._shardings, self._relaxation = shardings, Relaxation(shardings)
         self._order = count()
         #: Some placement is faster than this, if any fits.
-        self._ceiling_us = _slowest(shardings)
+        self._ceiling_us = _slowest(shardings.space)
         self._menus: dict[float, Menu] = {}
         menu = self._menu(self._ceiling_us)
         #: What the gather costs under any placement.
@@ -88,7 +109,7 @@ class Bound:
                 return
             most_cuts -= 1
             heapq.heappop(self._branches)
-            seeds = [lowest.solution.duals, *lowest.seeds[:2]]
+            seeds = [lowest.solution.duals, *lowest.seeds[:_INHERITED_SEEDS]]
             for levels_us, bans in children:
                 bound_us = max(lowest.bound_us, levels_us[0] + self.least_gather_us)
                 child = _Branch(bound_us, next(self._order), levels_us, bans, seeds)
@@ -106,10 +127,10 @@ class Bound:
         pools, forms = self._relaxation.shares(solution)
         return Guide(
             solution.bound_us,
-            solution.level_us,
+            solution.makespan_us,
             Prices(duals[TIME], duals[BYTES] + duals[CLAIM]),
             pools,
-            forms[:, :: len(KINDS)].sum(axis=1),
+            forms[:, menu.whole_forms].sum(axis=1),
             menu.least(menu.prices(duals)),
         )
 
@@ -119,9 +140,8 @@ class Bound:
         return self._menus[level_us]
 
     def _solve(self, branch: _Branch, enough_us: float) -> None:
-        # A branch that is plainly above another waits, half solved, until it is the lowest.
-        others = (1.1 * other.bound_us for other in self._branches if other.solution)
-        enough_us = min(enough_us, max(min(others, default=np.inf), 1.1 * branch.bound_us))
+        others = (other.bound_us for other in self._branches if other.solution)
+        enough_us = min(enough_us, _WAITING * max(min(others, default=np.inf), branch.bound_us))
         menu = self._menu(branch.levels_us[1])
         menu = menu.without(branch.bans) if branch.bans else menu
         solution = self._relaxation.solve(menu, branch.levels_us, branch.seeds, enough_us)
@@ -130,37 +150,39 @@ class Bound:
             bound_us = max(branch.bound_us, solution.bound_us)
             heapq.heappush(self._branches, branch._replace(bound_us=bound_us, solution=solved))
 
-    def _cut(self, branch: _Branch, solution: Solution) -> list[tuple[tuple[float, float], Bans]]:
+    def _cut(self, branch: _Branch, solution: Solution) -> list[_Child]:
+        """The range and the bans of each child. There are none if branching would not help."""
         low, high = branch.levels_us
-        level = max(solution.level_us, low)
-        wide = high > 2 * level
-        if not wide and (bans := self._cut_forms(branch, solution)):
-            return [(branch.levels_us, each) for each in bans]
-        if high > level * _NARROW and not self._stands(solution, level):
-            if level > low * _NARROW:
-                middle = min(level * 1.05, math.sqrt(level * high))
-            else:
-                middle = min(math.sqrt(low * high), 1.3 * low) or high / 1024
-                # Just under the slowest whole table, which the lower range must then do without.
-                slowest = 0.999 * self._slowest_whole_us(solution)
-                middle = slowest if middle < slowest < high else middle
-            return [((low, middle), branch.bans), ((middle, high), branch.bans)]
-        return [(branch.levels_us, each) for each in self._cut_forms(branch, solution)] * wide
+        level = max(solution.makespan_us, low)
+        wide = high > _WIDE * level
+        if not wide and (children := self._cut_forms(branch, solution)):
+            return children
+        if high <= level * _NARROW or self._stands(solution, level):
+            return self._cut_forms(branch, solution) if wide else []
+        if level > low * _NARROW:
+            middle = min(level * _ABOVE_MAKESPAN, math.sqrt(level * high))
+        else:
+            middle = min(math.sqrt(low * high), _ABOVE_BOTTOM * low) or high * _FROM_ZERO
+            # Just under the slowest whole table, which the lower range must then do without.
+            slowest = _ALMOST * self._slowest_whole_us(solution)
+            middle = slowest if middle < slowest < high else middle
+        return [((low, middle), branch.bans), ((middle, high), branch.bans)]
 
-    def _cut_forms(self, branch: _Branch, solution: Solution) -> list[Bans]:
-        """The heaviest mixed unit has its likeliest form, or it has not."""
+    def _cut_forms(self, branch: _Branch, solution: Solution) -> list[_Child]:
+        """Two children: the heaviest mixed unit has its likeliest strategy, or any other."""
         price = solution.menu.least(solution.menu.prices(solution.duals))
         _, forms = self._relaxation.shares(solution)
         bucket = self._relaxation.bucket
-        mixed = (forms.max(axis=1) < 0.999) & (np.bincount(bucket)[bucket] <= _MOST_TWINS)
-        weight = price * mixed * (price >= _HEAVY * solution.bound_us)
+        mixed = (forms.max(axis=1) < _ALMOST) & (np.bincount(bucket)[bucket] <= _MOST_TWINS)
+        weight = np.where(mixed & (price >= _HEAVY * solution.bound_us), price, 0)
         weight *= np.sqrt(np.maximum(1 - forms.max(axis=1), 0))
         unit = int(weight.argmax())
         if not solution.responses or weight[unit] <= 0:
             return []
         form, banned = int(forms[unit].argmax()), branch.bans.get(unit, frozenset())
         others = frozenset(range(forms.shape[1])) - {form}
-        return [{**branch.bans, unit: others}, {**branch.bans, unit: banned | {form}}]
+        ranged = branch.levels_us
+        return [(ranged, {**branch.bans, unit: bans}) for bans in (others, banned | {form})]
 
     def _used(self, solution: Solution) -> Iterator[tuple[Ints, Ints]]:
         """The entries that the LP's solution has some of, and their pools."""
@@ -171,31 +193,26 @@ class Bound:
 
     def _slowest_whole_us(self, solution: Solution) -> float:
         menu, call_us = solution.menu, self._shardings.space.call_us
-        times = (
-            (menu.time_us[entry, pool] + call_us[menu.unit[entry], pool]) * (menu.way[entry] == 0)
-            for entry, pool in self._used(solution)
-        )
-        return max((float(time_us.max(initial=0)) for time_us in times), default=0.0)
+        slowest_us = 0.0
+        for entry, pool in self._used(solution):
+            time_us = menu.time_us[entry, pool] + call_us[menu.unit[entry], pool]
+            slowest_us = float(time_us.max(initial=slowest_us, where=menu.whole[entry]))
+        return slowest_us
 
     def _stands(self, solution: Solution, level_us: float) -> bool:
-        """Whether the LP's solution is the same with no shard slower than its own level."""
+        """Whether the LP's solution is the same with no shard slower than its own makespan."""
         wide, narrow = solution.menu, Menu(self._shardings, level_us)
-        for at in self._used(solution):
-            before, after = (
-                np.array(
-                    [(menu.gather_us[at] + menu.time_us[at]).sum(), menu.amounts[CLAIM][at].sum()]
-                )
-                for menu in (wide, narrow)
-            )
-            if (after > before * 1.002).any():
-                return False
-        return True
+
+        def costs(menu: Menu, at: tuple[Ints, Ints]) -> Floats:
+            work_us = menu.gather_us[at] + menu.time_us[at]
+            return np.array([work_us.sum(), menu.amounts[CLAIM][at].sum()])
+
+        used = self._used(solution)
+        return not any((costs(narrow, at) > costs(wide, at) * _LEAST_RISE).any() for at in used)
 
 
-def _slowest(shardings: Shardings) -> float:
+def _slowest(space: Space) -> float:
     """More than the latency of any placement with at most one range of a table's rows a rank."""
-    space, cost = shardings.space, shardings.space.cost
+    cost = space.cost
     shards = cost.ranks.count + cost.dim // space.step
-    terms = cost.terms.max(axis=(1, 2)).sum(axis=1)
-    whole = terms[:, [0, 1, 3, 5]].sum(axis=1) + cost.dim * terms[:, [2, 4, 6]].sum(axis=1)
-    return float((shards * (whole + cost.call_us.max())).sum()) + 1
+    return float((shards * (cost.most_us() + cost.call_us.max())).sum()) + 1

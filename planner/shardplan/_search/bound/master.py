@@ -1,4 +1,4 @@
-"""The LP that mixes the units' responses so far, and so finds the next prices to try."""
+"""The master problem of column generation: an LP that mixes the responses, and gives new prices."""
 
 import numpy as np
 
@@ -7,12 +7,17 @@ from shardplan._search.bound.pricing import TIME, Duals, Menu, Response
 from shardplan._space.highs import is_optimal, new_solver
 from shardplan._space.space import Space
 
-# HiGHS takes far larger costs for infinite.
-_MOST_PENALTY = 1e14
+# Overfilling memory costs this many times all the work, up to what HiGHS still takes as finite.
+_PENALTY, _MOST_PENALTY = 100, 1e14
+_PRIMAL_SIMPLEX = 4
 
 
 class Master:
-    """Rows: each pool's resources, then each bucket. A column is a bucket's response."""
+    """The master problem of one branch.
+
+    It has a row for each resource of each rank class, then one for each bucket of units. A column
+    is one bucket's response to some prices.
+    """
 
     def __init__(self, space: Space, menu: Menu, bucket: Ints, ranks: Ints, low_us: float) -> None:
         """`bucket[unit]`; `ranks[pool]` may be used; no level is below `low_us`."""
@@ -27,8 +32,8 @@ class Master:
         self._known: set[bytes] = set()
         self._values: Floats = np.zeros(0)
         self._grown = False
-        self.value_us, self.level_us = np.inf, low_us
-        self._solver = new_solver(presolve="off", simplex_strategy=4)
+        self.value_us, self.makespan_us = np.inf, low_us
+        self._solver = new_solver(presolve="off", simplex_strategy=_PRIMAL_SIMPLEX)
         limits = menu.capacity / self._units
         limits[TIME] = -ranks * space.first_call_us / self._unit_us
         high = np.concatenate([limits.ravel(), np.ones(buckets)])
@@ -38,14 +43,12 @@ class Master:
         rows = np.arange(limits.size, dtype=np.int32)
         self._solver.addCol(1, low_us / self._unit_us, np.inf, pools, rows[:pools], -1.0 * ranks)
         # Memory can be overfilled, at a price beyond any that a placement pays for it.
-        work = (
-            np.where(np.isfinite(menu.gather_us), menu.gather_us, 0)
-            + menu.time_us * (menu.way == 0)[:, None]
-        )
+        work = np.where(np.isfinite(menu.gather_us), menu.gather_us, 0)
+        work += np.where(menu.whole[:, None], menu.time_us, 0)
         work_us = work.max(axis=1).sum() + space.first_call_us.max()
         count = limits.size - pools
         ones = np.ones(count)
-        costs = min(100 * (1 + work_us / self._unit_us), _MOST_PENALTY) * ones
+        costs = min(_PENALTY * (1 + work_us / self._unit_us), _MOST_PENALTY) * ones
         self._solver.addCols(
             count, costs, 0 * ones, np.inf * ones, count, rows[:count], rows[pools:], -ones
         )
@@ -89,7 +92,7 @@ class Master:
         solution = self._solver.getSolution()
         self._values = np.array(solution.col_value)
         self.value_us = self._solver.getObjectiveValue() * self._unit_us
-        self.level_us = float(self._values[0]) * self._unit_us
+        self.makespan_us = float(self._values[0]) * self._unit_us
         duals = np.maximum(-np.array(solution.row_dual[: self._units.size]), 0)
         return np.asarray(duals.reshape(self._units.shape) * self._unit_us / self._units)
 

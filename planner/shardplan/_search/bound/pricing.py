@@ -1,4 +1,4 @@
-"""Every unit's relaxed ways of being placed, and which it chooses at given prices."""
+"""The pricing problem of column generation: each unit's cheapest relaxed placement at some prices."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -7,19 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._cost import Floats, Ints
-from shardplan._sharding import Shardings
-from shardplan._space.space import KINDS, Part, Space
+from shardplan._sharding import SHARDINGS, Shardings
+from shardplan._sharding.base import Part
+from shardplan._space.space import Space
 
-#: For some units, the forms that they may not have. See `Menu.forms`.
+#: For some units, the strategies that they may not have. See `Menu.forms`.
 Bans = Mapping[int, frozenset[int]]
 #: [resource, pool]: microseconds of latency for one of each resource.
 Duals = Floats
-# The resources. After these come the counts of lumps.
+# The resources. After these comes one for each rounding cut.
 TIME, BYTES, CLAIM = range(3)
 
 
 class Response(NamedTuple):
-    """What the units choose at some prices."""
+    """The pricing problem's solution: what the units choose at some prices, and pay in all."""
 
     total: float
     #: The entries that are chosen, and the pool of each.
@@ -28,7 +29,7 @@ class Response(NamedTuple):
 
 
 class Menu:
-    """The ways that are open when no rank may take longer than `level_us`."""
+    """The relaxed ways to place each unit, if no rank may take longer than `level_us`."""
 
     def __init__(self, shardings: Shardings, level_us: float) -> None:
         space = shardings.space
@@ -41,6 +42,7 @@ class Menu:
         #: [entry]
         self.unit = np.concatenate([part.unit for part in parts])
         self.way = np.repeat([index for index, way in enumerate(ways) for _ in way], lengths)
+        self.whole = np.array([sharding is shardings.whole for sharding, _ in owned])[self.way]
         self.holds_weights = np.repeat([part is way[0] for way in ways for part in way], lengths)
         sizes = shardings.lump_sizes
         #: [resource, entry, pool]
@@ -52,14 +54,15 @@ class Menu:
         self.capacity = np.array([0 * claims, space.pool_room, claims, *lumps])
         #: [entry, pool]: infinite where an entry cannot be.
         self.gather_us = np.concatenate([np.where(p.possible, p.gather_us, np.inf) for p in parts])
-        #: [way, pool]: a number for the sharding type and, unless it spans them, the device group.
-        #: A real placement has one form. The LP may mix several.
+        number = {kind: index for index, kind in enumerate(SHARDINGS)}
+        by_group = len(number) * space.pool_group
+        #: [way, pool]: a number for its strategy, which is the sharding type and, unless that spans
+        #: groups, the device group. A real placement has one strategy. The LP may mix several.
         self.forms = np.array(
-            [
-                KINDS.index(s.kind) + len(KINDS) * space.pool_group * (not s.spans_groups)
-                for s, _ in owned
-            ]
+            [number[s.kind] + np.where(s.spans_groups, 0, by_group) for s, _ in owned]
         )
+        #: The strategies that keep a unit whole.
+        self.whole_forms = number[shardings.whole.kind] + np.unique(by_group)
         self._entries = np.arange(len(self.unit))
         self._slot = self.unit * len(ways) + self.way
         self._absent = np.full(len(space.members) * len(ways), np.inf)
@@ -99,7 +102,10 @@ class Menu:
 
 
 def _further_calls(space: Space, limit_us: Floats) -> list[Part]:
-    """Each module needs a call, and each rank has room for only its first. The first unit pays."""
+    """The calls that some rank must add to its first, where modules outnumber ranks.
+
+    They are charged to the first unit.
+    """
     further = len(space.cost.call_us) - len(space.room)
     if further <= 0:
         return []

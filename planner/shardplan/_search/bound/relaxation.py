@@ -1,4 +1,4 @@
-"""The Lagrangian relaxation: with a price on each pool's time and memory, units choose alone.
+"""The Lagrangian relaxation: with a price on each rank class's time and memory, units choose alone.
 
 Whatever the prices, what all units then pay, less the worth of all time and memory, is a lower
 bound on the latency. HiGHS only finds good prices, by column generation, so the bound's validity
@@ -16,8 +16,13 @@ from shardplan._sharding import Shardings
 
 # Units are summed into this many buckets, so that the LP's size does not grow with the model.
 _BUCKETS = 40
-_MOST_ROUNDS, _FEW_POOLS = 40, 6
-_TOLERANCE = 5e-4
+# Column generation ends after this many rounds, or with the bound this close to the LP's value.
+_MOST_ROUNDS, _TOLERANCE = 40, 5e-4
+# With more rank classes than this, each bucket starts with a column in every class, which it is
+# led to by making time this many times as expensive in the others.
+_FEW_POOLS, _PROHIBITIVE = 6, 1e6
+# The most that floating-point rounding may add to the bound, as a part of its terms.
+_ROUNDING = 2e-14
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -25,7 +30,7 @@ class Solution(NamedTuple):
     """The relaxation's optimum for the placements whose slowest rank is in some range."""
 
     bound_us: float
-    level_us: float
+    makespan_us: float
     duals: Duals
     menu: Menu
     #: The responses that the LP mixes, and [response, bucket] the weight of each.
@@ -34,16 +39,18 @@ class Solution(NamedTuple):
 
 
 class Relaxation:
+    """Solves the relaxation of one request, for any branch."""
+
     def __init__(self, shardings: Shardings) -> None:
         self._space, whole = shardings.space, shardings.whole
         self._work_us = whole.time_us.max(axis=1).sum()
-        time_us, self._size = whole.time_us.min(axis=1), whole.bytes.min(axis=1)
+        time_us, self._size = whole.time_us.min(axis=1), whole.least_bytes
         order = np.lexsort((self._size, time_us / self._size))
         differs = (np.diff(time_us[order]) != 0) | (np.diff(self._size[order]) != 0)
-        kind = np.concatenate([[0], np.cumsum(differs)])
-        #: [unit]: like units share a bucket, and then those of like heat for their size.
+        shape = np.concatenate([[0], np.cumsum(differs)])
+        #: [unit]: equal units share a bucket, and if need be so do those of like time for a byte.
         self.bucket = np.zeros(len(order), dtype=np.int64)
-        self.bucket[order] = kind if kind[-1] < _BUCKETS else kind * _BUCKETS // (kind[-1] + 1)
+        self.bucket[order] = shape * min(_BUCKETS, shape[-1] + 1) // (shape[-1] + 1)
         self._counts = np.bincount(self.bucket)
         order = np.lexsort((self._size, self.bucket))
         # Small and large units alternate, so that any run of a bucket's units is like the whole.
@@ -54,7 +61,7 @@ class Relaxation:
         self._place[order] = np.arange(len(order)) - np.repeat(starts, self._counts)
 
     def first_duals(self, menu: Menu) -> list[Duals]:
-        """All ranks alike, with memory free and with memory dear."""
+        """Two sets of prices to start from: with memory free, and with memory expensive."""
         free = np.zeros_like(menu.capacity)
         free[TIME] = 1 / len(self._space.room)
         dear = free.copy()
@@ -66,10 +73,10 @@ class Relaxation:
     ) -> Solution | None:
         """None if no placement's slowest rank is in this range. Stops at a bound of `enough_us`.
 
-        No pool's first call may cost between the two levels, so that its time is linear in them.
+        No class's first call may cost between the range's ends, so that its time is linear there.
         """
         low_us = levels_us[0]
-        ranks = self._space.pool_size * (self._space.first_call_us <= low_us)
+        ranks = np.where(self._space.first_call_us <= low_us, self._space.pool_size, 0)
         master: Master | None = None
         bound_us, best, trials = -np.inf, seeds[0], seeds
         for _ in range(_MOST_ROUNDS):
@@ -90,14 +97,14 @@ class Relaxation:
                 break
             trials = [found]
         assert master is not None
-        return Solution(bound_us, master.level_us, best, menu, *master.mixture())
+        return Solution(bound_us, master.makespan_us, best, menu, *master.mixture())
 
     def _master(self, menu: Menu, ranks: Ints, low_us: float) -> Master:
         master = Master(self._space, menu, self.bucket, ranks, low_us)
-        # A round finds each bucket one more pool, so with many, each starts with a column in all.
+        # Otherwise it would take a round for each class that a bucket is to use.
         for pool in range(len(ranks) if len(ranks) > _FEW_POOLS else 0):
             duals = np.zeros_like(menu.capacity)
-            duals[TIME] = np.where(np.arange(len(ranks)) == pool, 1, 1e6)
+            duals[TIME] = np.where(np.arange(len(ranks)) == pool, 1, _PROHIBITIVE)
             master.add(menu.respond(duals))
         return master
 
@@ -108,14 +115,14 @@ class Relaxation:
         memory = float((duals * menu.capacity).sum())
         worth = duals[TIME] * ranks
         slope, calls = float(worth.sum()), float((worth * space.first_call_us).sum())
-        level_us = levels_us[slope > 1]
-        rounding = 2e-14 * (paid + memory + level_us * slope)
+        level_us = levels_us[1] if slope > 1 else levels_us[0]
+        rounding = _ROUNDING * (paid + memory + level_us * slope)
         return paid - memory + level_us * (1 - slope) + calls - rounding
 
     def shares(self, solution: Solution) -> tuple[Floats, Floats]:
         """Deal each bucket's mixture out to its units, so that few are left between two responses.
 
-        Gives each unit's weight in each pool, [unit, pool], and in each form, [unit, form].
+        Gives each unit's weights, [unit, pool] and [unit, form].
         """
         menu, before = solution.menu, np.zeros(len(self.bucket))
         pools = np.zeros(self._space.call_us.shape)
