@@ -18,9 +18,9 @@ from shardplan._schema.storage import padded_shard_bytes
 
 Splits = dict[int, Split]
 #: From each table's bytes and ids a batch, a key: the GPUs take the lowest first.
-Rule = Callable[[Ints, Floats], Any]
+RuleOfThumb = Callable[[Ints, Floats], Any]
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RuleOfThumb] = {
     "largest to CPU": lambda size, ids: size,
     "coldest per byte to CPU": lambda size, ids: -ids / size,
 }
@@ -94,7 +94,7 @@ class Baselines:
         self._cost = cost
         self._gpus, *self._cpus = (Side(cost, group) for group in range(len(cost.ranks.groups)))
 
-    def place(self, rule: Rule) -> Splits | None:
+    def place(self, rule: RuleOfThumb) -> Splits | None:
         """None where the rule fits at no fill."""
         found = []
         for fill in _FILLS if self._cpus else (np.inf,):
@@ -103,7 +103,7 @@ class Baselines:
             found += [a | b for a, b in product(self._gpus.packings(taken), cpus)]
         return min(found, key=lambda splits: add_up(self._cost, splits).latency_us, default=None)
 
-    def _divide(self, rule: Rule, fill: float) -> tuple[list[int], list[int]]:
+    def _divide(self, rule: RuleOfThumb, fill: float) -> tuple[list[int], list[int]]:
         sizes, room = self._gpus.bytes, self._gpus.room.sum() * fill
         taken: list[int] = []
         left: list[int] = []
@@ -119,15 +119,15 @@ class Baselines:
 def as_groups(cost: CostModel, splits: Splits) -> list[dict[str, Any]]:
     """The `groups` of a plan, for these tables only."""
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for index, (kind, pieces) in splits.items():
+    for index, (sharding_type, shards) in splits.items():
         module, table = cost.tables[index]
-        for piece in pieces:
-            group, rank = cost.ranks.ids[piece.rank]
-            groups.setdefault((kind, group), []).append(
+        for shard in shards:
+            group, rank = cost.ranks.ids[shard.rank]
+            groups.setdefault((sharding_type, group), []).append(
                 {"module": module.path, "table": table.name, "rank": rank}
-                | {"offsets": [piece.row, piece.column], "sizes": [piece.rows, piece.columns]}
+                | {"offsets": [shard.row, shard.column], "sizes": [shard.rows, shard.columns]}
             )
     return [
-        {"sharding_type": kind, "device_group": group, "shards": shards}
-        for (kind, group), shards in groups.items()
+        {"sharding_type": sharding_type, "device_group": group, "shards": listed}
+        for (sharding_type, group), listed in groups.items()
     ]

@@ -56,7 +56,7 @@ def scenario(model: dict[str, Any], topology: str) -> Request:
     buffers = cost.buffer_bytes(tables, cost.dim, BATCH_SIZE)
     # Every rank has room for the buffers of one more shard, of any table.
     each = int((weights + buffers.sum()) * part / gpus) + int(buffers.max())
-    groups = [{**gpu, "memory": [each + int(held) for held in cost.home_bytes]}]
+    groups = [{**gpu, "memory": [each + int(held) for held in cost.output_rank_bytes]}]
     if cpus:
         memory = 4 * (weights + int(buffers.sum())) // cpus + int(buffers.max())
         host = {"name": "cpu", "compute_device": "cpu", "world_size": cpus}

@@ -1,7 +1,7 @@
 """Every placement of a small request, and a hill climb for larger ones.
 
-`evaluate` takes a millisecond, so the product of all tables' forms is summed up in arrays, from the
-cost model's price of each form. Whatever is picked from them is then put through `evaluate`, which
+`evaluate` takes a millisecond, so the product of all tables' splits is summed up in arrays, from the
+cost model's price of each split. Whatever is picked from them is then put through `evaluate`, which
 must agree.
 """
 
@@ -13,8 +13,8 @@ import pytest
 from shardplan import InvalidRequestError, NoPlanError, evaluate, make_plan
 from shardplan._cost import CostModel, GlobalShard, Split, price_splits
 from shardplan._schema import ShardingType
-from tests.support.checker import WIDTH_STEP, Block, Spec, check_plan, groups_of, placement_of
-from tests.support.requests import KINDS
+from tests.support.checker import WIDTH_STEP, PlacedShard, Spec, check_plan, groups_of, placement_of
+from tests.support.requests import TYPES
 
 #: Tables of up to this many rows, or steps of columns, are cut at every one; others on a grid.
 EVERY_CUT = 4
@@ -25,44 +25,46 @@ def _cuts(count, shards):
     return (list(pairwise([0, *inner, count])) for inner in combinations(points, shards - 1))
 
 
-def _cut_forms(spec, key):
+def _cut_splits(spec, key):
     (rows, dim), places = spec.shape(key), spec.places(key)
     step = WIDTH_STEP[spec.tables[key]["data_type"]]
     for count in range(2, EVERY_CUT + 1):
         for chosen in combinations(places, count):
-            yield "data_parallel", [Block(0, 0, rows, dim, *place) for place in chosen]
+            yield "data_parallel", [PlacedShard(0, 0, rows, dim, *place) for place in chosen]
         for chosen in product(places, repeat=count):
             for spans in _cuts(rows, count) if len(set(chosen)) == count else ():
                 pairs = zip(spans, chosen, strict=True)
-                yield "row_wise", [Block(a, 0, b - a, dim, *place) for (a, b), place in pairs]
+                yield "row_wise", [PlacedShard(a, 0, b - a, dim, *place) for (a, b), place in pairs]
             # The order of a table's columns changes no price.
             for spans in _cuts(dim // step, count) if list(chosen) == sorted(chosen) else ():
                 pairs = zip(spans, chosen, strict=True)
-                blocks = [Block(0, a * step, rows, (b - a) * step, *p) for (a, b), p in pairs]
-                yield "column_wise", blocks
+                shards = [PlacedShard(0, a * step, rows, (b - a) * step, *p) for (a, b), p in pairs]
+                yield "column_wise", shards
 
 
-def forms_of(spec, key):
+def splits_of(spec, key):
     """The ways that `make_plan` may place one table."""
 
-    def allowed(forms):
+    def allowed(splits):
         return [
-            form for form in forms if not spec.fault(key, *form) and spec.colocated({key: form})
+            split
+            for split in splits
+            if not spec.fault(key, *split) and spec.colocated({key: split})
         ]
 
-    def whole(kinds):
-        blocks = (Block(0, 0, *spec.shape(key), *place) for place in spec.places(key))
-        return allowed((kind, [block]) for block in blocks for kind in kinds)
+    def whole(types):
+        shards = (PlacedShard(0, 0, *spec.shape(key), *place) for place in spec.places(key))
+        return allowed((sharding_type, [shard]) for shard in shards for sharding_type in types)
 
-    return allowed(_cut_forms(spec, key)) + whole(KINDS[:1]) or whole(KINDS[1:])
+    return allowed(_cut_splits(spec, key)) + whole(TYPES[:1]) or whole(TYPES[1:])
 
 
 class BruteForce:
-    """`latency_us` has an axis for each table's forms, and is infinite where they do not fit."""
+    """`latency_us` has an axis for each table's splits, and is infinite where they do not fit."""
 
     def __init__(self, request):
         self.request, self.spec = request, Spec(request)
-        self.forms = {key: forms_of(self.spec, key) for key in self.spec.tables}
+        self.splits = {key: splits_of(self.spec, key) for key in self.spec.tables}
         self.latency_us = self._add_up(CostModel(request))
 
     def best(self, values=None):
@@ -76,17 +78,17 @@ class BruteForce:
         return plan
 
     def placement(self, at):
-        return {key: forms[i] for (key, forms), i in zip(self.forms.items(), at, strict=True)}
+        return {key: splits[i] for (key, splits), i in zip(self.splits.items(), at, strict=True)}
 
     def total(self, measure):
-        """The sum over the tables of `measure(key, form)`, for every placement."""
-        lists = ([measure(key, form) for form in forms] for key, forms in self.forms.items())
+        """The sum over the tables of `measure(key, split)`, for every placement."""
+        lists = ([measure(key, split) for split in splits] for key, splits in self.splits.items())
         return sum(np.ix_(*lists))
 
     def _add_up(self, cost):
         priced = {
-            key: [self._priced(cost, table, *form) for form in forms]
-            for table, (key, forms) in enumerate(self.forms.items())
+            key: [self._priced(cost, table, *split) for split in splits]
+            for table, (key, splits) in enumerate(self.splits.items())
         }
 
         def total(measure):
@@ -103,12 +105,14 @@ class BruteForce:
             fits = fits & (total(lambda p, rank=rank: p["bytes"][rank]) <= room)
         return np.where(fits, slowest_us + total(lambda p: p["gather"]), np.inf)
 
-    def _priced(self, cost, table, kind, blocks):
+    def _priced(self, cost, table, sharding_type, shards):
         numbers = list(self.spec.capacity)
-        pieces = (
-            GlobalShard(numbers.index(b.place), b.row, b.rows, b.column, b.columns) for b in blocks
+        global_shards = (
+            GlobalShard(numbers.index(b.place), b.row, b.rows, b.column, b.columns) for b in shards
         )
-        ranks, prices, calls = price_splits(cost, [(table, Split(ShardingType(kind), (*pieces,)))])
+        ranks, prices, calls = price_splits(
+            cost, [(table, Split(ShardingType(sharding_type), (*global_shards,)))]
+        )
         made = list(zip(ranks.tolist(), calls, cost.ranks.site[ranks], strict=True))
         return {
             "time": np.bincount(ranks, prices.time_us, len(numbers)),
@@ -121,7 +125,7 @@ class BruteForce:
 
     def _colocated(self):
         numbers = list(self.spec.capacity)
-        firsts = np.ix_(*([numbers.index(b[0].place) for _, b in f] for f in self.forms.values()))
+        firsts = np.ix_(*([numbers.index(b[0].place) for _, b in f] for f in self.splits.values()))
         labels = [rule.get("colocate") for rule in self.spec.rules.values()]
         together = True
         for (label, rank), (other, other_rank) in combinations(zip(labels, firsts, strict=True), 2):
@@ -130,39 +134,46 @@ class BruteForce:
         return together
 
 
-def random_form(rng, spec, key):
+def random_split(rng, spec, key):
     """Cut evenly or anywhere, over any ranks. It may be one that the request does not allow."""
-    (rows, dim), kind = spec.shape(key), rng.choice(spec.rules[key].get("sharding_types", KINDS))
+    (rows, dim), sharding_type = (
+        spec.shape(key),
+        rng.choice(spec.rules[key].get("sharding_types", TYPES)),
+    )
     places = spec.places(key)
-    if kind != "row_wise" or rng.random() < 0.5:
+    if sharding_type != "row_wise" or rng.random() < 0.5:
         group = rng.choice(places)[0]
         places = [place for place in places if place[0] == group]
-    count = 1 if kind == "table_wise" else min(rng.choice([2, 2, 3, 4, 8, 64]), len(places))
+    count = (
+        1 if sharding_type == "table_wise" else min(rng.choice([2, 2, 3, 4, 8, 64]), len(places))
+    )
     chosen = rng.sample(places, count)
-    if kind in ("table_wise", "data_parallel"):
-        return kind, [Block(0, 0, rows, dim, *place) for place in sorted(chosen)]
+    if sharding_type in ("table_wise", "data_parallel"):
+        return sharding_type, [PlacedShard(0, 0, rows, dim, *place) for place in sorted(chosen)]
     step = WIDTH_STEP[spec.tables[key]["data_type"]]
-    total = rows if kind == "row_wise" else max(dim // step, 1)
+    total = rows if sharding_type == "row_wise" else max(dim // step, 1)
     count = min(count, total)
     even = [total * part // count for part in range(1, count)]
     inner = even if rng.random() < 0.5 else sorted(rng.sample(range(1, total), count - 1))
     pairs = zip(pairwise([0, *inner, total]), chosen, strict=False)
-    if kind == "row_wise":
-        return kind, [Block(a, 0, b - a, dim, *place) for (a, b), place in pairs]
-    return kind, [Block(0, a * step, rows, (b - a) * step, *place) for (a, b), place in pairs]
+    if sharding_type == "row_wise":
+        return sharding_type, [PlacedShard(a, 0, b - a, dim, *place) for (a, b), place in pairs]
+    return sharding_type, [
+        PlacedShard(0, a * step, rows, (b - a) * step, *place) for (a, b), place in pairs
+    ]
 
 
-def _nudged(rng, spec, key, kind, blocks):
+def _nudged(rng, spec, key, sharding_type, shards):
     """One shard on another rank, or one cut between rows moved."""
-    blocks, at = list(blocks), rng.randrange(len(blocks))
-    if kind == "row_wise" and at and rng.random() < 0.7:
-        a, b = blocks[at - 1 : at + 1]
+    shards, at = list(shards), rng.randrange(len(shards))
+    if sharding_type == "row_wise" and at and rng.random() < 0.7:
+        a, b = shards[at - 1 : at + 1]
         rows = min(max(round(a.rows * rng.lognormvariate(0, 0.2)), 1), a.rows + b.rows - 1)
         rest = b._replace(row=a.row + rows, rows=a.rows + b.rows - rows)
-        blocks[at - 1 : at + 1] = a._replace(rows=rows), rest
+        shards[at - 1 : at + 1] = a._replace(rows=rows), rest
     else:
-        blocks[at] = Block(*blocks[at][:4], *rng.choice(spec.places(key)))
-    return kind, blocks
+        shards[at] = PlacedShard(*shards[at][:4], *rng.choice(spec.places(key)))
+    return sharding_type, shards
 
 
 def climb(plan, rng, steps):
@@ -171,12 +182,12 @@ def climb(plan, rng, steps):
     best = here = plan
     for _ in range(steps):
         step = {
-            key: random_form(rng, spec, key)
+            key: random_split(rng, spec, key)
             if rng.random() < 0.5
             else _nudged(rng, spec, key, *placement[key])
             for key in rng.choices(list(placement), k=rng.choice([1, 1, 2]))
         }
-        if any(_beyond_the_bound(spec, key, *form) for key, form in step.items()):
+        if any(_beyond_the_bound(spec, key, *split) for key, split in step.items()):
             continue
         try:
             there = evaluate(plan.request, groups_of(placement | step))
@@ -188,10 +199,12 @@ def climb(plan, rng, steps):
     return best
 
 
-def _beyond_the_bound(spec, key, kind, blocks):
+def _beyond_the_bound(spec, key, sharding_type, shards):
     """`evaluate` takes a table that is cut in name only, which `make_plan` never gives."""
-    count = len(blocks) if kind == "column_wise" else len({block.place for block in blocks})
-    return spec.fault(key, kind, blocks) or (kind != "table_wise" and count < 2)
+    count = (
+        len(shards) if sharding_type == "column_wise" else len({shard.place for shard in shards})
+    )
+    return spec.fault(key, sharding_type, shards) or (sharding_type != "table_wise" and count < 2)
 
 
 def check_against_brute_force(request):

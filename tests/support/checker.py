@@ -1,6 +1,6 @@
 """What every plan must satisfy, worked out from its JSON alone, without the planner's code.
 
-A table's placement is `(sharding type, [Block, ...])`, and a model's is a dict of those by
+A table's placement is `(sharding type, [PlacedShard, ...])`, and a model's is a dict of those by
 `(module path, table name)`.
 """
 
@@ -15,7 +15,7 @@ CUDA_ROW_BYTES = {"INT2": 1024, "INT4": 2048, "INT8": 4096, "FP16": 8192, "FP32"
 LAYOUTS = {"row_wise": "partial", "column_wise": "shard_columns", "data_parallel": "shard_batch"}
 
 
-class Block(NamedTuple):
+class PlacedShard(NamedTuple):
     row: int
     column: int
     rows: int
@@ -31,24 +31,30 @@ class Block(NamedTuple):
 def placement_of(plan):
     found = {}
     for group in plan.groups:
-        for shard in group.shards:
-            kind, blocks = found.setdefault((shard.module, shard.table), (group.sharding_type, []))
-            assert kind == group.sharding_type, f"{shard.table} has two sharding types"
-            blocks.append(Block(*shard.offsets, *shard.sizes, group.device_group, shard.rank))
-    return {key: (str(kind), sorted(blocks)) for key, (kind, blocks) in found.items()}
+        for stated in group.shards:
+            sharding_type, shards = found.setdefault(
+                (stated.module, stated.table), (group.sharding_type, [])
+            )
+            assert sharding_type == group.sharding_type, f"{stated.table} has two sharding types"
+            shards.append(
+                PlacedShard(*stated.offsets, *stated.sizes, group.device_group, stated.rank)
+            )
+    return {
+        key: (str(sharding_type), sorted(shards)) for key, (sharding_type, shards) in found.items()
+    }
 
 
 def groups_of(placement):
     groups = {}
-    for (module, table), (kind, blocks) in placement.items():
-        for b in blocks:
-            groups.setdefault((kind, b.group), []).append(
+    for (module, table), (sharding_type, shards) in placement.items():
+        for b in shards:
+            groups.setdefault((sharding_type, b.group), []).append(
                 {"module": module, "table": table, "rank": b.rank}
                 | {"offsets": [b.row, b.column], "sizes": [b.rows, b.columns]}
             )
     return [
-        {"sharding_type": kind, "device_group": group, "shards": shards}
-        for (kind, group), shards in groups.items()
+        {"sharding_type": sharding_type, "device_group": group, "shards": listed}
+        for (sharding_type, group), listed in groups.items()
     ]
 
 
@@ -118,17 +124,17 @@ class Spec:
         bits = BITS[self.tables[key]["data_type"]]
         return _up(columns * bits // 8 + 4 * (bits <= 8), 16 if self.on_cuda(group) else 1)
 
-    def weight_bytes(self, key, block):
-        return _up(block.rows * self.row_bytes(key, block.group, block.columns), 128)
+    def weight_bytes(self, key, shard):
+        return _up(shard.rows * self.row_bytes(key, shard.group, shard.columns), 128)
 
-    def least_buffer_bytes(self, key, block, copies):
+    def least_buffer_bytes(self, key, shard, copies):
         """The ids and the output of the longest batch that is promised, at their narrowest."""
         table, module = self.tables[key], self.modules[key[0]]
         features, samples = len(table["feature_names"]), self.data["batch_size"] // copies
         most = table["max_pooling_factors"] or table["pooling_factors"]
         ids = samples * sum(_listed(most, features))
         rows = samples * features if module["kind"] == "embedding_bag" else ids
-        return int(ids * 8 + rows * block.columns * (4 if module["output_dtype"] == "FP32" else 2))
+        return int(ids * 8 + rows * shard.columns * (4 if module["output_dtype"] == "FP32" else 2))
 
     def places(self, key):
         rule = self.rules[key]
@@ -139,18 +145,18 @@ class Spec:
             and rank in rule.get("ranks", [rank])
         ]
 
-    def covers(self, key, kind, blocks):
+    def covers(self, key, sharding_type, shards):
         rows, dim = self.shape(key)
-        all_rows = all((b.row, b.rows) == (0, rows) for b in blocks)
-        all_columns = all((b.column, b.columns) == (0, dim) for b in blocks)
-        if kind == "row_wise":
-            return all_columns and _tiles([(b.row, b.rows) for b in sorted(blocks)], rows)
-        if len({b.group for b in blocks}) != 1 or not all_rows:
+        all_rows = all((b.row, b.rows) == (0, rows) for b in shards)
+        all_columns = all((b.column, b.columns) == (0, dim) for b in shards)
+        if sharding_type == "row_wise":
+            return all_columns and _tiles([(b.row, b.rows) for b in sorted(shards)], rows)
+        if len({b.group for b in shards}) != 1 or not all_rows:
             return False
-        if kind == "column_wise":
-            return _tiles([(b.column, b.columns) for b in sorted(blocks)], dim)
-        count = len({b.place for b in blocks}) if kind == "data_parallel" else 1
-        return all_columns and len(blocks) == count
+        if sharding_type == "column_wise":
+            return _tiles([(b.column, b.columns) for b in sorted(shards)], dim)
+        count = len({b.place for b in shards}) if sharding_type == "data_parallel" else 1
+        return all_columns and len(shards) == count
 
     def kernel_takes(self, key, group, columns):
         data_type = self.tables[key]["data_type"]
@@ -159,59 +165,67 @@ class Spec:
             return stepped and self.row_bytes(key, group, columns) <= CUDA_ROW_BYTES[data_type]
         return stepped or columns == self.shape(key)[1]
 
-    def stock_runs(self, key, kind, blocks):
-        pooled, ranks = self.modules[key[0]]["kind"] == "embedding_bag", [b.rank for b in blocks]
-        if kind == "row_wise":
+    def stock_runs(self, key, sharding_type, shards):
+        pooled, ranks = self.modules[key[0]]["kind"] == "embedding_bag", [b.rank for b in shards]
+        if sharding_type == "row_wise":
             mean = pooled and self.tables[key]["pooling"] == "MEAN"
-            return not mean and len({b.group for b in blocks}) == 1 and ranks == sorted(set(ranks))
-        if kind == "column_wise":
-            return pooled and len({b.columns for b in blocks}) == 1
-        return kind == "table_wise"
+            return not mean and len({b.group for b in shards}) == 1 and ranks == sorted(set(ranks))
+        if sharding_type == "column_wise":
+            return pooled and len({b.columns for b in shards}) == 1
+        return sharding_type == "table_wise"
 
-    def fault(self, key, kind, blocks):
+    def fault(self, key, sharding_type, shards):
         """Why one table may not be placed so, memory and colocation aside."""
         rule = self.rules[key]
-        if not self.covers(key, kind, blocks):
+        if not self.covers(key, sharding_type, shards):
             return "not covered"
-        if not all(self.kernel_takes(key, b.group, b.columns) for b in blocks):
+        if not all(self.kernel_takes(key, b.group, b.columns) for b in shards):
             return "a kernel would refuse it"
-        if kind not in rule.get("sharding_types", [kind]) or not all(
+        if sharding_type not in rule.get("sharding_types", [sharding_type]) or not all(
             (b.place in self.capacity and b.rank in rule.get("ranks", [b.rank]))
             and b.group in _listed(rule.get("device_group", b.group))
-            for b in blocks
+            for b in shards
         ):
             return "against its constraints"
-        if self.data["target"] == "torchrec" and not self.stock_runs(key, kind, blocks):
+        if self.data["target"] == "torchrec" and not self.stock_runs(key, sharding_type, shards):
             return "stock would not run it"
         return None
 
     def colocated(self, placement):
         used = {}
-        for key, (_, blocks) in placement.items():
+        for key, (_, shards) in placement.items():
             if "colocate" in self.rules[key]:
-                used.setdefault(self.rules[key]["colocate"], set()).update(b.place for b in blocks)
+                used.setdefault(self.rules[key]["colocate"], set()).update(b.place for b in shards)
         return all(len(places) == 1 for places in used.values())
 
-    def can_be_cut(self, key, kind):
+    def can_be_cut(self, key, sharding_type):
         """Whether its shape and constraints allow two shards of this type."""
         (rows, dim), places = self.shape(key), self.places(key)
-        if kind == "column_wise":
+        if sharding_type == "column_wise":
             step = WIDTH_STEP[self.tables[key]["data_type"]]
             return dim % step == 0 and dim > step
         counts = Counter(group for group, _ in places if self.kernel_takes(key, group, dim))
-        spans_groups = kind == "row_wise" and self.data["target"] != "torchrec"
+        spans_groups = sharding_type == "row_wise" and self.data["target"] != "torchrec"
         ranks = counts.total() if spans_groups else max(counts.values(), default=0)
-        return ranks > 1 and "colocate" not in self.rules[key] and (rows > 1 or kind != "row_wise")
+        return (
+            ranks > 1
+            and "colocate" not in self.rules[key]
+            and (rows > 1 or sharding_type != "row_wise")
+        )
 
 
 def check_plan(plan, searched=True):
     """`searched`: it came from `make_plan`, which promises more than `evaluate`."""
     spec, placement = Spec(plan.request), placement_of(plan)
     assert placement.keys() == spec.tables.keys()
-    for key, (kind, blocks) in placement.items():
-        assert spec.fault(key, kind, blocks) is None, (key, spec.fault(key, kind, blocks), blocks)
-        if searched and kind != "table_wise" and spec.can_be_cut(key, kind):
-            assert len(blocks) > 1, (key, kind)
+    for key, (sharding_type, shards) in placement.items():
+        assert spec.fault(key, sharding_type, shards) is None, (
+            key,
+            spec.fault(key, sharding_type, shards),
+            shards,
+        )
+        if searched and sharding_type != "table_wise" and spec.can_be_cut(key, sharding_type):
+            assert len(shards) > 1, (key, sharding_type)
     assert spec.colocated(placement)
     pairs = [(group.sharding_type, group.device_group) for group in plan.groups]
     assert len(set(pairs)) == len(pairs)
@@ -221,21 +235,21 @@ def check_plan(plan, searched=True):
     assert math.isclose(plan.latency_us, slowest_us + plan.gather_us, abs_tol=3e-6)
     assert 0 <= plan.lower_bound_us <= plan.latency_us
     assert {(output.module, output.table): output.layout for output in plan.outputs} == {
-        key: LAYOUTS[kind] if len(blocks) > 1 else "single"
-        for key, (kind, blocks) in placement.items()
+        key: LAYOUTS[sharding_type] if len(shards) > 1 else "single"
+        for key, (sharding_type, shards) in placement.items()
     }
 
 
 def _check_memory(plan, spec, placement):
     weights, buffers = Counter(), Counter()
     for group in plan.groups:
-        for shard in group.shards:
-            key = shard.module, shard.table
-            block = Block(*shard.offsets, *shard.sizes, group.device_group, shard.rank)
-            assert shard.bytes == spec.weight_bytes(key, block), shard
+        for stated in group.shards:
+            key = stated.module, stated.table
+            shard = PlacedShard(*stated.offsets, *stated.sizes, group.device_group, stated.rank)
+            assert stated.bytes == spec.weight_bytes(key, shard), stated
             copies = len(placement[key][1]) if group.sharding_type == "data_parallel" else 1
-            weights[block.place] += shard.bytes
-            buffers[block.place] += spec.least_buffer_bytes(key, block, copies)
+            weights[shard.place] += stated.bytes
+            buffers[shard.place] += spec.least_buffer_bytes(key, shard, copies)
     assert [(rank.device_group, rank.rank) for rank in plan.ranks] == list(spec.capacity)
     for rank, (place, capacity) in zip(plan.ranks, spec.capacity.items(), strict=True):
         assert (rank.weight_bytes, rank.capacity_bytes) == (weights[place], capacity), rank
@@ -243,10 +257,10 @@ def _check_memory(plan, spec, placement):
         assert weights[place] or rank.latency_us == 0, rank
 
 
-def moved_bytes(spec, key, blocks, before):
-    """Of each block's bytes, the part whose elements its rank held in none of `before`."""
+def moved_bytes(spec, key, shards, before):
+    """Of each shard's bytes, the part whose elements its rank held in none of `before`."""
     moved = 0
-    for new in blocks:
+    for new in shards:
         held = sum(
             max(min(new.row + new.rows, old.row + old.rows) - max(new.row, old.row), 0)
             * max(

@@ -54,16 +54,16 @@ def placed(request, placements):
     """`placements` maps a name to its type and each shard's `(group, rank, rows or columns)`."""
     groups = {}
     for _, spec in request.model.tables():
-        kind, *shards = placements[spec.name]
+        sharding_type, *shards = placements[spec.name]
         start = 0
         for group, rank, *size in shards:
             offsets, sizes = [0, 0], [spec.num_embeddings, spec.embedding_dim]
             if size:
-                dim = int(kind == "column_wise")
+                dim = int(sharding_type == "column_wise")
                 offsets[dim], sizes[dim] = start, size[0]
                 start += size[0]
             shard = {"table": spec.name, "rank": rank, "offsets": offsets, "sizes": sizes}
-            groups.setdefault((kind, group), []).append(shard)
+            groups.setdefault((sharding_type, group), []).append(shard)
     return evaluate(
         request,
         [{"sharding_type": k, "device_group": g, "shards": s} for (k, g), s in groups.items()],

@@ -9,7 +9,7 @@ from shardplan import NoPlanError, Request, make_plan
 from tests.support import CONFIGS
 from tests.support.checker import check_plan
 
-KINDS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
+TYPES = ["table_wise", "row_wise", "column_wise", "data_parallel"]
 GB = 10**9
 
 
@@ -45,16 +45,16 @@ def changed(base, **fields):
     return Request.parse({**base.model_dump(mode="json"), **fields})
 
 
-def only(*kinds):
-    return {"*": {"sharding_types": list(kinds)}}
+def only(*types):
+    return {"*": {"sharding_types": list(types)}}
 
 
 def shard(name, rank, offsets, sizes, module="sparse"):
     return {"module": module, "table": name, "rank": rank, "offsets": offsets, "sizes": sizes}
 
 
-def placed(kind, device_group, *shards):
-    return {"sharding_type": kind, "device_group": device_group, "shards": list(shards)}
+def placed(sharding_type, device_group, *shards):
+    return {"sharding_type": sharding_type, "device_group": device_group, "shards": list(shards)}
 
 
 def where(plan, name):
@@ -71,9 +71,14 @@ def random_request(seed, most_tables=12, tightness=(0.9, 4.0)):
     tables = [_random_table(rng, f"t{index}") for index in range(rng.randint(1, most_tables))]
     cut = rng.randint(0, len(tables))
     modules = [
-        {"path": path, "kind": kind, "tables": part, "output_dtype": rng.choice(["FP32", "FP16"])}
+        {
+            "path": path,
+            "kind": module_kind,
+            "tables": part,
+            "output_dtype": rng.choice(["FP32", "FP16"]),
+        }
         | {"output": rng.choice(["gathered", "gathered", "sharded"])}
-        for path, kind, part in (
+        for path, module_kind, part in (
             ("a", "embedding_bag", tables[:cut]),
             ("b", "embedding", tables[cut:]),
         )
@@ -126,7 +131,7 @@ def _random_constraint(rng, sizes):
     name = rng.choice(list(sizes))
     fields = {
         "device_group": name,
-        "sharding_types": rng.sample(KINDS, rng.randint(1, 2)),
+        "sharding_types": rng.sample(TYPES, rng.randint(1, 2)),
         "ranks": rng.sample(range(sizes[name]), rng.randint(1, sizes[name])),
         "colocate": rng.choice(["x", "y"]),
     }
@@ -145,9 +150,14 @@ def small_request(seed, tables=(1, 3), ranks=(2, 3)):
     specs = [_small_table(rng, f"t{index}", tiny) for index in range(rng.randint(*tables))]
     cut = rng.choice([0, len(specs), len(specs), rng.randint(0, len(specs))])
     modules = [
-        {"path": path, "kind": kind, "tables": part, "output_dtype": rng.choice(["FP32", "FP16"])}
+        {
+            "path": path,
+            "kind": module_kind,
+            "tables": part,
+            "output_dtype": rng.choice(["FP32", "FP16"]),
+        }
         | {"output": rng.choice(["gathered", "gathered", "sharded"])}
-        for path, kind, part in (
+        for path, module_kind, part in (
             ("a", "embedding_bag", specs[:cut]),
             ("b", "embedding", specs[cut:]),
         )

@@ -39,7 +39,7 @@ TERMS = (
 TIME, GATHER = 0, 1
 # A shard's extent is what it has of its table: all; some rows; some columns; or all, as one of
 # several copies. Its costs follow from that, whatever its sharding type is called.
-WHOLE, ROWS, COLUMNS, COPY = FORMS = range(4)
+WHOLE, ROWS, COLUMNS, COPY = EXTENTS = range(4)
 # Scattering a sequence's row into its output takes about as long as routing two ids.
 _SCATTER_IN_ROUTES = 2
 
@@ -95,27 +95,27 @@ class CostModel:
         self.trip_us = np.array([self._trip_us(site) for site in sites]).T
         #: [module, site]: a rank's first call.
         self.call_us = self.launch_us + self.trip_us
-        #: [table, site, form, TIME or GATHER, term]
+        #: [table, site, extent, TIME or GATHER, term]
         self.terms = np.stack([self._terms(site) for site in sites], axis=1)
         #: [segment, site]
         self.missed = self._missed()
         self._share_before = self.segments.before(self.segments.share)
         self._missed_before = self.segments.before(self.missed)
         #: [rank]: what an output rank holds under any plan.
-        self.home_bytes = self._home_bytes()
+        self.output_rank_bytes = self._output_rank_bytes()
         #: [rank]: the bytes that are left for shards.
-        self.room = self.ranks.capacity - self.home_bytes
+        self.room = self.ranks.capacity - self.output_rank_bytes
 
-    def price(self, blocks: ShardArrays) -> ShardCosts:
-        table, columns = blocks.table, blocks.columns
-        site = self.ranks.site[blocks.rank]
-        share, missed = self._lookups(table, site, blocks.row + blocks.rows)
-        earlier_share, earlier_missed = self._lookups(table, site, blocks.row)
-        samples = -(-self.batch_size // blocks.copies)
-        form = np.where(blocks.copies > 1, COPY, WHOLE)
-        form[blocks.rows < self.rows[table]] = ROWS
-        form[columns < self.dim[table]] = COLUMNS
-        k = self.terms[table, site, form].T
+    def price(self, shards: ShardArrays) -> ShardCosts:
+        table, columns = shards.table, shards.columns
+        site = self.ranks.site[shards.rank]
+        share, missed = self._lookups(table, site, shards.row + shards.rows)
+        earlier_share, earlier_missed = self._lookups(table, site, shards.row)
+        samples = -(-self.batch_size // shards.copies)
+        extent = np.where(shards.copies > 1, COPY, WHOLE)
+        extent[shards.rows < self.rows[table]] = ROWS
+        extent[columns < self.dim[table]] = COLUMNS
+        k = self.terms[table, site, extent].T
         work = (
             k[1]
             + k[2] * columns
@@ -126,7 +126,7 @@ class CostModel:
         return ShardCosts(
             time_us,
             gather_us,
-            self.weight_bytes(table, blocks.rows, columns, self.alignment[site]),
+            self.weight_bytes(table, shards.rows, columns, self.alignment[site]),
             self.buffer_bytes(table, columns, samples),
         )
 
@@ -137,12 +137,12 @@ class CostModel:
         costs = self.price(ShardArrays(table, rank, row, self.rows[table], self.dim[table], copies))
         return ShardCosts._make(values.reshape(-1, len(ranks)) for values in costs)
 
-    def whole_terms(self, table: Ints, site: Ints, form: int) -> tuple[Floats, Floats, Floats]:
+    def whole_terms(self, table: Ints, site: Ints, extent: int) -> tuple[Floats, Floats, Floats]:
         """What a shard with all rows costs: once, for a whole batch, and for each of its columns.
 
         Each is [TIME or GATHER, table, site].
         """
-        k = self.terms[:, :, form][np.ix_(table, site)].transpose(3, 2, 0, 1)
+        k = self.terms[:, :, extent][np.ix_(table, site)].transpose(3, 2, 0, 1)
         missed = np.add.reduceat(self.missed, self.segments.first[:-1])[np.ix_(table, site)]
         return k[0], k[1] + k[3] + missed * k[5], k[2] + k[4] + missed * k[6]
 
@@ -212,24 +212,30 @@ class CostModel:
         ]
 
     def _terms(self, site: Site) -> Floats:
-        """[table, form, TIME or GATHER, term], in microseconds."""
+        """[table, extent, TIME or GATHER, term], in microseconds."""
         own = self.ranks.groups[site.group].hardware
-        homes = [self.ranks.group_of(home).hardware for home in self.ranks.homes]
+        output_ranks = [
+            self.ranks.group_of(output_rank).hardware for output_rank in self.ranks.output_ranks
+        ]
         # A gigabyte a second is a byte a nanosecond.
         ids_link_ns = 1 / site.ids_link.gb_per_s
         link_ns = np.array([1 / link.gb_per_s for link in site.links])[self.module]
-        merge_ns = np.array([1 / home.merge_gb_per_s for home in homes])[self.module]
-        piece_ns = np.array([home.piece_us * 1e3 for home in homes])[self.module]
-        route_ns = np.array([home.route_ns for home in homes])[self.module]
-        copy_ns = np.array([home.copy_us * 1e3 for home in homes])[self.module]
+        merge_ns = np.array([1 / output_rank.merge_gb_per_s for output_rank in output_ranks])[
+            self.module
+        ]
+        piece_ns = np.array([output_rank.piece_us * 1e3 for output_rank in output_ranks])[
+            self.module
+        ]
+        route_ns = np.array([output_rank.route_ns for output_rank in output_ranks])[self.module]
+        copy_ns = np.array([output_rank.copy_us * 1e3 for output_rank in output_ranks])[self.module]
         ids, bags = self.ids, self.batch_size * self.features
         element_ns = own.element_ns + own.unpack_ns * (self.bits < 8)
-        terms = np.zeros((len(ids), len(FORMS), 2, len(TERMS)))
-        for form in FORMS:
-            element = np.where(self.pooled & (form == ROWS), PARTIAL_BYTES, self.output_bytes)
+        terms = np.zeros((len(ids), len(EXTENTS), 2, len(TERMS)))
+        for extent in EXTENTS:
+            element = np.where(self.pooled & (extent == ROWS), PARTIAL_BYTES, self.output_bytes)
             bag_column_bytes = np.where(self.pooled, bags * element, 0)
             id_column_bytes = np.where(self.pooled, 0, ids * element)
-            time, gather = terms[:, form, TIME].T, terms[:, form, GATHER].T
+            time, gather = terms[:, extent, TIME].T, terms[:, extent, GATHER].T
             # A rank's sequence tables are stacked into one, so they cost nothing for each feature.
             time[0] = self.features * self.pooled * own.feature_us * 1e3
             time[1] = bags * (own.bag_ns * self.pooled + OFFSET_BYTES * ids_link_ns)
@@ -239,10 +245,10 @@ class CostModel:
             time[5] = ids * (own.miss_ns + self.scale_bias / own.read_gb_per_s)
             time[6] = ids * self.bits / 8 / own.read_gb_per_s
             # A whole table's sequence output is handed on as it is, with no merge.
-            scattered = ~self.pooled & self.gathered & (form != WHOLE)
-            gather[0] = piece_ns * self.gathered + copy_ns * (form == COPY)
+            scattered = ~self.pooled & self.gathered & (extent != WHOLE)
+            gather[0] = piece_ns * self.gathered + copy_ns * (extent == COPY)
             gather[2] = bag_column_bytes * (link_ns + merge_ns) * self.gathered
-            gather[3] = ids * route_ns * ((form == ROWS) + _SCATTER_IN_ROUTES * scattered)
+            gather[3] = ids * route_ns * ((extent == ROWS) + _SCATTER_IN_ROUTES * scattered)
             gather[4] = id_column_bytes * (link_ns * self.gathered + merge_ns * scattered)
         return terms / 1e3
 
@@ -269,7 +275,7 @@ class CostModel:
             self._missed_before[segment, site] + along * self.missed[segment, site],
         )
 
-    def _home_bytes(self) -> Ints:
+    def _output_rank_bytes(self) -> Ints:
         """The batch, the output, and room for one more output of that size on its way in."""
         tables = np.arange(len(self.tables))
         batch = self.buffer_bytes(tables, 0 * self.dim, self.batch_size)
@@ -277,7 +283,7 @@ class CostModel:
         # FP32 sums are rounded into an output of half their size.
         rounded = output // 2 * (self.pooled & (self.output_bytes < PARTIAL_BYTES))
         held = np.zeros(self.ranks.count, dtype=np.int64)
-        homes = np.array(self.ranks.homes)[self.module]
-        np.add.at(held, homes, batch + (2 * output + rounded) * self.gathered)
+        output_ranks = np.array(self.ranks.output_ranks)[self.module]
+        np.add.at(held, output_ranks, batch + (2 * output + rounded) * self.gathered)
         # With a remote output device, the launcher holds these instead.
         return np.where(np.array([g.remote for g in self.ranks.groups])[self.ranks.group], 0, held)

@@ -60,7 +60,7 @@ def add_up(cost: CostModel, splits: Mapping[int, Split]) -> Totals:
         time_us[rank] += cost.launch_us[cost.ranks.site[rank]]
     for rank, module in dict.fromkeys((rank, call[0]) for rank, call in made):
         time_us[rank] += cost.trip_us[module, cost.ranks.site[rank]]
-    weight_bytes, buffer_bytes = np.zeros(count, dtype=np.int64), cost.home_bytes.copy()
+    weight_bytes, buffer_bytes = np.zeros(count, dtype=np.int64), cost.output_rank_bytes.copy()
     np.add.at(weight_bytes, ranks, costs.weight_bytes)
     np.add.at(buffer_bytes, ranks, costs.buffer_bytes)
     gather_us = float(costs.gather_us.sum())

@@ -35,7 +35,7 @@ class Ranks:
         self.number: dict[tuple[str, int], int] = {key: rank for rank, key in enumerate(self.ids)}
         devices = [module.output_device for module in request.model.modules]
         #: [module]: the rank that its output is gathered on.
-        self.homes = [self.number[d.device_group, d.rank] for d in devices if d is not None]
+        self.output_ranks = [self.number[d.device_group, d.rank] for d in devices if d is not None]
         self.sites: list[Site] = []
         self.site = np.zeros(self.count, dtype=np.int64)
         self._find_sites()
@@ -48,39 +48,41 @@ class Ranks:
         return f"rank {local} of {name!r}"
 
     def _find_sites(self) -> None:
-        homes = list(dict.fromkeys(self.homes))
+        output_ranks = list(dict.fromkeys(self.output_ranks))
         known: dict[tuple[object, ...], int] = {}
         for rank in range(self.count):
-            kinds = [self._link_kind(rank, home) for home in homes]
+            fields = [self._link_field(rank, output_rank) for output_rank in output_ranks]
             group = self.group_of(rank)
-            at_home = group.host(self.ids[rank][1]) == _LAUNCHER_HOST
-            key = (group.name, at_home, *kinds)
+            with_launcher = group.host(self.ids[rank][1]) == _LAUNCHER_HOST
+            key = (group.name, with_launcher, *fields)
             if key not in known:
                 known[key] = len(self.sites)
-                links = {h: self._link(rank, h, k) for h, k in zip(homes, kinds, strict=True)}
-                out = tuple(links[home] for home in self.homes)
-                self.sites.append(Site(int(self.group[rank]), _ids_link(group, at_home), out))
+                links = {
+                    h: self._link(rank, h, k) for h, k in zip(output_ranks, fields, strict=True)
+                }
+                out = tuple(links[output_rank] for output_rank in self.output_ranks)
+                self.sites.append(Site(int(self.group[rank]), _ids_link(group, with_launcher), out))
             self.site[rank] = known[key]
 
-    def _link_kind(self, rank: int, home: int) -> str:
+    def _link_field(self, rank: int, output_rank: int) -> str:
         """The field of `Hardware` that has the link between two ranks. Empty if they are one."""
-        group, other = self.group_of(rank), self.group_of(home)
-        if group.remote or group.host(self.ids[rank][1]) != other.host(self.ids[home][1]):
+        group, other = self.group_of(rank), self.group_of(output_rank)
+        if group.remote or group.host(self.ids[rank][1]) != other.host(self.ids[output_rank][1]):
             return "network_link"
-        if rank == home:
+        if rank == output_rank:
             return ""
         return "peer_link" if group.compute_device == other.compute_device else "host_link"
 
-    def _link(self, rank: int, home: int, kind: str) -> Link:
+    def _link(self, rank: int, output_rank: int, field: str) -> Link:
         """A link is as slow as its slower end. Between hosts, a GPU's host link is crossed too."""
-        if not kind:
+        if not field:
             return _NO_LINK
-        groups = self.group_of(rank), self.group_of(home)
-        ends: list[Link] = [getattr(group.hardware, kind) for group in groups]
+        groups = self.group_of(rank), self.group_of(output_rank)
+        ends: list[Link] = [getattr(group.hardware, field) for group in groups]
         hops = [
             group.hardware.host_link
             for group in groups
-            if kind == "network_link" and group.compute_device == "cuda"
+            if field == "network_link" and group.compute_device == "cuda"
         ]
         return Link(
             latency_us=max(end.latency_us for end in ends) + sum(hop.latency_us for hop in hops),
@@ -88,8 +90,8 @@ class Ranks:
         )
 
 
-def _ids_link(group: DeviceGroup, at_home: bool) -> Link:
-    hops = [] if at_home else [group.hardware.network_link]
+def _ids_link(group: DeviceGroup, with_launcher: bool) -> Link:
+    hops = [] if with_launcher else [group.hardware.network_link]
     hops += [group.hardware.host_link] if group.compute_device == "cuda" else []
     return Link(
         latency_us=sum(hop.latency_us for hop in hops),

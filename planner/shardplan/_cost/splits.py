@@ -22,7 +22,7 @@ class GlobalShard(NamedTuple):
 class Split(NamedTuple):
     """One table's sharding type, with its shards in order of their offsets."""
 
-    kind: ShardingType
+    sharding_type: ShardingType
     shards: tuple[GlobalShard, ...]
 
     @property

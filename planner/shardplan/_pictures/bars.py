@@ -52,8 +52,8 @@ def _bar(
     """Shards in the colours of their sharding types, then the rest of what is used."""
     amounts = dict.fromkeys(COLOURS, 0.0)
     for shard in rank.shards:
-        amounts[shard.kind] += measure(shard)
-    parts = [(amount, "▇", COLOURS[kind]) for kind, amount in amounts.items()]
+        amounts[shard.sharding_type] += measure(shard)
+    parts = [(amount, "▇", COLOURS[sharding_type]) for sharding_type, amount in amounts.items()]
     parts.append((max(used - sum(amounts.values()), 0), "░", ""))
     filled = min(cells, max(1, round(cells * used / full))) if used and full else 0
     bar = Text()

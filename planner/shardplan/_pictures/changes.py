@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from shardplan._pictures.picture import Picture, and_more, columns, kind_text, noted, titled
+from shardplan._pictures.picture import Picture, and_more, columns, noted, titled, type_text
 from shardplan._pictures.words import duration, percent, places, short, size_change, time_change
 from shardplan._schema import PlanDiff, RankLoad, TablePlacement, format_bytes, used_bytes
 
@@ -68,7 +68,7 @@ def _where(placement: TablePlacement | None, absent: str) -> Text:
     if placement is None:
         return Text(absent)
     ranks = places((group, shard.rank) for group, shard in placement.shards)
-    return Text.assemble(kind_text(placement.sharding_type), f" {ranks}")
+    return Text.assemble(type_text(placement.sharding_type), f" {ranks}")
 
 
 _Pair = tuple[tuple[str, int], RankLoad | None, RankLoad | None]

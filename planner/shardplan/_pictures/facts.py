@@ -24,7 +24,7 @@ class ShardFacts(NamedTuple):
     """One shard of a plan, with its table, its bytes and its time."""
 
     table: int
-    kind: ShardingType
+    sharding_type: ShardingType
     region: GlobalShard
     bytes: int
     time_us: float
@@ -37,7 +37,7 @@ class TableFacts:
     label: str
     module: Module
     spec: Table
-    kind: ShardingType
+    sharding_type: ShardingType
     layout: str
     shards: list[ShardFacts] = field(default_factory=list)
 
@@ -88,7 +88,7 @@ class Facts:
         self.ranks = [RankFacts(loads[place], hosts[place]) for place in self.cost.ranks.ids]
         self.splits = self._read_splits()
         self.tables = [
-            TableFacts(label, module, spec, split.kind, output_layout(split))
+            TableFacts(label, module, spec, split.sharding_type, output_layout(split))
             for label, (module, spec), split in zip(
                 plan.request.model.labels(), self.cost.tables, self.splits.values(), strict=True
             )
@@ -97,11 +97,11 @@ class Facts:
         self.slowest = max(self.ranks, key=lambda rank: rank.load.latency_us)
         self.fullest = max(self.ranks, key=lambda rank: rank.fullness)
 
-    def where(self, pieces: Iterable[GlobalShard]) -> str:
-        return places(self.ranks[piece.rank].place for piece in pieces)
+    def where(self, shards: Iterable[GlobalShard]) -> str:
+        return places(self.ranks[shard.rank].place for shard in shards)
 
     def where_output(self, table: int) -> str:
-        return places([self.ranks[self.cost.ranks.homes[self.cost.module[table]]].place])
+        return places([self.ranks[self.cost.ranks.output_ranks[self.cost.module[table]]].place])
 
     def group_rows(self) -> list[list[str]]:
         """A row for each `(sharding type, device group)`, under `GROUP_HEADERS`."""
@@ -110,11 +110,11 @@ class Facts:
         }
         for rank in self.ranks:
             for shard in rank.shards:
-                held[shard.kind, rank.load.device_group].append(shard)
+                held[shard.sharding_type, rank.load.device_group].append(shard)
         work_us = sum(table.time_us for table in self.tables)
         return [
             [
-                kind,
+                sharding_type,
                 short(group, 20),
                 f"{len({shard.table for shard in shards}):,}",
                 f"{len(shards):,}",
@@ -122,7 +122,7 @@ class Facts:
                 format_bytes(sum(shard.bytes for shard in shards)),
                 percent(sum(shard.time_us for shard in shards), work_us),
             ]
-            for (kind, group), shards in held.items()
+            for (sharding_type, group), shards in held.items()
         ]
 
     def outputs(self) -> str:
@@ -139,8 +139,12 @@ class Facts:
             key = skip.sharding_type, printable(skip.reason)
             reasons.setdefault(key, []).append(labels[skip.module, skip.table])
         return [
-            [kind, counted(len(names), "table") if names[1:] else short(names[0], 16), reason]
-            for (kind, reason), names in reasons.items()
+            [
+                sharding_type,
+                counted(len(names), "table") if names[1:] else short(names[0], 16),
+                reason,
+            ]
+            for (sharding_type, reason), names in reasons.items()
         ]
 
     def size(self) -> list[str]:
@@ -201,7 +205,7 @@ class Facts:
         priced = zip(costs.weight_bytes.tolist(), costs.time_us.tolist(), strict=True)
         for index, split in self.splits.items():
             for region in split.shards:
-                shard = ShardFacts(index, split.kind, region, *next(priced))
+                shard = ShardFacts(index, split.sharding_type, region, *next(priced))
                 self.tables[index].shards.append(shard)
                 self.ranks[region.rank].shards.append(shard)
 

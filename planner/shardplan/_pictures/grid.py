@@ -22,7 +22,7 @@ _LEAST_WIDTH, _LEAST_HEIGHT = 4, 2
 
 
 @dataclass(frozen=True)
-class Tile:
+class GridTile:
     """A part of a table or a tensor on one rank, with what its label says."""
 
     group: str
@@ -43,7 +43,9 @@ class Grid:
     Equal tiles are copies, unless the grid is `partial`, where they add up.
     """
 
-    def __init__(self, shape: Sequence[int], tiles: Sequence[Tile], partial: bool = False) -> None:
+    def __init__(
+        self, shape: Sequence[int], tiles: Sequence[GridTile], partial: bool = False
+    ) -> None:
         self.shape, self.tiles, self.partial = shape, tiles, partial
         self.held = [tile for tile in tiles if all(tile.sizes)]
         dims = range(len(shape))
@@ -63,7 +65,7 @@ class Grid:
             for row in cells
         ]
         heights = _heights(ys, max(len(label) for row in labels for label in row))
-        listed: list[list[Tile]] = []
+        listed: list[list[GridTile]] = []
         for row, row_labels, height in zip(cells, labels, heights, strict=True):
             for x, cell in enumerate(row):
                 if not 0 < len(row_labels[x]) <= height:
@@ -76,10 +78,10 @@ class Grid:
             numbered = any(label[0].startswith("#") for row in labels for label in row)
             yield self._list(listed[:_MOST_LISTED], len(listed), numbered)
 
-    def cells(self, most_across: int) -> tuple[list[int], list[int], list[list[list[Tile]]]]:
+    def cells(self, most_across: int) -> tuple[list[int], list[int], list[list[list[GridTile]]]]:
         """The edges down and across, and the tiles in each cell between them, by rows."""
         ys, xs = self._edges(self.down, _MOST_ROWS), self._edges(self.across, most_across)
-        cells: list[list[list[Tile]]] = [[[] for _ in xs[1:]] for _ in ys[1:]]
+        cells: list[list[list[GridTile]]] = [[[] for _ in xs[1:]] for _ in ys[1:]]
         for tile in self.held:
             cells[_band(ys, tile, self.down)][_band(xs, tile, self.across)].append(tile)
         return ys, xs, cells
@@ -92,7 +94,7 @@ class Grid:
         step = 1 if len(starts) <= most else math.ceil(len(starts) / (most // 2))
         return [*starts[::step], self.shape[dim]]
 
-    def label(self, cell: Sequence[Tile]) -> list[str]:
+    def label(self, cell: Sequence[GridTile]) -> list[str]:
         hosts = [tile.host for tile in cell if tile.host is not None]
         parts = [_place(cell), *([f"host {runs(hosts)}"] if hosts else [])]
         for dim in self.cut or range(len(self.shape)):
@@ -105,7 +107,7 @@ class Grid:
             parts.append(f"{percent(sum(tile.lookups or 0 for tile in cell))} of ids")
         return parts
 
-    def _brief(self, cell: Sequence[Tile], number: int, width: int, height: int) -> list[str]:
+    def _brief(self, cell: Sequence[GridTile], number: int, width: int, height: int) -> list[str]:
         """As much of a label as fits, or its number in the list under the grid."""
         parts = self.label(cell)
         for count in range(len(parts) - 1, 0, -1):
@@ -119,7 +121,7 @@ class Grid:
     def _name(self, dim: int) -> str:
         return ("rows", "cols")[dim] if len(self.shape) == 2 else f"dim{dim}"
 
-    def _size(self, cell: Sequence[Tile]) -> str:
+    def _size(self, cell: Sequence[GridTile]) -> str:
         first = cell[0]
         distinct = len({tuple(tile.slices) for tile in cell})
         if first.bytes is None:
@@ -149,7 +151,9 @@ class Grid:
             notes.append(f"Empty tiles: {_place(empty)}.")
         return " ".join(dict.fromkeys(notes))
 
-    def _list(self, cells: Sequence[Sequence[Tile]], count: int, numbered: bool) -> RenderableType:
+    def _list(
+        self, cells: Sequence[Sequence[GridTile]], count: int, numbered: bool
+    ) -> RenderableType:
         rows = [
             [*([f"#{number}"] if numbered else []), *self.label(cell)]
             for number, cell in enumerate(cells, 1)
@@ -158,11 +162,11 @@ class Grid:
         return noted(table, and_more(len(cells), count))
 
 
-def _band(edges: list[int], tile: Tile, dim: int | None) -> int:
+def _band(edges: list[int], tile: GridTile, dim: int | None) -> int:
     return 0 if dim is None else bisect_right(edges, tile.slices[dim][0]) - 1
 
 
-def _place(cell: Sequence[Tile]) -> str:
+def _place(cell: Sequence[GridTile]) -> str:
     return places((tile.group, tile.rank) for tile in cell)
 
 
@@ -205,7 +209,7 @@ def _wrap(parts: Sequence[str], width: int) -> list[str]:
 
 
 def _boxes(
-    cells: list[list[list[Tile]]],
+    cells: list[list[list[GridTile]]],
     labels: list[list[list[str]]],
     widths: list[int],
     heights: list[int],

@@ -11,10 +11,10 @@ from shardplan._pictures.picture import (
     and_more,
     captioned,
     columns,
-    kind_first,
-    kind_text,
     noted,
     titled,
+    type_first,
+    type_text,
 )
 from shardplan._pictures.words import duration, short
 from shardplan._schema import Plan, format_bytes
@@ -29,12 +29,12 @@ def overview(plan: Plan, everything: bool = False) -> Picture:
     def draw(width: int) -> Iterator[RenderableType]:
         yield titled(f"Plan {plan.id[:12]}", *facts.size())
         yield captioned(facts.headlines())
-        groups = map(kind_first, facts.group_rows())
+        groups = map(type_first, facts.group_rows())
         yield noted(columns(GROUP_HEADERS, groups), facts.outputs())
         yield rank_bars(facts, width, everything)
         yield _tables(facts, width, most)
         if skipped := facts.skipped():
-            shown = [kind_first(row) for row in skipped[:most]]
+            shown = [type_first(row) for row in skipped[:most]]
             table = columns(["Skipped", "For", "~Because"], shown)
             yield noted(table, and_more(len(shown), len(skipped)))
 
@@ -45,7 +45,7 @@ def _tables(facts: Facts, width: int, most: int | None) -> RenderableType:
     rows = [
         (
             short(table.label, max(12, width - 54)),
-            kind_text(table.kind),
+            type_text(table.sharding_type),
             facts.where(table.regions),
             format_bytes(table.bytes),
             duration(table.time_us),

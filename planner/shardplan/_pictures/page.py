@@ -79,7 +79,7 @@ def _table(facts: Facts, index: int) -> dict[str, Any]:
     devices = {group.name: group.compute_device for group in facts.cost.ranks.groups}
     return {
         "name": printable(table.label),
-        "kind": table.kind,
+        "type": table.sharding_type,
         "shape": shape_of(table),
         "where": facts.where(table.regions),
         "rows": table.spec.num_embeddings,

@@ -123,13 +123,13 @@ def and_more(shown: int, count: int) -> str:
     return f"… and {count - shown:,} more; --all lists them" if count > shown else ""
 
 
-def kind_text(kind: str) -> Text:
-    return Text(kind, COLOURS[ShardingType(kind)])
+def type_text(sharding_type: str) -> Text:
+    return Text(sharding_type, COLOURS[ShardingType(sharding_type)])
 
 
-def kind_first(cells: Sequence[str]) -> list[Text]:
+def type_first(cells: Sequence[str]) -> list[Text]:
     """A row that starts with a sharding type."""
-    return [kind_text(cells[0]), *map(Text, cells[1:])]
+    return [type_text(cells[0]), *map(Text, cells[1:])]
 
 
 def _offline() -> Console:

@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from shardplan._pictures.facts import LAYOUTS, Facts, TableFacts
-from shardplan._pictures.grid import Grid, Tile
-from shardplan._pictures.picture import Picture, captioned, columns, kind_first, noted, titled
+from shardplan._pictures.grid import Grid, GridTile
+from shardplan._pictures.picture import Picture, captioned, columns, noted, titled, type_first
 from shardplan._pictures.words import counted, duration, printable, short, time_change
 from shardplan._planner.explain import Choice, Explanation, explain
 from shardplan._schema import Plan, ShardingType, format_bytes
@@ -42,12 +42,12 @@ def shape_of(table: TableFacts) -> str:
 def grid_of(facts: Facts, index: int) -> Grid:
     table = facts.tables[index]
     # Where outputs are partial, each shard gets only its own rows' ids.
-    tiles, routed = [], SHARDINGS[table.kind].layout == "partial"
+    tiles, routed = [], SHARDINGS[table.sharding_type].layout == "partial"
     for shard in table.shards:
         number, row, rows, column, width = shard.region
         rank, slices = facts.ranks[number], [(row, row + rows), (column, column + width)]
         lookups = _share(table, row, row + rows) if routed else None
-        tiles.append(Tile(*rank.place, slices, rank.host, shard.bytes, lookups))
+        tiles.append(GridTile(*rank.place, slices, rank.host, shard.bytes, lookups))
     return Grid((table.spec.num_embeddings, table.spec.embedding_dim), tiles)
 
 
@@ -56,10 +56,10 @@ def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
     module, spec, shards = table.module, table.spec, counted(len(table.shards), "shard")
     where = facts.where(table.regions)
     ids = f"{spec.mean_ids:,.6g} {'id' if spec.mean_ids == 1 else 'ids'} a sample"
-    home = facts.where_output(index)
-    output = f"gathered on {home}" if module.output == "gathered" else "not gathered"
+    output_rank = facts.where_output(index)
+    output = f"gathered on {output_rank}" if module.output == "gathered" else "not gathered"
     lines = [
-        ("Placed", f"{table.kind}, {shards} on {where}"),
+        ("Placed", f"{table.sharding_type}, {shards} on {where}"),
         ("Module", f"{printable(module.path) or '(the model itself)'}, {module.kind}"),
         ("Lookups", f"{ids}; {duration(table.time_us)} of work a batch"),
         ("Output", f"{LAYOUTS[table.layout]}; {output}"),
@@ -74,24 +74,24 @@ def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
 def choice_cells(facts: Facts, why: Explanation, choice: Choice) -> list[str]:
     """The choice's type, where it would put the table, the plan's latency then, and the change."""
     where = facts.where(choice.split.shards)
-    if len(choice.split.shards) > len({piece.rank for piece in choice.split.shards}):
+    if len(choice.split.shards) > len({shard.rank for shard in choice.split.shards}):
         where += f" ({len(choice.split.shards):,} shards)"
     here = choice is why.choices[0]
     change = "this plan" if here else time_change(why.choices[0].latency_us, choice.latency_us)
-    return [choice.split.kind, where, duration(choice.latency_us), change]
+    return [choice.split.sharding_type, where, duration(choice.latency_us), change]
 
 
 def ruled_out_cells(why: Explanation) -> list[list[str]]:
     """Choices that one reason rules out share a line."""
     by_reason: dict[str, dict[str, list[str]]] = {}
-    for kind, group, reason in why.ruled_out:
-        by_reason.setdefault(reason, {}).setdefault(group, []).append(kind)
+    for sharding_type, group, reason in why.ruled_out:
+        by_reason.setdefault(reason, {}).setdefault(group, []).append(sharding_type)
     rows: dict[tuple[str, str], list[str]] = {}
     for reason, groups in by_reason.items():
-        for group, kinds in groups.items():
-            types = "any type" if len(kinds) == len(ShardingType) else ", ".join(kinds)
-            rows.setdefault((types, printable(reason)), []).append(short(group, 16))
-    return [[types, ", ".join(groups), reason] for (types, reason), groups in rows.items()]
+        for group, types in groups.items():
+            listed = "any type" if len(types) == len(ShardingType) else ", ".join(types)
+            rows.setdefault((listed, printable(reason)), []).append(short(group, 16))
+    return [[listed, ", ".join(groups), reason] for (listed, reason), groups in rows.items()]
 
 
 def _share(table: TableFacts, start: int, stop: int) -> float:
@@ -103,7 +103,7 @@ def _share(table: TableFacts, start: int, stop: int) -> float:
 
 def _reasons(facts: Facts, why: Explanation) -> Iterator[RenderableType]:
     yield columns(["", "~"], [(Text("Why here", "bold"), printable(why.verdict))])
-    rows = (kind_first(choice_cells(facts, why, choice)) for choice in why.choices)
+    rows = (type_first(choice_cells(facts, why, choice)) for choice in why.choices)
     yield noted(columns(["Choice", "~On", ">Latency", ">Change"], rows), CHOICES_NOTE)
     if why.ruled_out:
         yield columns(["~Ruled out", "~Within", "~Because"], ruled_out_cells(why))

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 
 from shardplan._errors import ShardingError
 from shardplan._pictures.facts import LAYOUTS, host_numbers
-from shardplan._pictures.grid import Grid, Tile
+from shardplan._pictures.grid import Grid, GridTile
 from shardplan._pictures.picture import Picture, titled
 from shardplan._pictures.words import counted, printable
 from shardplan._schema import Plan
@@ -32,7 +32,7 @@ def sharded_picture(value: Sharded, plan: Plan | None = None, everything: bool =
     """A `Sharded` knows its ranks. Their hosts are in the plan."""
     hosts = host_numbers(plan.request.topology) if plan else {}
     tiles = [
-        Tile(group, rank, slices, hosts.get((group, rank)), size)
+        GridTile(group, rank, slices, hosts.get((group, rank)), size)
         for group, rank, slices, size in value.tiles
     ]
     if plan and (lost := next((tile for tile in tiles if tile.host is None), None)):
@@ -52,7 +52,7 @@ def sharding_picture(
     if local_world_size is not None and local_world_size < 1:
         raise ShardingError(f"local_world_size must be at least 1, not {local_world_size}")
     tiles = [
-        Tile("device", device, slices, device // local_world_size if local_world_size else None)
+        GridTile("device", device, slices, device // local_world_size if local_world_size else None)
         for device, slices in tile_slices(sharding, shape, devices).items()
     ]
     details = [counted(len(tiles), "device"), printable(" ".join(sharding.split()))]

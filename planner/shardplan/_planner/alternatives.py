@@ -26,47 +26,53 @@ def alternatives(
     found: dict[tuple[ShardingType, str], tuple[Split, float] | str] = {}
     for index, group in enumerate(cost.ranks.groups):
         ranks = (cost.ranks.group == index) & space.eligible(unit)
-        for kind in SHARDINGS:
-            if reason := packing.shardings.obstacle(table, kind, index):
-                found[kind, group.name] = reason
+        for sharding_type in SHARDINGS:
+            if reason := packing.shardings.obstacle(table, sharding_type, index):
+                found[sharding_type, group.name] = reason
                 continue
             position = space.members[unit].index(table)
             priced = [
                 (option.splits[position], latency_us)
-                for option in _options(packing, unit, kind, ranks)
-                if option.splits[position].kind is kind
+                for option in _options(packing, unit, sharding_type, ranks)
+                if option.splits[position].sharding_type is sharding_type
                 and (latency_us := packing.latency_with(option)) < np.inf
             ]
             best = min(priced, key=lambda pair: pair[1], default=None)
-            found[kind, group.name] = best or _why_not(packing, unit, kind, ranks)
+            found[sharding_type, group.name] = best or _why_not(packing, unit, sharding_type, ranks)
     return found
 
 
-def _options(packing: Packing, unit: int, kind: ShardingType, ranks: Bools) -> list[Option]:
+def _options(
+    packing: Packing, unit: int, sharding_type: ShardingType, ranks: Bools
+) -> list[Option]:
     space, shardings = packing.space, packing.shardings
     whole = np.flatnonzero(ranks & shardings.whole.ranks(unit)).tolist()
     options = [shardings.whole.option(unit, rank) for rank in whole]
     prices = space.uniform_prices(1 / len(space.room), 0.0)
-    for cutting in (cutting for cutting in shardings.cuttings if cutting.kind is kind):
+    for cutting in (
+        cutting for cutting in shardings.cuttings if cutting.sharding_type is sharding_type
+    ):
         # Halve towards the lowest makespan that the type can keep to.
-        low, high, level_us = packing.makespan_us, UNLIMITED_US, UNLIMITED_US
+        low, high, target_us = packing.makespan_us, UNLIMITED_US, UNLIMITED_US
         for _ in range(_HALVINGS):
-            room = packing.room(unit, level_us, prices)
+            room = packing.room(unit, target_us, prices)
             room = room._replace(bytes=np.where(ranks, room.bytes, 0), insist=True)
             proposed = space.options(unit, cutting.propose(unit, room))
             options += proposed
             peaks = [max(times.values()) for o in proposed if (times := packing.times_with(o))]
-            if peaks and min(peaks) <= level_us:
+            if peaks and min(peaks) <= target_us:
                 high = min(peaks)
             else:
-                low = level_us
+                low = target_us
             if high <= low * _CLOSE:
                 break
-            level_us = (low + high) / 2
+            target_us = (low + high) / 2
     return options
 
 
-def _why_not(packing: Packing, unit: int, kind: ShardingType, ranks: Bools) -> str:
+def _why_not(packing: Packing, unit: int, sharding_type: ShardingType, ranks: Bools) -> str:
     shardings = packing.shardings
-    needed = shardings.whole.bytes.item(unit, packing.space.pool[ranks.argmax()])
-    return shardings.by_type[kind].no_room_reason(unit, needed, packing.free[ranks].clip(min=0))
+    needed = shardings.whole.bytes.item(unit, packing.space.rank_class[ranks.argmax()])
+    return shardings.by_type[sharding_type].no_room_reason(
+        unit, needed, packing.free[ranks].clip(min=0)
+    )

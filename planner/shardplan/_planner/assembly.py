@@ -55,21 +55,21 @@ def _groups(cost: CostModel, splits: Mapping[int, Split], totals: Totals) -> tup
     shards: dict[tuple[str, str], list[Shard]] = {}
     sizes = iter(totals.shard_bytes.tolist())
     for (module, table), split in zip(cost.tables, splits.values(), strict=True):
-        for piece in split.shards:
-            name, local = cost.ranks.ids[piece.rank]
-            shards.setdefault((split.kind, name), []).append(
+        for shard in split.shards:
+            name, local = cost.ranks.ids[shard.rank]
+            shards.setdefault((split.sharding_type, name), []).append(
                 Shard(
                     module=module.path,
                     table=table.name,
                     rank=local,
-                    offsets=(piece.row, piece.column),
-                    sizes=(piece.rows, piece.columns),
+                    offsets=(shard.row, shard.column),
+                    sizes=(shard.rows, shard.columns),
                     bytes=next(sizes),
                 )
             )
     return tuple(
-        ShardGroup(sharding_type=kind, device_group=group.name, shards=tuple(held))
-        for kind in SHARDINGS
+        ShardGroup(sharding_type=sharding_type, device_group=group.name, shards=tuple(held))
+        for sharding_type in SHARDINGS
         for group in cost.ranks.groups
-        if (held := shards.get((kind, group.name)))
+        if (held := shards.get((sharding_type, group.name)))
     )

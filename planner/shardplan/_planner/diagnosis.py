@@ -7,7 +7,7 @@ import numpy as np
 from shardplan._cost import Bools, Ints
 from shardplan._errors import Refusal
 from shardplan._schema import format_bytes
-from shardplan._search.bound.pricing import Menu
+from shardplan._search.bound.pricing import PricingProblem
 from shardplan._search.fit import Fit, overflow
 from shardplan._sharding import SHARDINGS, Shardings
 
@@ -23,12 +23,12 @@ class Diagnosis:
         self.shardings, self._closest = shardings, closest
         space = self._space = shardings.space
         self._labels = space.cost.request.model.labels()
-        menu = Menu(shardings, np.inf)
-        #: [unit, pool]: where its constraints and the kernels let it be.
-        self._pools: Bools = np.any([sharding.allowed for sharding in shardings.all], axis=0)
-        least = menu.least(menu.bytes)
+        pricing = PricingProblem(shardings, np.inf)
+        #: [unit, class]: where its constraints and the kernels let it be.
+        self._classes: Bools = np.any([sharding.allowed for sharding in shardings.all], axis=0)
+        least = pricing.least(pricing.bytes)
         self._too_large = np.isinf(least)
-        uncut = np.where(self._pools, shardings.whole.bytes, np.inf).min(axis=1)
+        uncut = np.where(self._classes, shardings.whole.bytes, np.inf).min(axis=1)
         least = np.where(self._too_large, uncut, np.floor(least))
         least = np.where(np.isinf(least), shardings.whole.least_bytes, least)
         #: [unit]: the least that it takes, with its buffers.
@@ -49,17 +49,17 @@ class Diagnosis:
         rank = int(space.room.argmin())
         if space.room[rank] >= 0:
             return None
-        needed, available = int(cost.home_bytes[rank]), int(cost.ranks.capacity[rank])
+        needed, available = int(cost.output_rank_bytes[rank]), int(cost.ranks.capacity[rank])
         reason = (
             f"{cost.ranks.label(rank)} is an output device, and the ids and outputs of a batch of "
             f"{cost.batch_size} {_amounts('need', needed, available)}"
         )
-        units = np.flatnonzero(np.array(cost.ranks.homes)[cost.module[space.table]] == rank)
+        units = np.flatnonzero(np.array(cost.ranks.output_ranks)[cost.module[space.table]] == rank)
         return self._refusal(reason, units, needed, available, constrained=False)
 
     def _ruled_out(self) -> Refusal | None:
         space = self._space
-        units = np.flatnonzero(~self._pools.any(axis=1))
+        units = np.flatnonzero(~self._classes.any(axis=1))
         if not len(units):
             return None
         members = space.members[units[0]]
@@ -67,8 +67,8 @@ class Diagnosis:
             reason: None
             for table in members
             for group in range(len(space.cost.ranks.groups))
-            for kind in space.rules[table].sharding_types or SHARDINGS
-            if (reason := self.shardings.obstacle(table, kind, group))
+            for sharding_type in space.rules[table].sharding_types or SHARDINGS
+            if (reason := self.shardings.obstacle(table, sharding_type, group))
         }
         reason = (
             f"no rank can take {self._named(members)}: {'; '.join(list(reasons)[:_MOST_REASONS])}"
@@ -80,7 +80,7 @@ class Diagnosis:
         if not len(units):
             return None
         space, unit = self._space, int(units[self.needs[units].argmax()])
-        rooms = space.room[self._pools[unit, space.pool] & space.eligible(unit)]
+        rooms = space.room[self._classes[unit, space.rank_class] & space.eligible(unit)]
         needed, available = int(self.needs[unit]), int(rooms.max())
         members = space.members[unit]
         why = "no way to cut it is allowed"
@@ -98,8 +98,10 @@ class Diagnosis:
     def _rank_sets(self) -> Bools:
         """The sets of ranks that some unit is held to, and each device group."""
         space = self._space
-        limits = np.unique(np.column_stack([space.pattern, self._pools]), axis=0)[:_MOST_RANK_SETS]
-        sets = space.patterns[limits[:, 0]] & limits[:, 1:].astype(np.bool_)[:, space.pool]
+        limits = np.unique(np.column_stack([space.pattern, self._classes]), axis=0)[
+            :_MOST_RANK_SETS
+        ]
+        sets = space.patterns[limits[:, 0]] & limits[:, 1:].astype(np.bool_)[:, space.rank_class]
         groups = space.cost.ranks.group == np.arange(len(space.cost.ranks.groups))[:, None]
         return np.vstack([sets, groups])
 
@@ -107,8 +109,8 @@ class Diagnosis:
         """The set of ranks that is shortest of what the units held to it need."""
         space, worst = self._space, None
         for ranks in rank_sets:
-            outside = [space.patterns[:, r[~ranks[r]]].any(axis=1) for r in space.pool_ranks]
-            held = ~(np.stack(outside, axis=1)[space.pattern] & self._pools).any(axis=1)
+            outside = [space.patterns[:, r[~ranks[r]]].any(axis=1) for r in space.class_ranks]
+            held = ~(np.stack(outside, axis=1)[space.pattern] & self._classes).any(axis=1)
             needed, available = int(self.needs[held].sum()), int(space.room[ranks].sum())
             if needed - available > (worst[2] - worst[3] if worst else 0):
                 worst = ranks, np.flatnonzero(held), needed, available

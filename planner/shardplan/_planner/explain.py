@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 class RuledOut(NamedTuple):
     """A sharding type that the table cannot have in a device group, and why."""
 
-    kind: ShardingType
+    sharding_type: ShardingType
     device_group: str
     reason: str
 
@@ -40,24 +40,27 @@ class Explanation:
 def explain(plan: Plan, cost: CostModel, splits: Mapping[int, Split], table: int) -> Explanation:
     here = Choice(splits[table], add_up(cost, splits).latency_us)
     others, ruled_out = [], []
-    for (kind, group), found in alternatives(cost, splits, table).items():
+    for (sharding_type, group), found in alternatives(cost, splits, table).items():
         if isinstance(found, str):
-            ruled_out.append(RuledOut(kind, group, found))
+            ruled_out.append(RuledOut(sharding_type, group, found))
         # The same type on the same ranks is another choice only if its cuts are better.
         elif _outline(found[0]) != _outline(here.split) or found[1] < here.latency_us * (1 - _TIE):
             others.append(Choice(*found))
     choices = [here, *sorted(others, key=lambda choice: choice.latency_us)]
-    sentences = [*_wishes(plan, cost, table), _comparison(plan, cost, table, choices)]
+    sentences = [
+        *_constraints_and_skips(plan, cost, table),
+        _comparison(plan, cost, table, choices),
+    ]
     if abs(here.latency_us - plan.latency_us) > _TIE * plan.latency_us:
         sentences.append("The plan was priced by another version, so its own latency differs.")
     return Explanation(" ".join(sentences), choices, ruled_out)
 
 
 def _outline(split: Split) -> tuple[ShardingType, list[int]]:
-    return split.kind, sorted(piece.rank for piece in split.shards)
+    return split.sharding_type, sorted(shard.rank for shard in split.shards)
 
 
-def _wishes(plan: Plan, cost: CostModel, table: int) -> Iterator[str]:
+def _constraints_and_skips(plan: Plan, cost: CostModel, table: int) -> Iterator[str]:
     rule = plan.request.rules()[table]
     by_key: dict[str, list[str]] = {}
     for field, key in rule.sources:
@@ -77,19 +80,19 @@ def _comparison(plan: Plan, cost: CostModel, table: int, choices: list[Choice]) 
     if not others:
         return "No other choice fits beside the other tables and is allowed."
     best = others[0]
-    groups = dict.fromkeys(cost.ranks.ids[piece.rank][0] for piece in best.split.shards)
-    name = f"{best.split.kind} in {' and '.join(groups)}"
+    groups = dict.fromkeys(cost.ranks.ids[shard.rank][0] for shard in best.split.shards)
+    name = f"{best.split.sharding_type} in {' and '.join(groups)}"
     change = best.latency_us / here.latency_us - 1
     if abs(change) <= _TIE:
         return f"It is among the fastest choices: {name} would do as well."
     if change < 0:
-        excuse = _excuse(plan, cost, table, choices)
-        return f"As {name} it would save {-change:.1%} of the latency{excuse}."
+        because = _why_slower(plan, cost, table, choices)
+        return f"As {name} it would save {-change:.1%} of the latency{because}."
     loss = f"add {change:.1%} to" if change < 2 else f"give {change + 1:,.1f} times"
     return f"It is the fastest choice found. The next, {name}, would {loss} the latency."
 
 
-def _excuse(plan: Plan, cost: CostModel, table: int, choices: list[Choice]) -> str:
+def _why_slower(plan: Plan, cost: CostModel, table: int, choices: list[Choice]) -> str:
     """What the request puts before latency, if anything."""
     here, best = choices[0].split, choices[1].split
     preferred = (
@@ -98,6 +101,10 @@ def _excuse(plan: Plan, cost: CostModel, table: int, choices: list[Choice]) -> s
         or plan.request.preferred_sharding_types
         or ()
     )
-    if plan.preferences and here.kind in preferred and best.kind is not here.kind:
-        return f", but {here.kind} is preferred"
+    if (
+        plan.preferences
+        and here.sharding_type in preferred
+        and best.sharding_type is not here.sharding_type
+    ):
+        return f", but {here.sharding_type} is preferred"
     return ", but a replan gives up some latency to copy fewer bytes" if plan.replan else ""

@@ -11,7 +11,7 @@ from shardplan._planner.assembly import DIGITS, assemble
 from shardplan._planner.diagnosis import Diagnosis
 from shardplan._planner.preferences import Narrowing
 from shardplan._planner.remedies import Remedies
-from shardplan._planner.replan.previous import Previous
+from shardplan._planner.replan.previous import PreviousPlacement
 from shardplan._planner.replan.replan import replan
 from shardplan._schema import Plan, Preferences, Replan, Request, ShardGroup, parse_groups
 from shardplan._search.solve import Found, search
@@ -34,17 +34,17 @@ def make_plan(request: Request) -> Plan:
         remedies = Remedies(diagnosis).found()
         raise NoPlanError(diagnosis.refusal.model_copy(update={"remedies": remedies}))
     found, narrowing = free, Narrowing(shardings)
-    if narrowing.wishes and isinstance(preferred := search(narrowing.narrowed()), Found):
+    if narrowing.preferences and isinstance(preferred := search(narrowing.narrowed()), Found):
         found = preferred
     packing, moves, preferences = found.packing, None, None
     if request.previous is not None:
-        previous = Previous(cost, request.previous.groups)
+        previous = PreviousPlacement(cost, request.previous.groups)
         packing = replan(found, previous, found.packing.latency_us * (1 + request.replan_tolerance))
         moves = Replan(
             moved_bytes=previous.total_moved(packing.splits()),
             best_latency_us=round(found.packing.latency_us, DIGITS),
         )
-    if narrowing.wishes:
+    if narrowing.preferences:
         preferences = Preferences(
             cost_us=round(max(found.packing.latency_us - free.packing.latency_us, 0.0), DIGITS),
             skipped=tuple(narrowing.skipped(packing.splits())),
@@ -63,7 +63,7 @@ def evaluate(request: Request, groups: Iterable[Mapping[str, Any] | ShardGroup])
     if request.previous is not None:
         latency_us = min(best.latency_us, add_up(cost, splits).latency_us)
         moves = Replan(
-            moved_bytes=Previous(cost, request.previous.groups).total_moved(splits),
+            moved_bytes=PreviousPlacement(cost, request.previous.groups).total_moved(splits),
             best_latency_us=round(latency_us, DIGITS),
         )
     return assemble(cost, splits, best.bound_us, replan=moves)
@@ -79,8 +79,8 @@ def checked_placement(
 
 def _cost_model(request: Request) -> CostModel:
     if not isinstance(request, Request):
-        kind = type(request).__name__
-        raise InvalidRequestError.at("", f"expected a Request, not a {kind}: see Request.parse")
+        name = type(request).__name__
+        raise InvalidRequestError.at("", f"expected a Request, not a {name}: see Request.parse")
     if request.target == "torchrec":
         torchrec_target.check_request(request)
     return CostModel(request)

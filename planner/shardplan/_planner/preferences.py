@@ -7,13 +7,13 @@ import numpy as np
 from shardplan._cost import Bools, Split
 from shardplan._planner.bisection import least
 from shardplan._schema import ShardingType, SkippedPreference
-from shardplan._search.bound.pricing import Menu
+from shardplan._search.bound.pricing import PricingProblem
 from shardplan._search.fit import fit
 from shardplan._sharding import SHARDINGS, Shardings
 from shardplan._sharding.base import Permits
 
 #: One list of preferred types, in order.
-Wish = tuple[ShardingType, ...]
+PreferredTypes = tuple[ShardingType, ...]
 # Tables that had to give way are each tried again, if they are this few.
 _MOST_RETRIED = 24
 
@@ -28,21 +28,25 @@ class Narrowing:
         fallback = request.preferred_sharding_types or ()
         defaults = [group.preferred_sharding_types or fallback for group in groups]
         #: For each table with any, the groups that each of its lists applies in.
-        self.wishes: dict[int, dict[Wish, list[int]]] = {}
+        self.preferences: dict[int, dict[PreferredTypes, list[int]]] = {}
         for table, rule in enumerate(space.rules):
             own = rule.preferred_sharding_types
             for group, default in enumerate(defaults if own or any(defaults) else ()):
-                if wish := default if own is None else own:
-                    self.wishes.setdefault(table, {}).setdefault(wish, []).append(group)
+                if preferred := default if own is None else own:
+                    self.preferences.setdefault(table, {}).setdefault(preferred, []).append(group)
         #: For each table, the types that were given up for lack of memory.
         self._given_up: dict[int, frozenset[ShardingType]] = {}
-        self._usable = {kind: self._usable_alone(kind) for kind in SHARDINGS if self.wishes}
+        self._usable = {
+            sharding_type: self._usable_alone(sharding_type)
+            for sharding_type in SHARDINGS
+            if self.preferences
+        }
 
     def narrowed(self) -> Shardings:
         """The narrowest space that was found to have a placement; at worst the whole one."""
         size = self._shardings.whole.least_bytes[self._space.unit]
         while not self._fits(self._given_up):
-            active = [table for table in self.wishes if self._taken(table, self._given_up)]
+            active = [table for table in self.preferences if self._taken(table, self._given_up)]
             active.sort(key=lambda table: -size[table])
             if not active:
                 break
@@ -61,41 +65,51 @@ class Narrowing:
     def skipped(self, splits: Mapping[int, Split]) -> Iterator[SkippedPreference]:
         """Each type that stood before the one that a table got, where it was placed."""
         space = self._space
-        for table, wishes in self.wishes.items():
+        for table, preferences in self.preferences.items():
             split, (module, spec) = splits[table], space.cost.tables[table]
-            placed = {space.cost.ranks.group.item(piece.rank) for piece in split.shards}
+            placed = {space.cost.ranks.group.item(shard.rank) for shard in split.shards}
             reasons: dict[ShardingType, str] = {}
-            for wish, groups in wishes.items():
-                before = wish[: wish.index(split.kind)] if split.kind in wish else wish
-                for kind in before if placed.intersection(groups) else ():
-                    reasons.setdefault(kind, self._reason(table, kind, groups))
-            for kind, reason in reasons.items():
+            for preferred, groups in preferences.items():
+                before = (
+                    preferred[: preferred.index(split.sharding_type)]
+                    if split.sharding_type in preferred
+                    else preferred
+                )
+                for sharding_type in before if placed.intersection(groups) else ():
+                    reasons.setdefault(sharding_type, self._reason(table, sharding_type, groups))
+            for sharding_type, reason in reasons.items():
                 yield SkippedPreference(
-                    module=module.path, table=spec.name, sharding_type=kind, reason=reason
+                    module=module.path, table=spec.name, sharding_type=sharding_type, reason=reason
                 )
 
-    def _reason(self, table: int, kind: ShardingType, groups: list[int]) -> str:
-        reasons = [self._shardings.obstacle(table, kind, group) for group in groups]
+    def _reason(self, table: int, sharding_type: ShardingType, groups: list[int]) -> str:
+        reasons = [self._shardings.obstacle(table, sharding_type, group) for group in groups]
         if all(reasons):
             return "; ".join(dict.fromkeys(filter(None, reasons)))
-        if self._usable[kind][table, groups].any():
-            return f"as {kind}, no room was found for it beside the other tables"
-        return f"as {kind}, it does not fit in the memory of the ranks that it may use"
+        if self._usable[sharding_type][table, groups].any():
+            return f"as {sharding_type}, no room was found for it beside the other tables"
+        return f"as {sharding_type}, it does not fit in the memory of the ranks that it may use"
 
-    def _usable_alone(self, kind: ShardingType) -> Bools:
+    def _usable_alone(self, sharding_type: ShardingType) -> Bools:
         """[table, group]: where a table could have this type, if it had the ranks to itself."""
         space, permits = self._space, self._shardings.permits
-        only = {other: np.zeros_like(permits[kind]) for other in permits} | {kind: permits[kind]}
+        only = {other: np.zeros_like(permits[sharding_type]) for other in permits} | {
+            sharding_type: permits[sharding_type]
+        }
         shardings = Shardings(space, only)
-        menu, whole, sharding = Menu(shardings, np.inf), shardings.whole, shardings.by_type[kind]
-        pools = np.zeros(space.call_us.shape, dtype=np.bool_)
-        held = menu.holds_weights & (menu.whole == (sharding is whole))
-        np.logical_or.at(pools, menu.unit[held], np.isfinite(menu.gather_us[held]))
+        pricing, whole, sharding = (
+            PricingProblem(shardings, np.inf),
+            shardings.whole,
+            shardings.by_type[sharding_type],
+        )
+        classes = np.zeros(space.call_us.shape, dtype=np.bool_)
+        held = pricing.holds_weights & (pricing.whole == (sharding is whole))
+        np.logical_or.at(classes, pricing.unit[held], np.isfinite(pricing.gather_us[held]))
         if not sharding.replicates:
-            room = np.where(pools, space.pool_room, 0).sum(axis=1)
-            pools &= (whole.least_bytes <= room)[:, None]
+            room = np.where(classes, space.class_room, 0).sum(axis=1)
+            classes &= (whole.least_bytes <= room)[:, None]
         groups = range(len(space.cost.ranks.groups))
-        fits = np.stack([pools[:, space.pool_group == g].any(axis=1) for g in groups], axis=1)
+        fits = np.stack([classes[:, space.class_group == g].any(axis=1) for g in groups], axis=1)
         # A colocated table's memory is its unit's, which is not tested here.
         return np.asarray(sharding.possible & (fits | space.colocated[:, None])[space.unit])
 
@@ -104,18 +118,18 @@ class Narrowing:
     ) -> list[tuple[ShardingType, list[int]]]:
         """For each of the table's lists, the first type that can be used, and the list's groups."""
         lost, taken = given_up.get(table, ()), []
-        for wish, groups in self.wishes[table].items():
-            left = (kind for kind in wish if kind not in lost)
-            kinds = (k for k in left if any(self._usable[k].item(table, g) for g in groups))
-            if kind := next(kinds, None):
-                taken.append((kind, groups))
+        for preferred, groups in self.preferences[table].items():
+            left = (sharding_type for sharding_type in preferred if sharding_type not in lost)
+            types = (k for k in left if any(self._usable[k].item(table, g) for g in groups))
+            if sharding_type := next(types, None):
+                taken.append((sharding_type, groups))
         return taken
 
     def _giving_up(self, tables: Iterable[int]) -> dict[int, frozenset[ShardingType]]:
         given_up = dict(self._given_up)
         for table in tables:
-            kinds = {kind for kind, _ in self._taken(table, given_up)}
-            given_up[table] = given_up.get(table, frozenset()) | kinds
+            types = {sharding_type for sharding_type, _ in self._taken(table, given_up)}
+            given_up[table] = given_up.get(table, frozenset()) | types
         return given_up
 
     def _retry(self, table: int) -> None:
@@ -132,11 +146,13 @@ class Narrowing:
         return fit(self._shardings_for(given_up)).found is not None
 
     def _shardings_for(self, given_up: Mapping[int, Iterable[ShardingType]]) -> Shardings:
-        permits: Permits = {kind: old.copy() for kind, old in self._shardings.permits.items()}
-        for table in self.wishes:
-            for kind, groups in self._taken(table, given_up):
+        permits: Permits = {
+            sharding_type: old.copy() for sharding_type, old in self._shardings.permits.items()
+        }
+        for table in self.preferences:
+            for sharding_type, groups in self._taken(table, given_up):
                 for group in groups:
                     for permitted in permits.values():
                         permitted[table, group] = False
-                    permits[kind][table, group] = self._usable[kind][table, group]
+                    permits[sharding_type][table, group] = self._usable[sharding_type][table, group]
         return Shardings(self._space, permits)

@@ -89,14 +89,21 @@ class Remedies:
                 yield remedy
         if keys and not any_works:
             # A type that spans groups can use all the memory there is.
-            spanning = (kind for kind, sharding in SHARDINGS.items() if sharding.spans_groups)
-            together = *(self._allowing(keys, kind) for kind in spanning), self._dropping(keys)
+            spanning = (
+                sharding_type
+                for sharding_type, sharding in SHARDINGS.items()
+                if sharding.spans_groups
+            )
+            together = (
+                *(self._allowing(keys, sharding_type) for sharding_type in spanning),
+                self._dropping(keys),
+            )
             yield from filter(self._works, (r for r in together if r.patch))
 
     def _loosenings(self, key: str) -> Iterator[Remedy]:
         constraint, path = self._request.constraints[key], _pointer("constraints", key)
-        for kind, sharding in SHARDINGS.items():
-            if not sharding.replicates and (remedy := self._allowing([key], kind)).patch:
+        for sharding_type, sharding in SHARDINGS.items():
+            if not sharding.replicates and (remedy := self._allowing([key], sharding_type)).patch:
                 yield remedy
         for field, text in (
             ("device_group", f"let {key!r} use any device group"),
@@ -106,15 +113,17 @@ class Remedies:
             if getattr(constraint, field) is not None:
                 yield Remedy(description=text, patch=(Change(path=f"{path}/{field}", value=None),))
 
-    def _allowing(self, keys: Sequence[str], kind: ShardingType) -> Remedy:
+    def _allowing(self, keys: Sequence[str], sharding_type: ShardingType) -> Remedy:
         constraints = self._request.constraints
         patch = tuple(
-            Change(path=_pointer("constraints", key, "sharding_types"), value=[*listed, kind])
+            Change(
+                path=_pointer("constraints", key, "sharding_types"), value=[*listed, sharding_type]
+            )
             for key in keys
-            if (listed := constraints[key].sharding_types) and kind not in listed
+            if (listed := constraints[key].sharding_types) and sharding_type not in listed
         )
         whom = repr(keys[0]) if len(keys) == 1 else f"all {len(keys)} constraints at fault"
-        return Remedy(description=f"allow {kind} for {whom}", patch=patch)
+        return Remedy(description=f"allow {sharding_type} for {whom}", patch=patch)
 
     def _dropping(self, keys: Sequence[str]) -> Remedy:
         whom = f"all {len(keys)} constraints at fault" if keys[1:] else f"constraint {keys[0]!r}"
@@ -210,7 +219,7 @@ class Remedies:
             return Remedy(description=text, patch=(*patch, *extra))
 
         whole = self._diagnosis.shardings.whole.bytes.max(axis=1).sum()
-        whole += self._cost.home_bytes.max()
+        whole += self._cost.output_rank_bytes.max()
         start = -(-self._short // sum(group.world_size for group in groups))
         return self._least(make, start, min(4 * int(whole), MAX_MEMORY_BYTES // 2))
 

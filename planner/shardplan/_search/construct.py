@@ -46,10 +46,10 @@ class Order(Enum):
     WHOLE_FIRST = 4
 
 
-def floored(space: Space, prices: Prices, level_us: float) -> Prices:
+def floored(space: Space, prices: Prices, target_us: float) -> Prices:
     """The prices, raised a little so that a build wastes no resource whose price is zero."""
     time = prices.time + _TIME_FLOOR / len(space.room)
-    return Prices(time, prices.bytes + _MEMORY_FLOOR * level_us / (space.pool_room.sum() + 1))
+    return Prices(time, prices.bytes + _MEMORY_FLOOR * target_us / (space.class_room.sum() + 1))
 
 
 class Builder:
@@ -60,10 +60,10 @@ class Builder:
         #: How many units, in all builds so far, needed a search over their cuts.
         self.searches = 0
         whole = shardings.whole
-        #: [unit, pool]: where the relaxation put some of it; and [unit]: where it put most.
-        self._wanted = guide.pools > 1e-6
-        self._pool = guide.pools.argmax(axis=1)
-        at = np.arange(len(self._pool)), self._pool
+        #: [unit, class]: where the relaxation put some of it; and [unit]: where it put most.
+        self._wanted = guide.classes > 1e-6
+        self._class = guide.classes.argmax(axis=1)
+        at = np.arange(len(self._class)), self._class
         self._time_us, self._bytes = whole.time_us[at], whole.bytes[at]
         work = whole.gather_us + whole.time_us * guide.prices.time
         rents = whole.bytes * guide.prices.bytes
@@ -88,61 +88,61 @@ class Builder:
             grade = np.sum([regret < part * rent for part in _REGRET_GRADES], axis=0)
             return np.where(rent > _HIGH_RENT * own, grade, 0)
 
-        other_groups = space.pool_group != space.pool_group[self._pool, None]
-        other_pools = np.arange(price.shape[1]) != self._pool[:, None]
-        keys = indifference(other_groups), indifference(other_pools), self._spread
+        other_groups = space.class_group != space.class_group[self._class, None]
+        other_classes = np.arange(price.shape[1]) != self._class[:, None]
+        keys = indifference(other_groups), indifference(other_classes), self._spread
         grades = len(_REGRET_GRADES) + 1
         late = np.asarray(np.ravel_multi_index(keys, (grades, grades, 2)))
         # Last come those that the relaxation spread over groups.
         late[self._spread & (self._wanted & other_groups).any(axis=1)] = late.max() + 1
-        large = self._bytes > _LARGE_UNCUTTABLE * space.pool_most_room[self._pool]
+        large = self._bytes > _LARGE_UNCUTTABLE * space.class_most_room[self._class]
         late[large & ~self._shardings.cuttable] = 0
         # First come those that may use only one rank.
         late[space.group_reach.sum(axis=1) == 1] = -1
         return late
 
-    def build(self, level_us: float, order: Order) -> Packing | None:
+    def build(self, target_us: float, order: Order) -> Packing | None:
         """None if a unit found no memory. The one that overpaid most goes first in later builds."""
         shardings = self._shardings
         packing, space = Packing(shardings), shardings.space
-        prices = floored(space, self.guide.prices, level_us)
-        load = self._time_us / max(level_us, 1e-9)
-        size = self._bytes / (space.pool_most_room[self._pool] + 1)
-        uncut = np.full(len(space.pool_size), np.inf)
+        prices = floored(space, self.guide.prices, target_us)
+        load = self._time_us / max(target_us, 1e-9)
+        size = self._bytes / (space.class_most_room[self._class] + 1)
+        uncut = np.full(len(space.class_size), np.inf)
         worst = _LEAST_OVERPAYMENT * self.guide.bound_us, -1
         for unit in self._sequence(load, size, order).tolist():
-            settled, pool = self._settled[unit], self._pool[unit]
-            if settled and (rank := self._rank(packing, unit, level_us, order)) is not None:
+            settled, rank_class = self._settled[unit], self._class[unit]
+            if settled and (rank := self._rank(packing, unit, target_us, order)) is not None:
                 packing.put(unit, shardings.whole.option(unit, rank))
                 continue
             # Room only shrinks, so a unit as large as one that found no cut will find none.
-            stay_whole = settled and size[unit] > uncut[pool]
-            option, excess = self._search(packing, unit, level_us, prices, stay_whole)
+            stay_whole = settled and size[unit] > uncut[rank_class]
+            option, excess = self._search(packing, unit, target_us, prices, stay_whole)
             worst = max(worst, (excess, unit))
             if option is None:
                 break
             if settled and len(option.loads) == 1:
-                uncut[pool] = min(uncut[pool], _SIMILAR_SIZE * size[unit])
+                uncut[rank_class] = min(uncut[rank_class], _SIMILAR_SIZE * size[unit])
             packing.put(unit, option)
-            level_us = max(level_us, packing.makespan_us)
+            target_us = max(target_us, packing.makespan_us)
         if worst[1] >= 0:
             self._late[worst[1]] = min(self._late.min(), 0) - 1
         return packing if packing.fits else None
 
     def _search(
-        self, packing: Packing, unit: int, level_us: float, prices: Prices, stay_whole: bool
+        self, packing: Packing, unit: int, target_us: float, prices: Prices, stay_whole: bool
     ) -> tuple[Option | None, float]:
         """The unit's best option, and what that costs beyond the relaxation's price."""
         bias = np.where(self._wanted[unit], 1, _ELSEWHERE)
         discount = _LEFT_OVER if self._spread[unit] else 1
         own = Prices(prices.time * bias, prices.bytes * bias * discount)
-        if stay_whole and (option := whole_option(packing, unit, level_us, own)):
+        if stay_whole and (option := whole_option(packing, unit, target_us, own)):
             times = packing.times_with(option)
-            if times and max(times.values()) <= _OVERSHOOT * level_us:
+            if times and max(times.values()) <= _OVERSHOOT * target_us:
                 return option, 0.0
         self.searches += 1
         fair = self.guide.price.item(unit)
-        best = best_option(packing, unit, level_us, own, fair * discount)
+        best = best_option(packing, unit, target_us, own, fair * discount)
         return best.option, best.score - fair
 
     def _sequence(self, load: Floats, size: Floats, order: Order) -> Ints:
@@ -153,18 +153,18 @@ class Builder:
             late = np.where(large, np.minimum(late, 0), late)
         return np.lexsort((-size, -key, late, (size > 1) & (order is Order.WHOLE_FIRST)))
 
-    def _rank(self, packing: Packing, unit: int, level_us: float, order: Order) -> int | None:
+    def _rank(self, packing: Packing, unit: int, target_us: float, order: Order) -> int | None:
         """The rank of its class for a whole unit, if one has the time and the memory."""
-        space, pool = packing.space, self._pool.item(unit)
-        ranks = space.pool_ranks[pool]
+        space, rank_class = packing.space, self._class.item(unit)
+        ranks = space.class_ranks[rank_class]
         time_us, size = self._time_us.item(unit), self._bytes.item(unit)
         start, free = packing.start_us(unit)[ranks], packing.free[ranks]
-        fits = (start <= level_us - time_us) & (free >= size) & space.eligible(unit)[ranks]
+        fits = (start <= target_us - time_us) & (free >= size) & space.eligible(unit)[ranks]
         score = start
         if order in (Order.LARGEST, Order.TIGHTEST):
             # Each resource counts by how much of it the unit takes.
-            spare_us = max(level_us - space.first_call_us.item(pool), 1e-9)
-            room = space.pool_most_room.item(pool) + 1
+            spare_us = max(target_us - space.first_call_us.item(rank_class), 1e-9)
+            room = space.class_most_room.item(rank_class) + 1
             by_bytes = size / room**2 * (1 if order is Order.TIGHTEST else -1)
             score = start * (time_us / spare_us**2) + free * by_bytes
         best = np.where(fits, score, np.inf).argmin()

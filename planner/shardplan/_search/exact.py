@@ -49,9 +49,9 @@ class Exact(NamedTuple):
 
 def optimise(known: Packing, least_gather_us: float, bound_us: float) -> Exact:
     """The better of `known` and the program's solution, and a bound."""
-    level_us = (known.latency_us - least_gather_us) * (1 + 1e-9)
+    makespan_us = (known.latency_us - least_gather_us) * (1 + 1e-9)
     wide = known.latency_us > bound_us * (1 + _WIDE_GAP)
-    program = _formulate(known.shardings, level_us, _TO_NARROW if wide else _TO_PROVE)
+    program = _formulate(known.shardings, makespan_us, _TO_NARROW if wide else _TO_PROVE)
     if program is None:
         return Exact(known, 0.0)
     size = _TO_PROVE if len(program.costs) <= _TO_PROVE.variables else _TO_NARROW
@@ -79,11 +79,11 @@ def satisfy(shardings: Shardings) -> Exact:
     return Exact(_packing(shardings, program, values), np.inf if bound == np.inf else 0.0)
 
 
-def _formulate(shardings: Shardings, level_us: float, size: _Size) -> Formulation | None:
+def _formulate(shardings: Shardings, makespan_us: float, size: _Size) -> Formulation | None:
     space = shardings.space
     if space.group_reach.sum() > size.pairs:
         return None
-    program = Formulation(space, level_us)
+    program = Formulation(space, makespan_us)
     program.variable()  # HiGHS takes no program without one.
     for unit in range(len(space.members)):
         for sharding in shardings.all:

@@ -61,25 +61,25 @@ class Exchanger:
         self._calls, self._call = [space.calls[unit] for unit in firsts], np.append(call, -1)
 
     def around(self, rank: int) -> Exchanges:
-        packing, pool = self._packing, self._packing.space.pool
+        packing, rank_class = self._packing, self._packing.space.rank_class
         self._looks += 1
         own = np.append(self._some(packing.rank == rank, _MOST_OWN), -1)[:, None]
         units = self._some((packing.rank != rank) & (packing.rank >= 0), _MOST_OTHERS)
-        ranks = np.delete(np.arange(len(pool)), rank)
+        ranks = np.delete(np.arange(len(rank_class)), rank)
         other = np.concatenate([units, np.full(len(ranks), -1)])
         there = np.concatenate([packing.rank[units], ranks])
-        here_pool, there_pool = pool[rank], pool[there]
+        here_class, there_class = rank_class[rank], rank_class[there]
 
         def change_here(values: Floats) -> Floats:
-            return np.asarray(values[other, here_pool] - values[own, here_pool])
+            return np.asarray(values[other, here_class] - values[own, here_class])
 
         def change_there(values: Floats) -> Floats:
-            return np.asarray(values[own, there_pool] - values[other, there_pool])
+            return np.asarray(values[own, there_class] - values[other, there_class])
 
-        allowed = self._allowed[own, there_pool] & self._patterns[self._pattern[own], there]
-        allowed &= self._allowed[other, here_pool] & self._patterns[self._pattern[other], rank]
+        allowed = self._allowed[own, there_class] & self._patterns[self._pattern[own], there]
+        allowed &= self._allowed[other, here_class] & self._patterns[self._pattern[other], rank]
         opens, closes = (
-            np.array([*map(change, self._calls), np.zeros(len(pool))])
+            np.array([*map(change, self._calls), np.zeros(len(rank_class))])
             for change in (packing.opening_us, packing.closing_us)
         )
         own_call, other_call = self._call[own], self._call[other]

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardplan._cost import Option
 from shardplan._search import exact
-from shardplan._search.bound.pricing import Menu
+from shardplan._search.bound.pricing import PricingProblem
 from shardplan._search.exchange import Exchanger
 from shardplan._search.packing import Packing
 from shardplan._search.place import UNLIMITED_US, cut_options
@@ -36,8 +36,8 @@ class Fit(NamedTuple):
 def fit(shardings: Shardings, *, thorough: bool = True) -> Fit:
     """`thorough` goes on longer and adds the integer program, so it never finds less."""
     space = shardings.space
-    menu = Menu(shardings, np.inf)
-    if space.room.min() < 0 or menu.least(menu.bytes).sum() * (1 - 1e-12) > space.room.sum():
+    pricing = PricingProblem(shardings, np.inf)
+    if space.room.min() < 0 or pricing.least(pricing.bytes).sum() * (1 - 1e-12) > space.room.sum():
         return Fit(None, impossible=True)
     closest = None
     for best_fit in (True, False):
@@ -55,9 +55,9 @@ def fit(shardings: Shardings, *, thorough: bool = True) -> Fit:
 
 def overflow(packing: Packing) -> int:
     """The bytes that do not fit: beyond ranks' capacity, or of units with no place at all."""
-    homeless = [unit for unit, option in enumerate(packing.options) if option is None]
-    unplaced = int(packing.shardings.whole.least_bytes[homeless].sum())
-    left = max(unplaced - int(packing.free.clip(min=0).sum()), 1) if homeless else 0
+    left_out = [unit for unit, option in enumerate(packing.options) if option is None]
+    unplaced = int(packing.shardings.whole.least_bytes[left_out].sum())
+    left = max(unplaced - int(packing.free.clip(min=0).sum()), 1) if left_out else 0
     return left - int(packing.free.clip(max=0).sum())
 
 
@@ -66,14 +66,14 @@ def _pack(shardings: Shardings, *, best_fit: bool) -> Packing:
     space, whole = shardings.space, shardings.whole
     packing = Packing(shardings)
     ranks = space.patterns.sum(axis=1)[space.pattern]
-    liquid = np.zeros(len(ranks), dtype=np.bool_)
+    divisible = np.zeros(len(ranks), dtype=np.bool_)
     for cutting in shardings.cuttings:
         if cutting.fills_gaps:
-            liquid |= cutting.allowed.any(axis=1)
+            divisible |= cutting.allowed.any(axis=1)
     size = whole.least_bytes
-    keys = (-size, shardings.cuttable, liquid, ranks) if best_fit else (-size, ranks)
+    keys = (-size, shardings.cuttable, divisible, ranks) if best_fit else (-size, ranks)
     for unit in np.lexsort(keys).tolist():
-        allowed, needs = whole.ranks(unit), whole.bytes[unit, space.pool]
+        allowed, needs = whole.ranks(unit), whole.bytes[unit, space.rank_class]
         left = packing.free - needs
         fits = allowed & (left >= 0)
         option = None

@@ -11,7 +11,7 @@ from shardplan._search.place import cut_options, whole_option
 from shardplan._search.recut import recut
 from shardplan._space.space import Prices
 
-#: The `squarings` of a `Potential` that many slow ranks move, and of one close to the latency.
+#: The `squarings` of a `SmoothedLatency` that many slow ranks move, and of one close to the latency.
 SMOOTH, _SHARP = 6, 9
 #: Exchanges are sought around this many of the slowest ranks, and of the output ranks.
 SLOWEST_RANKS, OUTPUT_RANKS = 3, 2
@@ -28,7 +28,7 @@ _TARGET_STEPS, _LOWEST_TARGET, _HIGHEST_TARGET = (0.0, 0.3, 1.0), 0.7, 0.97
 LEAST_GAIN = 1e-6
 
 
-class Potential:
+class SmoothedLatency:
     """The latency with its makespan smoothed to a p-norm, p = 2 ** `squarings`.
 
     The maximum does not move when one of several slowest ranks is relieved; this does. Squares
@@ -74,7 +74,7 @@ def improve(packing: Packing, prices: Prices, enough_us: float, effort: int) -> 
     recut(packing)
     best = packing.copy()
     exchanger = Exchanger(packing)
-    smooth, sharp = Potential(packing, SMOOTH), Potential(packing, _SHARP)
+    smooth, sharp = SmoothedLatency(packing, SMOOTH), SmoothedLatency(packing, _SHARP)
     for step in (
         partial(_exchange, packing, smooth, exchanger),
         partial(_place_anew, packing, smooth, prices),
@@ -89,23 +89,25 @@ def improve(packing: Packing, prices: Prices, enough_us: float, effort: int) -> 
     return best
 
 
-def _exchange(packing: Packing, potential: Potential, exchanger: Exchanger, effort: int) -> bool:
+def _exchange(
+    packing: Packing, smoothed: SmoothedLatency, exchanger: Exchanger, effort: int
+) -> bool:
     """Make the best exchange around one rank after another. Returns whether any was made."""
-    homes = list(dict.fromkeys(packing.space.cost.ranks.homes))[:OUTPUT_RANKS]
+    output_ranks = list(dict.fromkeys(packing.space.cost.ranks.output_ranks))[:OUTPUT_RANKS]
     stuck: set[int] = set()
-    value, changed = potential.value(), False
+    value, changed = smoothed.value(), False
     for _ in range(2 * effort + min(len(packing.options) // 2, _MOST_EXTRA_EXCHANGES)):
-        ranks = packing.slowest_ranks(SLOWEST_RANKS) + homes
+        ranks = packing.slowest_ranks(SLOWEST_RANKS) + output_ranks
         rank = next((rank for rank in ranks if rank not in stuck), None)
         if rank is None or len(packing.free) == 1:
             break
         exchanges = exchanger.around(rank)
-        changes = potential.changes(exchanges)
+        changes = smoothed.changes(exchanges)
         best = int(changes.argmin())
         stuck.add(rank)
         if changes.item(best) < -LEAST_GAIN * value:
             undo = packing.replace(exchanges.changes(packing, best))
-            if (after := potential.value()) < value:
+            if (after := smoothed.value()) < value:
                 value, changed = after, True
                 stuck -= {rank, exchanges.other_rank.item(best % len(exchanges.other))}
             else:
@@ -113,7 +115,7 @@ def _exchange(packing: Packing, potential: Potential, exchanger: Exchanger, effo
     return changed
 
 
-def _place_anew(packing: Packing, potential: Potential, prices: Prices, effort: int) -> bool:
+def _place_anew(packing: Packing, smoothed: SmoothedLatency, prices: Prices, effort: int) -> bool:
     """Try the slowest rank's heaviest and smallest units, and those that are cut the most."""
     tried: set[int] = set()
     changed, failures = False, 0
@@ -123,7 +125,7 @@ def _place_anew(packing: Packing, potential: Potential, prices: Prices, effort: 
         if unit is None:
             continue
         tried.add(unit)
-        better = _place_better(packing, potential, unit, prices)
+        better = _place_better(packing, smoothed, unit, prices)
         changed, failures = changed or better, 0 if better else failures + 1
         if failures > max(effort // _STEPS_PER_FAILURE, _FEWEST_FAILURES):
             break
@@ -153,21 +155,21 @@ def _most_cut(packing: Packing, tried: set[int]) -> int | None:
     return max(waste, key=lambda unit: waste[unit], default=None)
 
 
-def _place_better(packing: Packing, potential: Potential, unit: int, prices: Prices) -> bool:
-    value, level_us = potential.value(), packing.makespan_us
+def _place_better(packing: Packing, smoothed: SmoothedLatency, unit: int, prices: Prices) -> bool:
+    value, makespan_us = smoothed.value(), packing.makespan_us
     best = old = packing.take(unit)
     others_us = packing.makespan_us
     whole = whole_option(packing, unit, others_us, prices)
     options = [whole] if whole else []
-    floor_us = min(max(others_us, _LOWEST_TARGET * level_us), _HIGHEST_TARGET * level_us)
+    floor_us = min(max(others_us, _LOWEST_TARGET * makespan_us), _HIGHEST_TARGET * makespan_us)
     for part in _TARGET_STEPS:
-        found = cut_options(packing, unit, level_us + part * (floor_us - level_us), prices)
+        found = cut_options(packing, unit, makespan_us + part * (floor_us - makespan_us), prices)
         options += found
         if not found:
             break
     for option in options:
         packing.put(unit, option)
-        if packing.free.min() >= 0 and (after := potential.value()) < value * (1 - LEAST_GAIN):
+        if packing.free.min() >= 0 and (after := smoothed.value()) < value * (1 - LEAST_GAIN):
             best, value = option, after
         packing.take(unit)
     packing.put(unit, best)

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardplan._cost import Floats, Option, Split, Tally
 from shardplan._sharding import Shardings
-from shardplan._sharding.base import Room
+from shardplan._sharding.base import Headroom
 from shardplan._space.space import Prices
 
 # A unit is offered at most this many existing sets of ranks for its copies.
@@ -68,19 +68,19 @@ class Packing(Tally):
         """[rank]: its time with the unit's kernel call paid for."""
         return self.time_us + self.opening_us(self.space.calls[unit])
 
-    def room(self, unit: int, target_us: float, prices: Prices) -> Room:
+    def room(self, unit: int, target_us: float, prices: Prices) -> Headroom:
         """What the ranks have left for a unit, if none is to be slower than `target_us`."""
         limit_us = np.where(self.space.eligible(unit), target_us, -np.inf)
         call = self.space.calls[unit]
         after_call_us = limit_us - self.time_us - self.new_call_us(call[0])
         sets = self.copy_sets(call)[:_MOST_COPY_SETS]
-        return Room(limit_us - self.start_us(unit), after_call_us, self.free, prices, sets)
+        return Headroom(limit_us - self.start_us(unit), after_call_us, self.free, prices, sets)
 
     def slowest_ranks(self, count: int) -> list[int]:
         return list(np.argsort(-self.time_us, kind="stable")[:count].tolist())
 
     def units_on(self, rank: int) -> list[int]:
-        """The units with a piece on a rank."""
+        """The units with a shard on a rank."""
         cut = np.flatnonzero(self.rank < 0).tolist()
         parts = [u for u in cut if (o := self.options[u]) and any(r == rank for r, _, _ in o.loads)]
         return [*np.flatnonzero(self.rank == rank).tolist(), *parts]

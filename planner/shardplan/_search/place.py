@@ -21,52 +21,52 @@ _LEAST_PAYOFF = 1.5
 
 
 def cut_options(
-    packing: Packing, unit: int, level_us: float, prices: Prices, cuttings: Iterable[Cutting] = ()
+    packing: Packing, unit: int, target_us: float, prices: Prices, cuttings: Iterable[Cutting] = ()
 ) -> list[Option]:
     """The proposals of these types, or of all, for keeping every rank within the target."""
     cuttings = [c for c in cuttings or packing.shardings.cuttings if c.allowed[unit].any()]
     if not cuttings:
         return []
-    room = packing.room(unit, level_us, prices)
+    room = packing.room(unit, target_us, prices)
     splits = [split for cutting in cuttings for split in cutting.propose(unit, room)]
     return packing.space.options(unit, list(dict.fromkeys(splits)))
 
 
-def whole_option(packing: Packing, unit: int, level_us: float, prices: Prices) -> Option | None:
+def whole_option(packing: Packing, unit: int, target_us: float, prices: Prices) -> Option | None:
     """The rank where the whole unit is cheapest, counting time beyond the target in full."""
     space, whole = packing.space, packing.shardings.whole
     time_us, size = whole.time_us[unit], whole.bytes[unit]
     price = whole.gather_us[unit] + time_us * prices.time + size * prices.bytes
-    price = np.where(whole.allowed[unit], price, np.inf)[space.pool]
-    after = packing.start_us(unit) + time_us[space.pool]
-    fits = space.eligible(unit) & (size[space.pool] <= packing.free)
-    score = np.where(fits, price + np.maximum(after - level_us, 0) + 1e-9 * after, np.inf)
+    price = np.where(whole.allowed[unit], price, np.inf)[space.rank_class]
+    after = packing.start_us(unit) + time_us[space.rank_class]
+    fits = space.eligible(unit) & (size[space.rank_class] <= packing.free)
+    score = np.where(fits, price + np.maximum(after - target_us, 0) + 1e-9 * after, np.inf)
     rank = int(score.argmin())
     return whole.option(unit, rank) if score[rank] < np.inf else None
 
 
 def best_option(
-    packing: Packing, unit: int, level_us: float, prices: Prices, fair: float = 0.0
+    packing: Packing, unit: int, target_us: float, prices: Prices, fair: float = 0.0
 ) -> "Cheapest":
     """The cheapest at these prices, where exceeding the target costs what it adds to the latency.
 
     `fair` is what the relaxation expects the unit to pay. Near it, the search stops.
     """
-    best = Cheapest(packing, level_us, prices)
-    best.consider([whole_option(packing, unit, level_us, prices)])
+    best = Cheapest(packing, target_us, prices)
+    best.consider([whole_option(packing, unit, target_us, prices)])
     if not packing.shardings.cuttable[unit]:
         return best
-    good = fair * (1 + _OF_PRICE) + level_us * _OF_TARGET
+    good = fair * (1 + _OF_PRICE) + target_us * _OF_TARGET
     for cutting in packing.shardings.cuttings:
         if best.score <= good:
             return best
-        best.consider(cut_options(packing, unit, level_us, prices, [cutting]))
+        best.consider(cut_options(packing, unit, target_us, prices, [cutting]))
     if best.option is None:
         best.consider(cut_options(packing, unit, UNLIMITED_US, prices))
     # A higher target may allow fewer or cheaper shards, and so pay for itself.
-    rise = max(_LEAST_RISE * level_us, (best.score - fair) / _GROWTH**_RISES)
+    rise = max(_LEAST_RISE * target_us, (best.score - fair) / _GROWTH**_RISES)
     while best.option and _LEAST_PAYOFF * rise < best.score - fair:
-        best.consider(cut_options(packing, unit, level_us + rise, prices))
+        best.consider(cut_options(packing, unit, target_us + rise, prices))
         rise *= _GROWTH
     return best
 
@@ -74,23 +74,23 @@ def best_option(
 class Cheapest:
     """The cheapest option for one unit so far, if any fits, and its score at some prices."""
 
-    def __init__(self, packing: Packing, level_us: float, prices: Prices) -> None:
-        self._packing, self._level_us = packing, level_us
+    def __init__(self, packing: Packing, target_us: float, prices: Prices) -> None:
+        self._packing, self._target_us = packing, target_us
         self._time_price, self._byte_price = prices.time.tolist(), prices.bytes.tolist()
         self.option: Option | None = None
         self.score = np.inf
 
     def consider(self, options: Iterable[Option | None]) -> None:
-        packing, pool = self._packing, self._packing.space.pool
+        packing, rank_class = self._packing, self._packing.space.rank_class
         for option in options:
             if option is None or not (times := packing.times_with(option)):
                 continue
-            score = option.gather_us + max(max(times.values()) - self._level_us, 0)
-            score += sum(size * self._byte_price[pool.item(r)] for r, _, size in option.loads)
+            score = option.gather_us + max(max(times.values()) - self._target_us, 0)
+            score += sum(size * self._byte_price[rank_class.item(r)] for r, _, size in option.loads)
             for rank, time_us in times.items():
                 # The target leaves every rank room for its first call.
-                first_us = packing.space.first_call_us.item(pool.item(rank))
+                first_us = packing.space.first_call_us.item(rank_class.item(rank))
                 before_us = max(packing.time_us.item(rank), first_us)
-                score += (time_us - before_us) * self._time_price[pool.item(rank)]
+                score += (time_us - before_us) * self._time_price[rank_class.item(rank)]
             if score < self.score * (1 - 1e-9):
                 self.option, self.score = option, score

@@ -22,7 +22,8 @@ def _recut(packing: Packing, cutting: Cutting) -> None:
         old = {
             unit: option.splits[0]
             for unit in np.flatnonzero(packing.rank < 0).tolist()
-            if (option := packing.options[unit]) and option.splits[0].kind is cutting.kind
+            if (option := packing.options[unit])
+            and option.splits[0].sharding_type is cutting.sharding_type
         }
         if not old or not (new := cutting.recut(old, packing, may_be_whole, attempt)):
             return

@@ -13,19 +13,24 @@ from shardplan._sharding.data_parallel import DataParallel
 from shardplan._sharding.permits import read_permits, rule_fault
 from shardplan._sharding.row_wise import RowWise
 from shardplan._sharding.table_wise import TableWise
-from shardplan._space.rounding_cuts import lump_sizes
+from shardplan._space.rounding_cuts import rounding_divisors
 from shardplan._space.space import Space
 
 # The types that give a table several shards, in the order that the search tries them.
 _CUTTINGS: Sequence[type[Cutting]] = (ColumnWise, RowWise, DataParallel)
 _ALL: Sequence[type[Sharding]] = (TableWise, *_CUTTINGS)
 #: Each type's class, in the order that a plan lists them.
-SHARDINGS = {kind: cls for kind in ShardingType for cls in _ALL if cls.kind is kind}
+SHARDINGS = {
+    sharding_type: cls
+    for sharding_type in ShardingType
+    for cls in _ALL
+    if cls.sharding_type is sharding_type
+}
 
 
 def output_layout(split: Split) -> Layout:
     """How a table's output lies over its shards."""
-    return SHARDINGS[split.kind].layout if len(split.shards) > 1 else TableWise.layout
+    return SHARDINGS[split.sharding_type].layout if len(split.shards) > 1 else TableWise.layout
 
 
 class Shardings:
@@ -41,23 +46,23 @@ class Shardings:
         self.cuttable = np.any([cutting.allowed.any(axis=1) for cutting in every], axis=0)
         self.whole = TableWise(space, self.permits, self.cuttable)
         self.all: list[Sharding] = [self.whole, *self.cuttings]
-        self.by_type = {sharding.kind: sharding for sharding in (self.whole, *every)}
+        self.by_type = {sharding.sharding_type: sharding for sharding in (self.whole, *every)}
 
     @cached_property
-    def lump_sizes(self) -> Floats:
-        """[cut, pool]: the divisors of the bound's rounding cuts."""
+    def rounding_divisors(self) -> Floats:
+        """[cut, class]: the divisors of the bound's rounding cuts."""
         smallest = self.whole.bytes.astype(np.float64)
         for cutting in self.cuttings:
-            if cutting.lump_bytes is not None:
-                smallest = np.where(cutting.allowed, cutting.lump_bytes, smallest)
+            if cutting.granule_bytes is not None:
+                smallest = np.where(cutting.allowed, cutting.granule_bytes, smallest)
         weight = np.where(self.space.reaches, self.whole.time_us.max(axis=1, keepdims=True), 0)
-        return lump_sizes(self.space, smallest, weight)
+        return rounding_divisors(self.space, smallest, weight)
 
-    def obstacle(self, table: int, kind: ShardingType, group: int) -> str | None:
+    def obstacle(self, table: int, sharding_type: ShardingType, group: int) -> str | None:
         """Why a table cannot have this type in this group, however much memory there is."""
-        space, sharding = self.space, self.by_type[kind]
+        space, sharding = self.space, self.by_type[sharding_type]
         rule, devices = space.rules[table], space.cost.ranks.groups[group]
-        if fault := rule_fault(rule, kind, devices.name):
+        if fault := rule_fault(rule, sharding_type, devices.name):
             return fault
         if space.stock and (
             fault := sharding.stock_table_fault(*space.cost.tables[table], devices)

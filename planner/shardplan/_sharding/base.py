@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
     #: [entry]
     unit: Ints
-    #: [entry, pool]
+    #: [entry, class]
     time_us: Floats
     bytes: Floats
     gather_us: Floats
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     #: The memory that it keeps from others, if that is not just its bytes.
     claim: Floats | None = None
     #: For rounding cuts: the size and the number of its granules, each of which stays on one rank.
-    lumps: tuple[Floats | Ints, Floats | int] | None = None
+    granules: tuple[Floats | Ints, Floats | int] | None = None
 
 
 #: A relaxed way to place units: each pays for all its entries in all the parts. The first part
@@ -37,7 +37,7 @@ class Part(NamedTuple):
 Way = list[Part]
 
 
-class Room(NamedTuple):
+class Headroom(NamedTuple):
     """The time and memory that the ranks have left for one unit, and their prices."""
 
     #: [rank]: time until the target makespan, less any call still to pay. Negative where barred.
@@ -79,7 +79,7 @@ class Overload(NamedTuple):
 class Sharding(ABC):
     """A sharding type. The class checks a placement, and an instance serves one search."""
 
-    kind: ClassVar[ShardingType]
+    sharding_type: ClassVar[ShardingType]
     #: How the output lies over two or more shards.
     layout: ClassVar[Layout]
     #: Whether one table's shards may be in several device groups.
@@ -89,7 +89,7 @@ class Sharding(ABC):
     #: Whether a shard can be made as small as any gap in a rank's memory.
     fills_gaps: ClassVar[bool] = False
 
-    #: [unit, pool]: where a unit may have shards of this type.
+    #: [unit, class]: where a unit may have shards of this type.
     allowed: Bools
 
     def __init__(self, space: Space, permits: Permits) -> None:
@@ -97,7 +97,7 @@ class Sharding(ABC):
         self.obstacles = [no_rank(space), *self.find_obstacles()]
         blocked = np.any([obstacle.applies for obstacle in self.obstacles], axis=0)
         #: [table, group]: where the type is permitted, and no obstacle applies.
-        self.possible: Bools = permits[self.kind] & ~blocked
+        self.possible: Bools = permits[self.sharding_type] & ~blocked
 
     @abstractmethod
     def find_obstacles(self) -> list[Obstacle]:
@@ -105,22 +105,22 @@ class Sharding(ABC):
 
     @staticmethod
     @abstractmethod
-    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
+    def cover_fault(table: Table, shards: Sequence[GlobalShard]) -> str | None:
         """Why these shards, sorted by offset, do not cover the table in this way."""
 
     @classmethod
     def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
         """Why stock TorchRec cannot shard this table this way in this group."""
-        return f"TorchRec's quantized modules have no {cls.kind}"
+        return f"TorchRec's quantized modules have no {cls.sharding_type}"
 
     @staticmethod
-    def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
+    def stock_shards_fault(shards: Sequence[GlobalShard]) -> str | None:
         """Why stock TorchRec cannot run these shards together."""
         return None
 
     @abstractmethod
     def relax(self, limit_us: Floats) -> list[Way]:
-        """Ways that cost no more, at any prices, than any real split within `limit_us[unit, pool]`.
+        """Ways that cost no more, at any prices, than any real split within `limit_us[unit, class]`.
 
         Their entries must not depend on the limit, only the entries' values.
         """
@@ -144,19 +144,19 @@ class Sharding(ABC):
         """Two smaller shards that could stand for this one, if the type has any."""
         return []
 
-    def joined(self, pieces: Iterable[GlobalShard]) -> Split:
+    def joined(self, shards: Iterable[GlobalShard]) -> Split:
         """The split of these shards, which may come in any order."""
-        return split_or_whole(self.kind, by_offset(pieces))
+        return split_or_whole(self.sharding_type, by_offset(shards))
 
 
 class Cutting(Sharding):
     """A sharding type that gives a table two or more shards."""
 
-    #: [unit, pool]: every shard's weights are a multiple of this, if it is large enough to matter.
-    lump_bytes: Floats | None = None
+    #: [unit, class]: every shard's weights are a multiple of this, if it is large enough to matter.
+    granule_bytes: Floats | None = None
 
     @abstractmethod
-    def propose(self, unit: int, room: Room) -> list[Split]:
+    def propose(self, unit: int, room: Headroom) -> list[Split]:
         """A few cheap splits that stay within the room."""
 
     def recut(
@@ -164,18 +164,18 @@ class Cutting(Sharding):
     ) -> Recut | None:
         """Move the boundaries in these units' splits to balance the ranks, if the type can.
 
-        A split may be left with one shard only where `may_be_whole[unit, pool]`.
+        A split may be left with one shard only where `may_be_whole[unit, class]`.
         """
         return None
 
 
-def by_offset(pieces: Iterable[GlobalShard]) -> tuple[GlobalShard, ...]:
-    return tuple(sorted(pieces, key=lambda piece: (piece.row, piece.column, piece.rank)))
+def by_offset(shards: Iterable[GlobalShard]) -> tuple[GlobalShard, ...]:
+    return tuple(sorted(shards, key=lambda shard: (shard.row, shard.column, shard.rank)))
 
 
-def split_or_whole(kind: ShardingType, pieces: Sequence[GlobalShard]) -> Split:
+def split_or_whole(sharding_type: ShardingType, shards: Sequence[GlobalShard]) -> Split:
     """A split of this type, or a table-wise one if there is only one shard."""
-    return Split(kind if len(pieces) > 1 else ShardingType.TABLE_WISE, tuple(pieces))
+    return Split(sharding_type if len(shards) > 1 else ShardingType.TABLE_WISE, tuple(shards))
 
 
 def tiling_fault(spans: Iterable[tuple[int, int]], total: int, unit: str) -> str | None:
@@ -190,14 +190,14 @@ def tiling_fault(spans: Iterable[tuple[int, int]], total: int, unit: str) -> str
     return None if end == total else f"its shards have {end} {unit}, and the table has {total}"
 
 
-def rows_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
-    """Why not every piece has all the table's rows."""
-    return _uncut_fault(((p.row, p.rows) for p in pieces), table.num_embeddings, "rows")
+def rows_fault(table: Table, shards: Sequence[GlobalShard]) -> str | None:
+    """Why not every shard has all the table's rows."""
+    return _uncut_fault(((p.row, p.rows) for p in shards), table.num_embeddings, "rows")
 
 
-def columns_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
-    """Why not every piece has all the table's columns."""
-    return _uncut_fault(((p.column, p.columns) for p in pieces), table.embedding_dim, "columns")
+def columns_fault(table: Table, shards: Sequence[GlobalShard]) -> str | None:
+    """Why not every shard has all the table's columns."""
+    return _uncut_fault(((p.column, p.columns) for p in shards), table.embedding_dim, "columns")
 
 
 def _uncut_fault(spans: Iterable[tuple[int, int]], total: int, unit: str) -> str | None:

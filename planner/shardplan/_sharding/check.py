@@ -38,24 +38,26 @@ def checked_splits(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, S
 def split_fault(cost: CostModel, index: int, rule: Rule, split: Split) -> str | None:
     """Why one table may not be placed so, memory and colocation aside."""
     module, table = cost.tables[index]
-    sharding = SHARDINGS[split.kind]
+    sharding = SHARDINGS[split.sharding_type]
     if fault := sharding.cover_fault(table, split.shards):
-        return f"as {split.kind}, {fault}"
+        return f"as {split.sharding_type}, {fault}"
     stock = cost.request.target == "torchrec"
-    names = sorted({cost.ranks.ids[piece.rank][0] for piece in split.shards})
+    names = sorted({cost.ranks.ids[shard.rank][0] for shard in split.shards})
     if len(names) > 1 and (stock or not sharding.spans_groups):
         whose = "TorchRec's " if stock else ""
-        return f"{whose}{split.kind} shards must be in one device group, and are in {names}"
-    for piece in split.shards:
-        group = cost.ranks.group_of(piece.rank)
+        return (
+            f"{whose}{split.sharding_type} shards must be in one device group, and are in {names}"
+        )
+    for shard in split.shards:
+        group = cost.ranks.group_of(shard.rank)
         fault = (
-            width_fault(table.data_type, table.embedding_dim, piece.columns, group.compute_device)
-            or rule_fault(rule, split.kind, *cost.ranks.ids[piece.rank])
+            width_fault(table.data_type, table.embedding_dim, shard.columns, group.compute_device)
+            or rule_fault(rule, split.sharding_type, *cost.ranks.ids[shard.rank])
             or (sharding.stock_table_fault(module, table, group) if stock else None)
         )
         if fault:
             return fault
-    return sharding.stock_fault(split.shards) if stock else None
+    return sharding.stock_shards_fault(split.shards) if stock else None
 
 
 def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
@@ -76,20 +78,20 @@ def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
             except InvalidRequestError as error:
                 problems.append(Problem(f"{path}.table", str(error)))
                 continue
-            kind, pieces = found.setdefault(index, (group.sharding_type, []))
-            if kind is not group.sharding_type:
-                message = f"table {shard.table!r} is both {kind} and {group.sharding_type}"
+            sharding_type, shards = found.setdefault(index, (group.sharding_type, []))
+            if sharding_type is not group.sharding_type:
+                message = f"table {shard.table!r} is both {sharding_type} and {group.sharding_type}"
                 problems.append(Problem(path, message))
             elif fault := _shard_fault(cost, index, known[group.device_group], shard):
                 problems.append(Problem(path, f"table {shard.table!r}: {fault}"))
             # TorchRec pads row-wise tables with shards of no rows.
-            elif shard.sizes[0] or kind is not ShardingType.ROW_WISE:
-                pieces.append(Located(group.device_group, shard))
+            elif shard.sizes[0] or sharding_type is not ShardingType.ROW_WISE:
+                shards.append(Located(group.device_group, shard))
     _refuse(problems)
     splits = {}
-    for index, (kind, pieces) in found.items():
-        if ordered := tuple(sorted(pieces, key=lambda located: located.shard.offsets)):
-            splits[index] = read_split(cost.ranks, TablePlacement(kind, ordered))
+    for index, (sharding_type, shards) in found.items():
+        if ordered := tuple(sorted(shards, key=lambda located: located.shard.offsets)):
+            splits[index] = read_split(cost.ranks, TablePlacement(sharding_type, ordered))
     return splits
 
 

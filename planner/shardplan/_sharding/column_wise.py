@@ -10,9 +10,9 @@ import numpy as np
 from shardplan._cost import COLUMNS, Floats, GlobalShard, Ints, Option, Split
 from shardplan._schema import DeviceGroup, Module, ShardingType, Table
 from shardplan._schema.storage import WORD_BYTES
-from shardplan._sharding.base import Cutting, Part, Permits, Room, Way, rows_fault, tiling_fault
+from shardplan._sharding.base import Cutting, Headroom, Part, Permits, Way, rows_fault, tiling_fault
 from shardplan._sharding.obstacles import Obstacle
-from shardplan._space.milp import Choice, Formulation
+from shardplan._space.milp import Formulation, Selector
 from shardplan._space.space import Space
 
 #: (rank, width in steps) of each shard
@@ -34,14 +34,14 @@ class ColumnWise(Cutting):
     Widths are counted in steps. A step is the columns in one word, the least that a shard may have.
     """
 
-    kind = ShardingType.COLUMN_WISE
+    sharding_type = ShardingType.COLUMN_WISE
     layout = "shard_columns"
-    lump_bytes: Floats
+    granule_bytes: Floats
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
-        spans = ((piece.column, piece.columns) for piece in pieces)
-        return rows_fault(table, pieces) or tiling_fault(spans, table.embedding_dim, "columns")
+    def cover_fault(table: Table, shards: Sequence[GlobalShard]) -> str | None:
+        spans = ((shard.column, shard.columns) for shard in shards)
+        return rows_fault(table, shards) or tiling_fault(spans, table.embedding_dim, "columns")
 
     @classmethod
     def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
@@ -52,8 +52,8 @@ class ColumnWise(Cutting):
         return "TorchRec crashes on column-wise sequence shards when two on a rank differ in width"
 
     @staticmethod
-    def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
-        if len({piece.columns for piece in pieces}) > 1:
+    def stock_shards_fault(shards: Sequence[GlobalShard]) -> str | None:
+        if len({shard.columns for shard in shards}) > 1:
             return "TorchRec needs column-wise shards of one width"
         return None
 
@@ -72,11 +72,11 @@ class ColumnWise(Cutting):
         spread = self.possible[table] & ~space.colocated[:, None]
         #: [unit, group]: the widest shard, or 0 where there may be none.
         self._most = np.where(spread, space.most_steps[table], 0)
-        self.allowed = (self._most > 0)[:, space.pool_group] & space.reaches
+        self.allowed = (self._most > 0)[:, space.class_group] & space.reaches
         self._step = space.step[table]
         self._steps = cost.dim[table] // self._step
-        fixed, per_shard, per_column = cost.whole_terms(table, space.pool_site, COLUMNS)
-        #: [TIME or GATHER, unit, pool]
+        fixed, per_shard, per_column = cost.whole_terms(table, space.class_site, COLUMNS)
+        #: [TIME or GATHER, unit, class]
         self._shard, self._per_step = fixed + per_shard, per_column * self._step[:, None]
         #: [unit]: buffers, for each shard and for each step.
         self._buffer = cost.buffer_bytes(table, 0 * table, cost.batch_size)
@@ -85,10 +85,10 @@ class ColumnWise(Cutting):
         #: [unit, 1]
         self._rows = cost.rows[table, None].astype(np.float64)
         self._scale_bias = cost.scale_bias[table, None]
-        #: [pool]
-        self._alignment = cost.alignment[space.pool_site]
+        #: [class]
+        self._alignment = cost.alignment[space.class_site]
         self._packed_bytes = cost.rows[table] * self._steps * WORD_BYTES
-        self.lump_bytes = self._rows * np.maximum(self._alignment, WORD_BYTES)
+        self.granule_bytes = self._rows * np.maximum(self._alignment, WORD_BYTES)
 
     def relax(self, limit_us: Floats) -> list[Way]:
         """For each group, a fractional number of the widest possible shards, in one rank class.
@@ -101,9 +101,9 @@ class ColumnWise(Cutting):
         all_steps_bytes = steps * (self._rows * WORD_BYTES + self._step_buffer[:, None])
         by_time = (limit_us - self._shard[0]) / np.maximum(self._per_step[0], 1e-30)
         widest = np.floor(np.minimum(by_time, self._widest_by_bytes) + 1e-9)
-        group_room = np.bincount(space.pool_group, space.pool_room)[space.pool_group]
+        group_room = np.bincount(space.class_group, space.class_room)[space.class_group]
         fits = self.allowed & (all_steps_bytes <= group_room)
-        widest = np.where(fits, np.minimum(widest, self._most[:, space.pool_group]), 0)
+        widest = np.where(fits, np.minimum(widest, self._most[:, space.class_group]), 0)
         groups = np.flatnonzero(self._most.any(axis=0))
         if len(groups) <= _MOST_GROUPS:
             return [self._way_in(group, widest, shard_bytes, all_steps_bytes) for group in groups]
@@ -114,18 +114,18 @@ class ColumnWise(Cutting):
 
     def _way_in(self, group: np.intp, widest: Floats, shard_bytes: Floats, rest: Floats) -> Way:
         """A unit takes `shard_bytes` for each shard, and `rest` however it is cut."""
-        units, inside = np.flatnonzero(self._most[:, group]), self.space.pool_group == group
+        units, inside = np.flatnonzero(self._most[:, group]), self.space.class_group == group
         rows, steps, scale_bias = (
             self._rows[units],
             self._steps[units, None],
             self._scale_bias[units],
         )
-        possible, lump = (widest[units] >= 1) & inside, self.lump_bytes[units]
+        possible, granule = (widest[units] >= 1) & inside, self.granule_bytes[units]
         shard, zero = self._shard[:, units], np.zeros(possible.shape)
 
         def part(work: Floats, size: Floats, weights: Floats) -> Part:
             return Part(
-                units, work[0], zero + size, work[1], possible, None, (lump, weights / lump)
+                units, work[0], zero + size, work[1], possible, None, (granule, weights / granule)
             )
 
         count = steps / np.maximum(1, widest[units][:, inside].max(axis=1, keepdims=True))
@@ -146,9 +146,9 @@ class ColumnWise(Cutting):
 
     @cached_property
     def _widest_by_bytes(self) -> Floats:
-        """[unit, pool]: no shard of more steps fits on any of the pool's ranks."""
+        """[unit, class]: no shard of more steps fits on any of the pool's ranks."""
         rows, alignment, scale_bias = self._rows, self._alignment, self._scale_bias
-        room = self.space.pool_most_room - self._buffer[:, None]
+        room = self.space.class_most_room - self._buffer[:, None]
         step_buffer = self._step_buffer[:, None]
         unpadded = np.floor((room - rows * scale_bias) / (rows * WORD_BYTES + step_buffer) + 1e-9)
         # With padding, such a row is this long. It fits with fewer buffers, or must be shorter.
@@ -157,7 +157,7 @@ class ColumnWise(Cutting):
         shorter = (length - alignment - scale_bias) / WORD_BYTES
         return np.asarray(np.minimum(unpadded, np.maximum(as_long, shorter)))
 
-    def propose(self, unit: int, room: Room) -> list[Split]:
+    def propose(self, unit: int, room: Headroom) -> list[Split]:
         space, steps = self.space, self._steps.item(unit)
         pooled = space.cost.pooled[space.table[unit]]
         time_us = room.time_us if pooled else room.time_after_call_us
@@ -168,7 +168,7 @@ class ColumnWise(Cutting):
             ranks = np.flatnonzero((space.cost.ranks.group == group) & (time_us >= 0))
             if not len(ranks):
                 continue
-            sizes = self._sizes(unit, group, space.pool[ranks[0]])
+            sizes = self._sizes(unit, group, space.rank_class[ranks[0]])
             offers = self._by_price(unit, ranks, time_us, room, sizes)
             deal = partial(_deal, steps, offers, sizes.tolist())
             widest = deal(range(1, len(sizes) + 1), even=False)
@@ -182,30 +182,30 @@ class ColumnWise(Cutting):
                 if found[-1]:
                     break
             if not space.stock:
-                snug = self._snug_widths(unit, group, space.pool[ranks[0]])
+                snug = self._snug_widths(unit, group, space.rank_class[ranks[0]])
                 found += [deal(snug, even=False) if snug else None, widest]
         return [self._split(unit, cuts) for cuts in found if cuts]
 
-    def _snug_widths(self, unit: int, group: int, pool: int) -> range:
+    def _snug_widths(self, unit: int, group: int, rank_class: int) -> range:
         """The widths whose rows need no padding, where others do."""
-        period = self._alignment.item(pool) // WORD_BYTES
+        period = self._alignment.item(rank_class) // WORD_BYTES
         first = period - self._scale_bias.item(unit) // WORD_BYTES
         return range(first, self._most[unit, group] + 1, period) if period > 1 else range(0)
 
-    def _sizes(self, unit: int, group: int, pool: int) -> Ints:
+    def _sizes(self, unit: int, group: int, rank_class: int) -> Ints:
         """The bytes of a shard of 1, 2, 3... steps."""
         cost, table = self.space.cost, self.space.table[unit]
         steps = np.arange(1, self._most[unit, group] + 1)
         columns = steps * self._step[unit]
-        weights = cost.weight_bytes(table, cost.rows[table], columns, self._alignment[pool])
+        weights = cost.weight_bytes(table, cost.rows[table], columns, self._alignment[rank_class])
         return np.asarray(weights + self._buffer[unit] + steps * self._step_buffer[unit])
 
     def _by_price(
-        self, unit: int, ranks: Ints, time_us: Floats, room: Room, sizes: Ints
+        self, unit: int, ranks: Ints, time_us: Floats, room: Headroom, sizes: Ints
     ) -> list[_Offer]:
         """The ranks that can take a shard, by the price of a step in their widest one."""
-        pools = self.space.pool[ranks]
-        shard, per_step = self._shard[:, unit, pools], self._per_step[:, unit, pools]
+        classes = self.space.rank_class[ranks]
+        shard, per_step = self._shard[:, unit, classes], self._per_step[:, unit, classes]
         widest = np.minimum(
             np.floor((time_us[ranks] - shard[0]) / np.maximum(per_step[0], 1e-30)),
             np.searchsorted(sizes, room.bytes[ranks], side="right"),
@@ -213,7 +213,7 @@ class ColumnWise(Cutting):
         steps = np.maximum(widest, 1).astype(np.int64)
         time, gather = shard + steps * per_step
         size, prices = sizes[steps - 1], room.prices
-        price = gather + time * prices.time[pools] + size * prices.bytes[pools]
+        price = gather + time * prices.time[classes] + size * prices.bytes[classes]
         order = np.lexsort((-time_us[ranks], price / steps))
         order = order[widest[order] >= 1]
         columns = ranks, time_us[ranks], room.bytes[ranks], shard[0], np.maximum(per_step[0], 1e-30)
@@ -231,7 +231,7 @@ class ColumnWise(Cutting):
                 counts |= on_rank(program, unit, int(rank))
             steps = {count: width for (_, width), count in counts.items() if width}
             program.row({chosen: -self._steps.item(unit), **steps}, 0, 0)
-            program.choices[unit].append(Choice(chosen, partial(self._read, unit, counts)))
+            program.selectors[unit].append(Selector(chosen, partial(self._read, unit, counts)))
 
     def no_room_reason(self, unit: int, needed: int, free: Ints) -> str:
         if self.space.colocated[unit]:
@@ -240,13 +240,13 @@ class ColumnWise(Cutting):
 
     def _by_width(self, program: Formulation, unit: int, rank: int) -> _Counts:
         """Variables for how many shards of each width a rank has."""
-        space, pool, counts = self.space, self.space.pool[rank], {}
-        sizes = self._sizes(unit, space.pool_group[pool], pool)
+        space, rank_class, counts = self.space, self.space.rank_class[rank], {}
+        sizes = self._sizes(unit, space.class_group[rank_class], rank_class)
         widths = np.arange(1, len(sizes) + 1)
         calls = space.cost.calls(space.table[unit] + 0 * widths, widths * self._step[unit])
-        at = slice(None), unit, pool, None
+        at = slice(None), unit, rank_class, None
         time_us, gather_us = self._shard[at] + widths * self._per_step[at]
-        quick = time_us + space.call_us[unit, pool] <= program.makespan_us
+        quick = time_us + space.call_us[unit, rank_class] <= program.max_makespan_us
         for i in np.flatnonzero(quick & (sizes <= space.room[rank])).tolist():
             most = self._steps.item(unit) // (i + 1)
             count = counts[rank, i + 1] = program.variable(0, most, integer=True)
@@ -256,23 +256,26 @@ class ColumnWise(Cutting):
 
     def _in_all(self, program: Formulation, unit: int, rank: int) -> _Counts:
         """Variables for a rank's shards and steps in all. They may leave out padding and calls."""
-        space, cost, pool = self.space, self.space.cost, self.space.pool[rank]
+        space, cost, rank_class = self.space, self.space.cost, self.space.rank_class[rank]
         table, total = space.table.item(unit), self._steps.item(unit)
-        most = self._most[unit, space.pool_group[pool]]
-        widest = int(min(most, self._widest_by_bytes[unit, pool] + 1e-9))
-        shard, per_step = self._shard[:, unit, pool], self._per_step[:, unit, pool]
-        if widest < 1 or shard[0] + space.call_us[unit, pool] > program.makespan_us:
+        most = self._most[unit, space.class_group[rank_class]]
+        widest = int(min(most, self._widest_by_bytes[unit, rank_class] + 1e-9))
+        shard, per_step = self._shard[:, unit, rank_class], self._per_step[:, unit, rank_class]
+        if widest < 1 or shard[0] + space.call_us[unit, rank_class] > program.max_makespan_us:
             return {}
         shards, steps = (program.variable(0, total, integer=True) for _ in range(2))
-        lumps, used = program.variable(0, 2 * total, integer=True), program.variable(integer=True)
+        granules, used = (
+            program.variable(0, 2 * total, integer=True),
+            program.variable(integer=True),
+        )
         program.use(shards, rank, shard[0], self._buffer[unit], shard[1])
         program.use(steps, rank, per_step[0], self._step_buffer[unit], per_step[1])
-        program.use(lumps, rank, 0, self.lump_bytes[unit, pool], 0)
+        program.use(granules, rank, 0, self.granule_bytes[unit, rank_class], 0)
         program.row({steps: 1, shards: -widest}, high=0)
         program.row({steps: 1, used: -total}, high=0)
         program.row({used: 1, shards: -1}, high=0)
-        lump = self.lump_bytes[unit, pool] / cost.rows[table]
-        program.row({steps: WORD_BYTES, shards: cost.scale_bias[table], lumps: -lump}, high=0)
+        granule = self.granule_bytes[unit, rank_class] / cost.rows[table]
+        program.row({steps: WORD_BYTES, shards: cost.scale_bias[table], granules: -granule}, high=0)
         if cost.pooled[table]:
             program.needs_call(used, rank, space.calls[unit])
         else:
@@ -289,17 +292,17 @@ class ColumnWise(Cutting):
                 shards = min(max(round(values[counts[rank, 0]]), 1), count)
                 cuts += [(rank, (count + index) // shards) for index in range(shards)]
         split = self._split(unit, cuts)
-        if self.space.stock and self.stock_fault(split.shards):
+        if self.space.stock and self.stock_shards_fault(split.shards):
             return None
         return self.space.options(unit, [split])[0]
 
     def _split(self, unit: int, cuts: _Cuts) -> Split:
         rows, step = self.space.cost.rows.item(self.space.table[unit]), self._step.item(unit)
-        pieces, column = [], 0
+        shards, column = [], 0
         for rank, steps in sorted(cuts, key=lambda cut: cut[0]):
-            pieces.append(GlobalShard(rank, 0, rows, column, steps * step))
+            shards.append(GlobalShard(rank, 0, rows, column, steps * step))
             column += steps * step
-        return Split(self.kind, tuple(pieces))
+        return Split(self.sharding_type, tuple(shards))
 
 
 def _deal(

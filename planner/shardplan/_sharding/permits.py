@@ -10,9 +10,15 @@ from shardplan._sharding.base import Permits, Sharding
 from shardplan._space.space import Space
 
 
-def rule_fault(rule: Rule, kind: ShardingType, group: str, rank: int | None = None) -> str | None:
+def rule_fault(
+    rule: Rule, sharding_type: ShardingType, group: str, rank: int | None = None
+) -> str | None:
     """The constraint that rules out a shard of this type in this group, on this rank."""
-    for field, value in (("device_group", group), ("sharding_types", kind), ("ranks", rank)):
+    for field, value in (
+        ("device_group", group),
+        ("sharding_types", sharding_type),
+        ("ranks", rank),
+    ):
         allowed = getattr(rule, field)
         if allowed is not None and value is not None and value not in allowed:
             listed = ", ".join(map(str, allowed))
@@ -25,9 +31,11 @@ def read_permits(space: Space, shardings: Iterable[type[Sharding]]) -> Permits:
     groups, permits = space.cost.ranks.groups, {}
     firsts, number = distinct((rule.device_group, rule.sharding_types) for rule in space.rules)
     for sharding in shardings:
-        kind, rules = sharding.kind, (space.rules[table] for table in firsts)
-        permitted = np.array([[not rule_fault(r, kind, g.name) for g in groups] for r in rules])
-        permits[kind] = permitted = permitted[number]
+        sharding_type, rules = sharding.sharding_type, (space.rules[table] for table in firsts)
+        permitted = np.array(
+            [[not rule_fault(r, sharding_type, g.name) for g in groups] for r in rules]
+        )
+        permits[sharding_type] = permitted = permitted[number]
         for table, group in np.argwhere(permitted).tolist() if space.stock else ():
             fault = sharding.stock_table_fault(*space.cost.tables[table], groups[group])
             permitted[table, group] = not fault

@@ -11,13 +11,13 @@ from shardplan._cost import Floats, Ints
 Ends = list[tuple[int, int]]
 
 
-class Curve:
+class RowCurve:
     """One table's cumulative cost by row, which is linear within each segment."""
 
     def __init__(self, counts: Ints, work: Floats) -> None:
         #: [segment]: its rows.
         self.counts = counts
-        #: [TIME or GATHER, segment, pool]
+        #: [TIME or GATHER, segment, class]
         self.work = work
         self.edges: list[int] = [0, *np.cumsum(counts).tolist()]
         self.rows = self.edges[-1]
@@ -29,16 +29,16 @@ class Curve:
         return min(bisect_right(self.edges, row), len(self.counts)) - 1
 
     def prices(self, time_price: Floats, row_price: Floats) -> Floats:
-        """[edge, pool]: the price of all rows before each edge."""
+        """[edge, class]: the price of all rows before each edge."""
         return _running(self.work[1] + self.work[0] * time_price + self.counts[:, None] * row_price)
 
     def middle(self) -> int:
         """The row that halves the load."""
         return min(max(self._reach(0, 0, self._time[-1, 0] / 2), 1), self.rows - 1)
 
-    def routes(self, prices: Floats, pools: Ints, pool_group: Ints) -> list[list[int]]:
+    def routes(self, prices: Floats, classes: Ints, class_group: Ints) -> list[list[int]]:
         """Lists of rows to stop at: where the cheapest group changes, and a segment after that."""
-        groups = pool_group[pools[np.diff(prices[:, pools], axis=0).argmin(axis=1)]]
+        groups = class_group[classes[np.diff(prices[:, classes], axis=0).argmin(axis=1)]]
         changes = (np.flatnonzero(np.diff(groups)) + 1).tolist()
         if not changes:  # One group is cheapest throughout, and may have no room for all.
             drops = -np.diff(self.work[0, :, 0] / self.counts)
@@ -48,7 +48,7 @@ class Curve:
     def fill(
         self,
         ranks: Ints,
-        pools: Ints,
+        classes: Ints,
         time_us: Floats,
         most_rows: Ints,
         prices: Floats,
@@ -62,14 +62,14 @@ class Curve:
         ends, row = [], 0
         # Among equals the least loaded rank is taken.
         spent = np.where(time_us < time_us.max(), 1 + 1e-9, 1.0)
-        fixed = shard_price[pools]
-        limits = list(zip(pools.tolist(), time_us.tolist(), most_rows.tolist(), strict=True))
+        fixed = shard_price[classes]
+        limits = list(zip(classes.tolist(), time_us.tolist(), most_rows.tolist(), strict=True))
         for stop in stops:
             time_to_stop, price_to_stop = self._at(self._time, stop), self._at(prices, stop)
             while row < stop:
-                needed = (time_to_stop - self._at(self._time, row))[pools] + 1e-30
+                needed = (time_to_stop - self._at(self._time, row))[classes] + 1e-30
                 part = np.minimum(np.minimum(time_us / needed, most_rows / (stop - row)), 1)
-                price = (price_to_stop - self._at(prices, row))[pools] + fixed / (part + 1e-30)
+                price = (price_to_stop - self._at(prices, row))[classes] + fixed / (part + 1e-30)
                 order = ((price + 1e-30) * spent).argsort(kind="stable").tolist()
                 # The order holds until the rest is so small that some rank could take it all.
                 again = stop - (stop - row) * part.max(where=spent < np.inf, initial=0)
@@ -77,8 +77,8 @@ class Curve:
                     if spent[best] == np.inf:
                         return None
                     spent[best] = np.inf
-                    pool, time, most = limits[best]
-                    end = min(stop, row + most, self._reach(row, pool, time))
+                    rank_class, time, most = limits[best]
+                    end = min(stop, row + most, self._reach(row, rank_class, time))
                     if end > row:
                         ends.append((ranks.item(best), end))
                         row = end
@@ -87,14 +87,14 @@ class Curve:
         return ends
 
     def fill_in_order(
-        self, ends: Ends, ranks: Ints, pools: Ints, time_us: Floats, most_rows: Ints
+        self, ends: Ends, ranks: Ints, classes: Ints, time_us: Floats, most_rows: Ints
     ) -> Ends | None:
         """Cut again for TorchRec: the same ranks in rising order, then higher ones if needed."""
         chosen = {rank for rank, _ in ends}
         ordered, row = [], 0
         for at, rank in enumerate(ranks.tolist()):
             if row < self.rows and (rank in chosen or rank > max(chosen)):
-                reach = min(self._reach(row, pools[at], time_us[at]), row + most_rows.item(at))
+                reach = min(self._reach(row, classes[at], time_us[at]), row + most_rows.item(at))
                 row = min(reach, self.middle()) if reach == self.rows and not row else reach
                 ordered.append((rank, row))
         kept = {row: rank for rank, row in reversed(ordered) if row}
@@ -105,9 +105,9 @@ class Curve:
         along = (row - self.edges[at]) / (self.edges[at + 1] - self.edges[at])
         return np.asarray(running[at] + along * (running[at + 1] - running[at]))
 
-    def _reach(self, row: int, pool: int, time_us: float) -> int:
+    def _reach(self, row: int, rank_class: int, time_us: float) -> int:
         """The end of the longest range from `row` that takes no more than this time."""
-        running, edges, at = self._time_lists[pool], self.edges, self.segment(row)
+        running, edges, at = self._time_lists[rank_class], self.edges, self.segment(row)
         along = (row - edges[at]) / (edges[at + 1] - edges[at])
         goal = running[at] + along * (running[at + 1] - running[at]) + time_us
         at = bisect_right(running, goal) - 1

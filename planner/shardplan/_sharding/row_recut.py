@@ -8,7 +8,7 @@ import numpy as np
 
 from shardplan._cost import Tally
 from shardplan._schema import SHARD_ALIGNMENT
-from shardplan._sharding.row_curve import Curve, Ends
+from shardplan._sharding.row_curve import Ends, RowCurve
 from shardplan._space.highs import Program
 from shardplan._space.milp import SCALE
 from shardplan._space.space import Space
@@ -21,8 +21,8 @@ class CutTable(NamedTuple):
     """A row-wise table as it is cut now."""
 
     ends: Ends
-    curve: Curve
-    #: [pool]
+    curve: RowCurve
+    #: [class]
     row_bytes: list[int]
 
 
@@ -33,11 +33,11 @@ def move_boundaries(
 
     A variable is how far one boundary moves, as a part of its segment.
     """
-    pool, unit_us = space.pool, tally.makespan_us or 1.0
+    rank_class, unit_us = space.rank_class, tally.makespan_us or 1.0
     program = Program()
-    level = program.variable(0, np.inf)
-    program.costs[level] = 1
-    time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float, {level: -1.0}))
+    makespan = program.variable(0, np.inf)
+    program.costs[makespan] = 1
+    time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float, {makespan: -1.0}))
     size: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     margin: dict[int, int] = defaultdict(int)
     moves: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -50,16 +50,16 @@ def move_boundaries(
             move = program.variable((first - end) / count, (first + count - end) / count)
             moves[unit].append((move, count))
             for rank, sign in ((left, 1), (right, -1)):
-                time_us, gather_us = curve.work[:, at, pool[rank]] * (sign / unit_us)
+                time_us, gather_us = curve.work[:, at, rank_class[rank]] * (sign / unit_us)
                 program.costs[move] += gather_us
                 time[rank][move] += time_us
-                size[rank][move] += sign * count * row_bytes[pool[rank]]
-                margin[rank] += row_bytes[pool[rank]] + SHARD_ALIGNMENT
+                size[rank][move] += sign * count * row_bytes[rank_class[rank]]
+                margin[rank] += row_bytes[rank_class[rank]] + SHARD_ALIGNMENT
             if grows:
                 program.row({move: count / curve.rows, **grows}, low=(start - end) / curve.rows)
             grows, start = {move: -count / curve.rows}, end
     idle = np.delete(tally.time_us, list(time))
-    program.row({level: 1}, low=idle.max(initial=0) / unit_us)
+    program.row({makespan: 1}, low=idle.max(initial=0) / unit_us)
     # Rounding to whole rows needs a margin. A full rank can make one only by shedding rows.
     spare = tally.free > space.room // _SPARE_PARTS + _SPARE_BYTES
     can_shed = all(any(spare[rank] for rank, _ in table.ends) for table in tables.values())

@@ -9,10 +9,10 @@ import numpy as np
 from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, Split, Tally
 from shardplan._schema import SHARD_ALIGNMENT, DeviceGroup, Module, ShardingType, Table
 from shardplan._sharding import base, obstacles
-from shardplan._sharding.base import Cutting, Overload, Part, Permits, Recut, Room, Way
-from shardplan._sharding.row_curve import Curve, Ends
+from shardplan._sharding.base import Cutting, Headroom, Overload, Part, Permits, Recut, Way
+from shardplan._sharding.row_curve import Ends, RowCurve
 from shardplan._sharding.row_recut import CutTable, move_boundaries
-from shardplan._space.milp import Choice, Formulation
+from shardplan._space.milp import Formulation, Selector
 from shardplan._space.space import Space
 
 # The integer program counts single rows, and a shard's rounding, in tables up to this size.
@@ -28,15 +28,15 @@ _SPARE_TIME = 1.1
 class RowWise(Cutting):
     """The sharding type that cuts a table's rows. Ids are routed, and outputs are partial."""
 
-    kind = ShardingType.ROW_WISE
+    sharding_type = ShardingType.ROW_WISE
     layout = "partial"
     spans_groups = True
     fills_gaps = True
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
-        spans = ((piece.row, piece.rows) for piece in pieces)
-        fault = base.columns_fault(table, pieces)
+    def cover_fault(table: Table, shards: Sequence[GlobalShard]) -> str | None:
+        spans = ((shard.row, shard.rows) for shard in shards)
+        fault = base.columns_fault(table, shards)
         return fault or base.tiling_fault(spans, table.num_embeddings, "rows")
 
     @classmethod
@@ -46,8 +46,8 @@ class RowWise(Cutting):
         return None
 
     @staticmethod
-    def stock_fault(pieces: Sequence[GlobalShard]) -> str | None:
-        if any(a.rank >= b.rank for a, b in pairwise(pieces)):
+    def stock_shards_fault(shards: Sequence[GlobalShard]) -> str | None:
+        if any(a.rank >= b.rank for a, b in pairwise(shards)):
             return "TorchRec needs row-wise shards on rising ranks, one on each"
         return None
 
@@ -68,38 +68,38 @@ class RowWise(Cutting):
         groups = self.possible[table]
         reach = np.where(groups, space.group_reach, 0)
         groups &= (reach if space.stock else reach.sum(axis=1, keepdims=True)) > 1
-        self.allowed = groups[:, space.pool_group] & space.reaches
+        self.allowed = groups[:, space.class_group] & space.reaches
         #: [unit]: whether it may not be table-wise, so that one shard is not enough.
         self._forced = np.asarray(~permits[ShardingType.TABLE_WISE][table].all(1, where=groups))
-        #: [TIME or GATHER, table or segment, pool]
-        self._shard, self._segment = cost.partial_terms(space.pool_site)
-        alignment = cost.alignment[space.pool_site]
+        #: [TIME or GATHER, table or segment, class]
+        self._shard, self._segment = cost.partial_terms(space.class_site)
+        alignment = cost.alignment[space.class_site]
         self._row_bytes = cost.row_bytes(table[:, None], cost.dim[table, None], alignment)
         self._buffer = cost.buffer_bytes(table, cost.dim[table], cost.batch_size)
         self._segments = np.flatnonzero(groups.any(axis=1)[space.unit[segments.table]])
-        self._curves: dict[int, Curve] = {}
+        self._curves: dict[int, RowCurve] = {}
 
-    def curve(self, unit: int) -> Curve:
+    def curve(self, unit: int) -> RowCurve:
         if unit not in self._curves:
             table, segments = self.space.table[unit], self.space.cost.segments
             span = slice(*segments.first[table : table + 2])
-            self._curves[unit] = Curve(segments.rows[span], self._segment[:, span])
+            self._curves[unit] = RowCurve(segments.rows[span], self._segment[:, span])
         return self._curves[unit]
 
     def split(self, unit: int, ends: Ends) -> Split:
         dim = self.space.cost.dim.item(self.space.table[unit])
         starts = [0, *(end for _, end in ends)]
-        pieces = (
+        shards = (
             GlobalShard(r, at, end - at, 0, dim) for (r, end), at in zip(ends, starts, strict=False)
         )
-        return Split(self.kind, tuple(piece for piece in pieces if piece.rows))
+        return Split(self.sharding_type, tuple(shard for shard in shards if shard.rows))
 
     def relax(self, limit_us: Floats) -> list[Way]:
         """Each segment goes to any class, and pays for the part of a full shard that it fills."""
         space, cost, segments = self.space, self.space.cost, self.space.cost.segments
         shard = self._shard[:, space.table]
         time_left = limit_us - shard[0]
-        bytes_left = space.pool_most_room - self._buffer[:, None]
+        bytes_left = space.class_most_room - self._buffer[:, None]
         possible = self.allowed & (time_left >= 0) & (bytes_left >= self._row_bytes)
         time_left, rows = np.maximum(time_left, 1e-9), cost.rows[space.table, None]
         by_load = np.add.reduceat(self._segment[0], segments.first[:-1])[space.table] / time_left
@@ -121,7 +121,7 @@ class RowWise(Cutting):
         time_us, gather_us = work + fills * shard[:, unit]
         size = count * self._row_bytes[unit] + fills * self._buffer[unit, None]
         forced = np.flatnonzero(self._forced & self.allowed.any(axis=1))
-        extra = second[forced, None] * np.ones(len(space.pool_size))
+        extra = second[forced, None] * np.ones(len(space.class_size))
         extra_time, extra_gather = extra * shard[:, forced]
         extra_size = extra * self._buffer[forced, None]
         return [
@@ -131,13 +131,13 @@ class RowWise(Cutting):
             ]
         ]
 
-    def propose(self, unit: int, room: Room) -> list[Split]:
+    def propose(self, unit: int, room: Headroom) -> list[Split]:
         space, curve = self.space, self.curve(unit)
         shard = self._shard[:, space.table[unit]]
-        time_us = room.time_us - shard[0, space.pool]
+        time_us = room.time_us - shard[0, space.rank_class]
         free = (room.bytes - self._buffer[unit]) // SHARD_ALIGNMENT * SHARD_ALIGNMENT
-        most_rows = free // self._row_bytes[unit, space.pool]
-        usable = self.allowed[unit, space.pool] & (time_us >= 0) & (most_rows > 0)
+        most_rows = free // self._row_bytes[unit, space.rank_class]
+        usable = self.allowed[unit, space.rank_class] & (time_us >= 0) & (most_rows > 0)
         time_price, byte_price = room.prices
         shard_price = shard[1] + shard[0] * time_price + self._buffer[unit] * byte_price
         prices = curve.prices(time_price, byte_price * self._row_bytes[unit])
@@ -148,18 +148,20 @@ class RowWise(Cutting):
             ranks = np.flatnonzero(members)
             if len(ranks) < 2 or most_rows[ranks].sum() < curve.rows:
                 continue
-            pools = space.pool[ranks]
-            fill = partial(curve.fill, ranks, pools, time_us[ranks], most_rows[ranks])
+            classes = space.rank_class[ranks]
+            fill = partial(curve.fill, ranks, classes, time_us[ranks], most_rows[ranks])
             routes = [[curve.rows]]
             if len(curve.edges) > 2 and not space.stock:
-                routes += curve.routes(prices, np.unique(pools), space.pool_group)
+                routes += curve.routes(prices, np.unique(classes), space.class_group)
             for stops in routes:
                 ends = fill(prices, shard_price, stops)
                 if ends and len(ends) == 1 and (room.insist or self._forced[unit]):
                     ends = fill(prices, shard_price, [curve.middle(), curve.rows])
                     ends = ends or fill(prices, shard_price, [curve.rows - 1, curve.rows])
                 if ends and space.stock:
-                    ends = curve.fill_in_order(ends, ranks, pools, time_us[ranks], most_rows[ranks])
+                    ends = curve.fill_in_order(
+                        ends, ranks, classes, time_us[ranks], most_rows[ranks]
+                    )
                 if ends and len(ends) > 1:
                     found.append(self.split(unit, ends))
         return found
@@ -171,14 +173,14 @@ class RowWise(Cutting):
         tables, count = {}, 0
         for unit, split in splits.items():
             if count < _MOST_RECUT_SHARDS:
-                ends = [(piece.rank, piece.row + piece.rows) for piece in split.shards]
+                ends = [(shard.rank, shard.row + shard.rows) for shard in split.shards]
                 tables[unit] = CutTable(ends, self.curve(unit), self._row_bytes[unit].tolist())
                 count += len(ends)
         moved = {}
         for unit, ends in move_boundaries(self.space, tally, tables, attempt % 2 == 0).items():
             moved[unit] = split = self.split(unit, ends)
             rank, (first_rank, _), (_, rows) = split.shards[0].rank, ends[0], ends[-1]
-            if len(split.shards) == 1 and not may_be_whole[unit, self.space.pool[rank]]:
+            if len(split.shards) == 1 and not may_be_whole[unit, self.space.rank_class[rank]]:
                 # It must keep a second shard, so one row stays behind.
                 if rank == first_rank:
                     moved[unit] = self.split(unit, [(rank, rows - 1), ends[-1]])
@@ -193,65 +195,70 @@ class RowWise(Cutting):
 
     def shifts(self, overload: Overload) -> list[Split]:
         """Half of the shard's rows, or just the excess, go to another rank or to a neighbour."""
-        unit, (kind, pieces), at, time_us, excess_us, excess_bytes, targets = overload
-        if kind not in (ShardingType.TABLE_WISE, self.kind):
+        unit, (sharding_type, shards), at, time_us, excess_us, excess_bytes, targets = overload
+        if sharding_type not in (ShardingType.TABLE_WISE, self.sharding_type):
             return []
-        piece = pieces[at]
-        counts = [piece.rows // 2, int(piece.rows * _SPARE_TIME * excess_us / (time_us + 1e-30))]
+        shard = shards[at]
+        counts = [shard.rows // 2, int(shard.rows * _SPARE_TIME * excess_us / (time_us + 1e-30))]
         if excess_bytes > 0:
-            row_bytes = self._row_bytes.item(unit, self.space.pool[piece.rank])
+            row_bytes = self._row_bytes.item(unit, self.space.rank_class[shard.rank])
             counts.insert(1, (excess_bytes + _SPARE_BYTES) // row_bytes)
-        counts = [count for count in counts if 0 < count < piece.rows]
-        beside = [p.rank for p in pieces[max(at - 1, 0) : at + 2] if p.rank != piece.rank]
-        changes = [[piece._replace(rank=rank)] for rank in beside] if counts else []
+        counts = [count for count in counts if 0 < count < shard.rows]
+        beside = [p.rank for p in shards[max(at - 1, 0) : at + 2] if p.rank != shard.rank]
+        changes = [[shard._replace(rank=rank)] for rank in beside] if counts else []
         for count in counts:
             for rank in (*targets(count), *beside):
-                if at and pieces[at - 1].rank == rank:  # It takes the first rows, to join them.
-                    changes.append(_cut(piece._replace(rank=rank), piece.rows - count, piece.rank))
+                if at and shards[at - 1].rank == rank:  # It takes the first rows, to join them.
+                    changes.append(_cut(shard._replace(rank=rank), shard.rows - count, shard.rank))
                 else:
-                    changes.append(_cut(piece, count, rank))
-        return [self.joined([*pieces[:at], *new, *pieces[at + 1 :]]) for new in changes]
+                    changes.append(_cut(shard, count, rank))
+        return [self.joined([*shards[:at], *new, *shards[at + 1 :]]) for new in changes]
 
     def halves(self, shard: GlobalShard) -> list[GlobalShard]:
         return _cut(shard, shard.rows // 2, shard.rank) if shard.rows > 1 else []
 
-    def joined(self, pieces: Iterable[GlobalShard]) -> Split:
+    def joined(self, shards: Iterable[GlobalShard]) -> Split:
         """Ranges of rows that meet on one rank become one shard."""
         merged: list[GlobalShard] = []
-        for piece in base.by_offset(pieces):
-            if merged and merged[-1].rank == piece.rank:
-                merged[-1] = merged[-1]._replace(rows=merged[-1].rows + piece.rows)
+        for shard in base.by_offset(shards):
+            if merged and merged[-1].rank == shard.rank:
+                merged[-1] = merged[-1]._replace(rows=merged[-1].rows + shard.rows)
             else:
-                merged.append(piece)
+                merged.append(shard)
         return super().joined(merged)
 
     def formulate(self, program: Formulation, unit: int) -> None:
         """Each rank takes any part of each segment, which is more than ranges of rows can."""
         space, curve = self.space, self.curve(unit)
         shard = self._shard[:, space.table[unit]]
-        quick = shard[0] + space.call_us[unit] <= program.makespan_us
-        usable: Bools = (self.allowed[unit] & quick)[space.pool] & space.eligible(unit)
-        usable &= space.room >= self._buffer[unit] + self._row_bytes[unit, space.pool]
+        quick = shard[0] + space.call_us[unit] <= program.max_makespan_us
+        usable: Bools = (self.allowed[unit] & quick)[space.rank_class] & space.eligible(unit)
+        usable &= space.room >= self._buffer[unit] + self._row_bytes[unit, space.rank_class]
         if usable.sum() < 2:
             return
         chosen, used, taken = program.variable(integer=True), [], {}
         for rank in np.flatnonzero(usable).tolist():
-            pool, holds = space.pool[rank], program.variable(integer=True)
-            program.use(holds, rank, shard[0, pool], self._buffer[unit], shard[1, pool])
+            rank_class, holds = space.rank_class[rank], program.variable(integer=True)
+            program.use(holds, rank, shard[0, rank_class], self._buffer[unit], shard[1, rank_class])
             program.needs_call(holds, rank, space.calls[unit])
             used.append(holds)
             taken[rank] = self._take(program, unit, rank, holds)
         program.row({chosen: -2, **dict.fromkeys(used, 1)}, low=0)
         for parts in zip(*taken.values(), strict=True):
             program.row({chosen: -1, **dict.fromkeys(parts, 1)}, 0, 0)
-        program.choices[unit].append(Choice(chosen, partial(self._read, unit, curve, taken)))
+        program.selectors[unit].append(Selector(chosen, partial(self._read, unit, curve, taken)))
 
     def _take(self, program: Formulation, unit: int, rank: int, holds: int) -> list[int]:
         """A variable for the part of each segment that a rank has."""
-        curve, pool = self.curve(unit), self.space.pool[rank]
-        counted, row_bytes = curve.rows <= _MOST_COUNTED_ROWS, self._row_bytes.item(unit, pool)
+        curve, rank_class = self.curve(unit), self.space.rank_class[rank]
+        counted, row_bytes = (
+            curve.rows <= _MOST_COUNTED_ROWS,
+            self._row_bytes.item(unit, rank_class),
+        )
         rows = {}
-        for count, (time_us, gather_us) in zip(curve.counts, curve.work[:, :, pool].T, strict=True):
+        for count, (time_us, gather_us) in zip(
+            curve.counts, curve.work[:, :, rank_class].T, strict=True
+        ):
             part = program.variable()
             program.use(part, rank, time_us, 0 if counted else count * row_bytes, gather_us)
             program.row({part: 1, holds: -1}, high=0)
@@ -267,7 +274,7 @@ class RowWise(Cutting):
         return list(rows)
 
     def _read(
-        self, unit: int, curve: Curve, taken: dict[int, list[int]], values: Floats
+        self, unit: int, curve: RowCurve, taken: dict[int, list[int]], values: Floats
     ) -> Option | None:
         """One range for each rank, ordered by where in the table its parts were."""
         ranks = np.array(list(taken))
@@ -278,13 +285,13 @@ class RowWise(Cutting):
         stops = np.minimum(np.rint(np.cumsum(totals[order])), curve.rows).astype(np.int64)
         stops[totals[order].nonzero()[0][-1] :] = curve.rows
         split = self.split(unit, list(zip(ranks[order].tolist(), stops.tolist(), strict=True)))
-        groups = {self.space.cost.ranks.group[piece.rank] for piece in split.shards}
+        groups = {self.space.cost.ranks.group[shard.rank] for shard in split.shards}
         if len(split.shards) < 2 or (self.space.stock and len(groups) > 1):
             return None
         return self.space.options(unit, [split])[0]
 
 
-def _cut(piece: GlobalShard, rows: int, target: int) -> list[GlobalShard]:
+def _cut(shard: GlobalShard, rows: int, target: int) -> list[GlobalShard]:
     """The shard in two, with its last `rows` rows on the rank `target`."""
-    stay = piece.rows - rows
-    return [piece._replace(rows=stay), piece._replace(rank=target, row=piece.row + stay, rows=rows)]
+    stay = shard.rows - rows
+    return [shard._replace(rows=stay), shard._replace(rank=target, row=shard.row + stay, rows=rows)]

@@ -20,14 +20,14 @@ from shardplan._space.space import Space
 class TableWise(Sharding):
     """The sharding type of a unit on one rank, with each unit's costs in each rank class."""
 
-    kind = ShardingType.TABLE_WISE
+    sharding_type = ShardingType.TABLE_WISE
     layout = "single"
 
     @staticmethod
-    def cover_fault(table: Table, pieces: Sequence[GlobalShard]) -> str | None:
-        if len(pieces) > 1:
-            return f"it must be one shard, and is {len(pieces)}"
-        return rows_fault(table, pieces) or columns_fault(table, pieces)
+    def cover_fault(table: Table, shards: Sequence[GlobalShard]) -> str | None:
+        if len(shards) > 1:
+            return f"it must be one shard, and is {len(shards)}"
+        return rows_fault(table, shards) or columns_fault(table, shards)
 
     @classmethod
     def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
@@ -42,39 +42,42 @@ class TableWise(Sharding):
         #: [table, group]: colocated tables that must be cut by columns, on their one rank.
         self._cut = permits[ShardingType.COLUMN_WISE] & (space.most_steps > 0) & ~self.possible
         self._cut &= space.colocated[space.unit][:, None]
-        permitted = np.array([permits[kind] for kind in ShardingType])
+        permitted = np.array([permits[sharding_type] for sharding_type in ShardingType])
         # A table that no type can cut gets one shard, named for the first type that it may have.
         lone = permitted.any(axis=0) & space.full_width & ~cuttable[space.unit][:, None]
         self._first_permitted = np.array([*ShardingType], dtype=object)[permitted.argmax(axis=0)]
         self._shapes = list(zip(space.cost.rows.tolist(), space.cost.dim.tolist(), strict=True))
         self.allowed, on_one_rank = space.reaches.copy(), self.possible | self._cut | lone
-        np.logical_and.at(self.allowed, space.unit, on_one_rank[:, space.pool_group])
+        np.logical_and.at(self.allowed, space.unit, on_one_rank[:, space.class_group])
         self._price()
         #: [unit]: its bytes in the rank class that pads it least.
         self.least_bytes: Ints = self.bytes.min(axis=1)
 
     def _price(self) -> None:
         space = self.space
-        costs = space.cost.price_whole(space.table, space.pool_first)
-        #: [unit, pool]
+        costs = space.cost.price_whole(space.table, space.class_first)
+        #: [unit, class]
         self.time_us, self.gather_us = costs.time_us, costs.gather_us
         self.bytes = costs.weight_bytes + costs.buffer_bytes
         places = np.argwhere(self.allowed & space.colocated[:, None]).tolist()
-        placed = [(unit, self._splits(unit, int(space.pool_first[pool]))) for unit, pool in places]
-        for (unit, pool), option in zip(places, space.options_of(placed), strict=True):
+        placed = [
+            (unit, self._splits(unit, int(space.class_first[rank_class])))
+            for unit, rank_class in places
+        ]
+        for (unit, rank_class), option in zip(places, space.options_of(placed), strict=True):
             _, times, sizes = zip(*option.loads, strict=True)
-            self.time_us[unit, pool], self.bytes[unit, pool] = sum(times), sum(sizes)
-            self.gather_us[unit, pool] = option.gather_us
+            self.time_us[unit, rank_class], self.bytes[unit, rank_class] = sum(times), sum(sizes)
+            self.gather_us[unit, rank_class] = option.gather_us
 
     def ranks(self, unit: int) -> Bools:
         """[rank]: where the whole unit may be."""
-        return np.asarray(self.allowed[unit, self.space.pool] & self.space.eligible(unit))
+        return np.asarray(self.allowed[unit, self.space.rank_class] & self.space.eligible(unit))
 
     def option(self, unit: int, rank: int) -> Option:
         space, splits = self.space, self._splits(unit, rank)
         if space.colocated[unit]:
             return space.options_of([(unit, splits)])[0]
-        at = unit, space.pool.item(rank)
+        at = unit, space.rank_class.item(rank)
         load = rank, self.time_us.item(at), self.bytes.item(at)
         return Option(splits, (load,), ((rank, space.calls[unit]),), self.gather_us.item(at))
 
@@ -83,12 +86,15 @@ class TableWise(Sharding):
         splits = []
         for table in self.space.members[unit]:
             rows, dim = self._shapes[table]
-            kind, pieces = self._first_permitted[table, group], [GlobalShard(rank, 0, rows, 0, dim)]
+            sharding_type, shards = (
+                self._first_permitted[table, group],
+                [GlobalShard(rank, 0, rows, 0, dim)],
+            )
             if self._cut[table, group]:
-                kind, widths = ShardingType.COLUMN_WISE, self._widths(table, group)
+                sharding_type, widths = ShardingType.COLUMN_WISE, self._widths(table, group)
                 spans = zip(accumulate(widths, initial=0), widths, strict=False)
-                pieces = [GlobalShard(rank, 0, rows, *span) for span in spans]
-            splits.append(Split(kind, tuple(pieces)))
+                shards = [GlobalShard(rank, 0, rows, *span) for span in spans]
+            splits.append(Split(sharding_type, tuple(shards)))
         return tuple(splits)
 
     def _widths(self, table: int, group: int) -> list[int]:
@@ -101,9 +107,9 @@ class TableWise(Sharding):
         return [(steps + index) // count * step for index in range(count)]
 
     def relax(self, limit_us: Floats) -> list[Way]:
-        fits = (self.time_us <= limit_us) & (self.bytes <= self.space.pool_most_room)
+        fits = (self.time_us <= limit_us) & (self.bytes <= self.space.class_most_room)
         units, size, possible = np.arange(len(fits)), self.bytes.astype(float), self.allowed & fits
-        return [[Part(units, self.time_us, size, self.gather_us, possible, lumps=(size, 1))]]
+        return [[Part(units, self.time_us, size, self.gather_us, possible, granules=(size, 1))]]
 
     def formulate(self, program: Formulation, unit: int) -> None:
         for rank in np.flatnonzero(self.ranks(unit)).tolist():

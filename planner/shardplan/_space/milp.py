@@ -16,7 +16,7 @@ SCALE = 1e3
 _OTHER_WIDTH = -1
 
 
-class Choice(NamedTuple):
+class Selector(NamedTuple):
     """One way to place a unit in the program. A solution selects exactly one for each unit."""
 
     #: The binary variable that is 1 when the unit is placed this way.
@@ -28,12 +28,12 @@ class Choice(NamedTuple):
 class Formulation(Program):
     """The integer program of a placement. Sharding types add to it, and `close` ends it."""
 
-    def __init__(self, space: Space, level_us: float) -> None:
+    def __init__(self, space: Space, max_makespan_us: float) -> None:
         super().__init__()
         self.space = space
         #: No rank of a solution that is worth having is slower than this.
-        self.makespan_us = level_us
-        self.choices: dict[int, list[Choice]] = defaultdict(list)
+        self.max_makespan_us = max_makespan_us
+        self.selectors: dict[int, list[Selector]] = defaultdict(list)
         self._time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._bytes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._gather: dict[int, float] = defaultdict(float)
@@ -67,8 +67,8 @@ class Formulation(Program):
         """Add an option for a unit, and give its variable. None if it is too slow or too large."""
         space = self.space
         for rank, time_us, size in option.loads:
-            call_us = space.first_call_us[space.pool[rank]]
-            if size > space.room[rank] or time_us + call_us > self.makespan_us:
+            call_us = space.first_call_us[space.rank_class[rank]]
+            if size > space.room[rank] or time_us + call_us > self.max_makespan_us:
                 return None
         variable = self.variable(integer=True)
         self._gather[variable] += option.gather_us
@@ -76,13 +76,13 @@ class Formulation(Program):
             self.use(variable, rank, time_us, size, 0)
         for rank, call in dict.fromkeys(option.calls):
             self.needs_call(variable, rank, call)
-        self.choices[unit].append(Choice(variable, lambda _: option))
+        self.selectors[unit].append(Selector(variable, lambda _: option))
         return variable
 
     def close(self, unit_us: float | None) -> Mapping[int, float]:
         """Add the shared rows. Given `unit_us`, returns the latency's terms in that unit."""
         for unit in range(len(self.space.members)):
-            self.row({choice.variable: 1 for choice in self.choices[unit]}, 1, 1)
+            self.row({selector.variable: 1 for selector in self.selectors[unit]}, 1, 1)
         for (rank, module), trip in self._trips.items():
             calls = [v for (r, call), v in self._calls.items() if (r, call[0]) == (rank, module)]
             self.row({trip: -1, **dict.fromkeys(calls, 1)}, low=0)
@@ -92,15 +92,15 @@ class Formulation(Program):
             self.row({variable: size * scale for variable, size in terms.items()}, high=SCALE)
         if unit_us is None:
             return {}
-        level = self.variable(0, np.inf)
+        makespan = self.variable(0, np.inf)
         for terms in self._time.values():
-            self.row({level: -1, **{v: time / unit_us for v, time in terms.items()}}, high=0)
-        return {level: 1, **{v: gather / unit_us for v, gather in self._gather.items()}}
+            self.row({makespan: -1, **{v: time / unit_us for v, time in terms.items()}}, high=0)
+        return {makespan: 1, **{v: gather / unit_us for v, gather in self._gather.items()}}
 
     def read(self, values: Floats) -> list[Option] | None:
         options = []
         for unit in range(len(self.space.members)):
-            option = max(self.choices[unit], key=lambda c: values[c.variable]).read(values)
+            option = max(self.selectors[unit], key=lambda c: values[c.variable]).read(values)
             if option is None:
                 return None
             options.append(option)

@@ -13,13 +13,13 @@ from shardplan._cost import Bools, CostModel, Floats, Option, Split, distinct, p
 from shardplan._schema import column_step, max_columns, width_fault
 
 # Beyond this many classes, ranks are no longer told apart by their memory or by who may use them.
-_MOST_POOLS = 16
+_MOST_CLASSES = 16
 
 
 class Prices(NamedTuple):
     """Shadow prices: the latency that a microsecond of a rank's time is worth, and a byte."""
 
-    #: [pool]
+    #: [class]
     time: Floats
     bytes: Floats
 
@@ -34,12 +34,12 @@ class Space:
         self.rules = cost.request.rules()
         self._read_widths()
         self._form_units()
-        self._form_pools()
+        self._form_classes()
         #: [unit]: the kernel call of its first table, at full width.
         self.calls = cost.calls(self.table, cost.dim[self.table])
-        #: [unit, pool]: that call and its module's round trip.
-        self.call_us = cost.call_us[cost.module[self.table]][:, self.pool_site]
-        #: [pool]: the least that a rank pays for being used at all.
+        #: [unit, class]: that call and its module's round trip.
+        self.call_us = cost.call_us[cost.module[self.table]][:, self.class_site]
+        #: [class]: the least that a rank pays for being used at all.
         self.first_call_us = self.call_us.min(axis=0)
 
     def eligible(self, unit: int) -> Bools:
@@ -48,7 +48,7 @@ class Space:
 
     def uniform_prices(self, time: float, size: float) -> Prices:
         """The same prices in every rank class."""
-        return Prices(np.full(len(self.pool_size), time), np.full(len(self.pool_size), size))
+        return Prices(np.full(len(self.class_size), time), np.full(len(self.class_size), size))
 
     def options(self, unit: int, splits: Sequence[Split]) -> list[Option]:
         """Price some splits of a unit of one table."""
@@ -123,24 +123,27 @@ class Space:
                 eligible &= np.isin(ranks.local, rule.ranks)
         return eligible
 
-    def _form_pools(self) -> None:
+    def _form_classes(self) -> None:
         ranks = self.cost.ranks
         sites, users = ranks.site.tolist(), [column.tobytes() for column in self.patterns.T]
         for traits in ((sites, users, self.room.tolist()), (sites, users), (sites,)):
-            firsts, pool = distinct(zip(*traits, strict=True))
-            if len(firsts) <= _MOST_POOLS:
+            firsts, rank_class = distinct(zip(*traits, strict=True))
+            if len(firsts) <= _MOST_CLASSES:
                 break
         #: [rank]: its class. The arrays below are by class.
-        self.pool = pool
-        self.pool_ranks = [np.flatnonzero(pool == index) for index in range(len(firsts))]
-        self.pool_first = np.array(firsts)
-        self.pool_site, self.pool_group = ranks.site[self.pool_first], ranks.group[self.pool_first]
-        self.pool_size = np.bincount(self.pool)
-        self.pool_room = np.bincount(self.pool, self.room)
-        self.pool_most_room = np.array([self.room[members].max() for members in self.pool_ranks])
-        reach = np.stack([self.patterns[:, r].sum(axis=1) for r in self.pool_ranks], axis=1)
-        #: [unit, pool]: whether any of the pool's ranks is eligible.
+        self.rank_class = rank_class
+        self.class_ranks = [np.flatnonzero(rank_class == index) for index in range(len(firsts))]
+        self.class_first = np.array(firsts)
+        self.class_site, self.class_group = (
+            ranks.site[self.class_first],
+            ranks.group[self.class_first],
+        )
+        self.class_size = np.bincount(self.rank_class)
+        self.class_room = np.bincount(self.rank_class, self.room)
+        self.class_most_room = np.array([self.room[members].max() for members in self.class_ranks])
+        reach = np.stack([self.patterns[:, r].sum(axis=1) for r in self.class_ranks], axis=1)
+        #: [unit, class]: whether any of the pool's ranks is eligible.
         self.reaches = (reach > 0)[self.pattern]
-        by_group = [reach[:, self.pool_group == g].sum(axis=1) for g in range(len(ranks.groups))]
+        by_group = [reach[:, self.class_group == g].sum(axis=1) for g in range(len(ranks.groups))]
         #: [unit, group]: how many of the group's ranks are eligible.
         self.group_reach = np.stack(by_group, axis=1)[self.pattern]

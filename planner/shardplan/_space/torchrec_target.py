@@ -2,7 +2,7 @@
 
 Each rule was found by running TorchRec's sharded quantized modules, built with split scale and
 bias, which they need for anything but table-wise shards. The rules of one sharding type are
-its `stock_table_fault` and `stock_fault`, in `_sharding/`.
+its `stock_table_fault` and `stock_shards_fault`, in `_sharding/`.
 """
 
 from collections.abc import Iterator

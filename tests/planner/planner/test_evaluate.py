@@ -4,7 +4,7 @@ import pytest
 
 from shardplan import InvalidRequestError, evaluate, make_plan
 from tests.support.checker import check_plan
-from tests.support.requests import KINDS, columns, group, placed, request, rows, table, whole
+from tests.support.requests import TYPES, columns, group, placed, request, rows, table, whole
 
 GROUPS = [group("gpu", 2), group("host", 2)]
 
@@ -50,10 +50,10 @@ def test_buffers_hold_the_longest_sequences():
     assert more - buffer_bytes(pooling_factors=10) == 256 * 1990 * (8 + 16 * 4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_one_shard_of_any_type_is_taken(kind):
-    plan = priced(placed(kind, "host", whole()))
-    assert plan.groups[0].sharding_type == kind
+@pytest.mark.parametrize("sharding_type", TYPES)
+def test_one_shard_of_any_type_is_taken(sharding_type):
+    plan = priced(placed(sharding_type, "host", whole()))
+    assert plan.groups[0].sharding_type == sharding_type
     assert plan.latency_us == priced(on("host")).latency_us
 
 

@@ -8,7 +8,7 @@ from shardplan import make_plan
 from tests.support.checker import Spec, check_plan, placement_of
 from tests.support.requests import (
     GB,
-    KINDS,
+    TYPES,
     busy_request,
     changed,
     group,
@@ -30,14 +30,14 @@ def test_with_none_given_cost_decides():
     assert (where(plan, "t")[0], plan.preferences) == ("table_wise", None)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_first_type_is_taken_and_its_cost_is_stated(kind):
+@pytest.mark.parametrize("sharding_type", TYPES)
+def test_the_first_type_is_taken_and_its_cost_is_stated(sharding_type):
     free = planned([table("t")], GPUS)
-    others = [other for other in KINDS if other != kind]
-    plan = planned([table("t")], GPUS, preferred_sharding_types=[kind, *others])
-    assert (where(plan, "t")[0], skipped(plan)) == (kind, [])
+    others = [other for other in TYPES if other != sharding_type]
+    plan = planned([table("t")], GPUS, preferred_sharding_types=[sharding_type, *others])
+    assert (where(plan, "t")[0], skipped(plan)) == (sharding_type, [])
     assert plan.preferences.cost_us == pytest.approx(plan.latency_us - free.latency_us, abs=1e-5)
-    assert (plan.preferences.cost_us > 0) == (kind != "table_wise")
+    assert (plan.preferences.cost_us > 0) == (sharding_type != "table_wise")
 
 
 def test_the_most_specific_list_wins():
@@ -50,12 +50,12 @@ def test_the_most_specific_list_wins():
     }
     tables = [table(name) for name in constraints]
     plan = planned(tables, groups, constraints=constraints, preferred_sharding_types=["row_wise"])
-    kinds = [where(plan, name)[0] for name in constraints]
-    assert kinds == ["row_wise", "column_wise", "data_parallel", "table_wise"]
+    types = [where(plan, name)[0] for name in constraints]
+    assert types == ["row_wise", "column_wise", "data_parallel", "table_wise"]
 
 
 @pytest.mark.parametrize(
-    ("spec", "rule", "kind", "words"),
+    ("spec", "rule", "sharding_type", "words"),
     [
         (table("t", dim=4), {}, "column_wise", "4"),
         (table("t"), {"sharding_types": ["row_wise"]}, "column_wise", "constraint 't'"),
@@ -63,10 +63,10 @@ def test_the_most_specific_list_wins():
         (sized("t", 2 * GB), {}, "table_wise", "memory"),
     ],
 )
-def test_a_type_that_cannot_be_used_is_skipped_with_its_reason(spec, rule, kind, words):
-    wishes = [kind, "row_wise"]
-    plan = planned([spec], GPUS, constraints={"t": rule}, preferred_sharding_types=wishes)
-    assert (where(plan, "t")[0], skipped(plan)) == ("row_wise", [("t", kind)])
+def test_a_type_that_cannot_be_used_is_skipped_with_its_reason(spec, rule, sharding_type, words):
+    preferred = [sharding_type, "row_wise"]
+    plan = planned([spec], GPUS, constraints={"t": rule}, preferred_sharding_types=preferred)
+    assert (where(plan, "t")[0], skipped(plan)) == ("row_wise", [("t", sharding_type)])
     assert words in plan.preferences.skipped[0].reason
 
 
@@ -89,13 +89,13 @@ def test_as_many_tables_get_their_wish_as_there_is_room_for():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_every_wish_is_granted_or_recorded_and_none_costs_the_plan(seed):
-    wishes = random.Random(seed).sample(KINDS, 2)
-    plan = make_plan(changed(busy_request(seed), preferred_sharding_types=wishes))
+    preferred = random.Random(seed).sample(TYPES, 2)
+    plan = make_plan(changed(busy_request(seed), preferred_sharding_types=preferred))
     check_plan(plan)
     placement = placement_of(plan)
     passed_over = [
         (key[1], wish)
         for key in Spec(plan.request).tables
-        for wish in wishes[: [*wishes, placement[key][0]].index(placement[key][0])]
+        for wish in preferred[: [*preferred, placement[key][0]].index(placement[key][0])]
     ]
     assert skipped(plan) == passed_over

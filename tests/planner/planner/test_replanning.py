@@ -133,7 +133,9 @@ def check_fewest_bytes(seed):
     at = rng.choice(np.argwhere(np.isfinite(brute.latency_us)))
     before = evaluate(request, groups_of(brute.placement(at)))
     plan = replanned(before, replan_tolerance=rng.choice([0.02, 0.1, 0.5]))
-    moved = brute.total(lambda key, form: moved_bytes(brute.spec, key, form[1], held(before, key)))
+    moved = brute.total(
+        lambda key, split: moved_bytes(brute.spec, key, split[1], held(before, key))
+    )
     least = np.where(brute.latency_us <= limit_us(plan) - 1e-5, moved, np.inf).min()
     assert plan.replan.moved_bytes <= least
     return True

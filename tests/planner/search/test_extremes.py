@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.requests import KINDS, group, only, planned, refused, request, table, where
+from tests.support.requests import TYPES, group, only, planned, refused, request, table, where
 
 TIMES = ["launch_us", "feature_us", "piece_us", "bag_ns", "id_ns", "element_ns", "miss_ns"]
 FREE = dict.fromkeys([*TIMES, "route_ns"], 0)
@@ -25,18 +25,20 @@ def many(count, **fields):
 
 
 @pytest.mark.parametrize("count", [1, 20])
-@pytest.mark.parametrize("kind", ["embedding_bag", "embedding"])
-def test_no_lookups_on_hardware_that_costs_nothing(kind, count):
+@pytest.mark.parametrize("module_kind", ["embedding_bag", "embedding"])
+def test_no_lookups_on_hardware_that_costs_nothing(module_kind, count):
     groups = [spec | {"hardware": FREE} for spec in MIXED]
-    plan = planned(many(count, pooling_factors=0), groups, {"kind": kind, "output": "sharded"})
+    plan = planned(
+        many(count, pooling_factors=0), groups, {"kind": module_kind, "output": "sharded"}
+    )
     assert plan.latency_us < 1e-3
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_table_of_one_element_has_any_type_that_is_demanded(kind):
-    plan = planned([table("t", 1, 1, data_type="FP32")], MIXED, constraints=only(kind))
+@pytest.mark.parametrize("sharding_type", TYPES)
+def test_a_table_of_one_element_has_any_type_that_is_demanded(sharding_type):
+    plan = planned([table("t", 1, 1, data_type="FP32")], MIXED, constraints=only(sharding_type))
     found, shards = where(plan, "t")
-    assert (found, len(shards)) == (kind, 2 if kind == "data_parallel" else 1)
+    assert (found, len(shards)) == (sharding_type, 2 if sharding_type == "data_parallel" else 1)
 
 
 def test_the_widest_table():

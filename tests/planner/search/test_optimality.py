@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.brute_force import BruteForce, check_against_brute_force
-from tests.support.requests import KINDS, changed, small_request
+from tests.support.requests import TYPES, changed, small_request
 
 SEEDS = range(80)
 
@@ -21,7 +21,7 @@ def test_the_same_with_many_tables_on_two_ranks(seed):
 @pytest.mark.parametrize("seed", range(2000, 2010))
 def test_the_same_for_whole_tables_on_more_ranks(seed):
     request = small_request(seed, tables=(6, 7), ranks=(3, 4))
-    check_against_brute_force(changed(request, constraints={"*": {"sharding_types": KINDS[:1]}}))
+    check_against_brute_force(changed(request, constraints={"*": {"sharding_types": TYPES[:1]}}))
 
 
 def test_the_cases_are_won_by_every_type_and_some_by_none():
@@ -31,4 +31,4 @@ def test_the_cases_are_won_by_every_type_and_some_by_none():
         if not request.constraints:
             best = BruteForce(request).best()
             winners |= {group.sharding_type for group in best.groups} if best else {None}
-    assert winners == {*KINDS, None}
+    assert winners == {*TYPES, None}

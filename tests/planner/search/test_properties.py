@@ -5,9 +5,9 @@ import random
 import pytest
 
 from shardplan import InvalidRequestError, NoPlanError, Plan, evaluate, make_plan
-from tests.support.brute_force import climb, random_form
+from tests.support.brute_force import climb, random_split
 from tests.support.checker import Spec, check_plan, groups_of, placement_of
-from tests.support.requests import KINDS, busy_request, changed, check_refusal, random_request
+from tests.support.requests import TYPES, busy_request, changed, check_refusal, random_request
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -43,14 +43,14 @@ def test_no_hill_climb_goes_below_the_bound_of_a_request_too_large_to_solve(seed
     assert best.lower_bound_us == plan.lower_bound_us
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sharding_type", TYPES)
 @pytest.mark.parametrize("seed", range(3))
-def test_no_plan_of_one_type_goes_below_the_bound_over_all_types(seed, kind):
+def test_no_plan_of_one_type_goes_below_the_bound_over_all_types(seed, sharding_type):
     free = busy_request(seed, tightness=40)
     bound_us = make_plan(free).lower_bound_us
-    held = make_plan(changed(free, constraints={"*": {"sharding_types": [kind]}}))
+    held = make_plan(changed(free, constraints={"*": {"sharding_types": [sharding_type]}}))
     check_plan(held)
-    assert {group.sharding_type for group in held.groups} == {kind}
+    assert {group.sharding_type for group in held.groups} == {sharding_type}
     assert held.latency_us >= bound_us
 
 
@@ -62,16 +62,22 @@ def test_evaluate_and_the_checker_agree_on_random_placements(seed):
     verdicts = set()
     for _ in range(60):
         key = rng.choice(list(placement))
-        kind, blocks = random_form(rng, spec, key)
+        sharding_type, shards = random_split(rng, spec, key)
         if rng.random() < 0.6:
-            at, field = rng.randrange(len(blocks)), rng.choice(["row", "column", "columns", "rank"])
-            blocks[at] = blocks[at]._replace(**{field: getattr(blocks[at], field) + 1})
-        kind = rng.choice([kind, kind, *KINDS])
+            at, field = rng.randrange(len(shards)), rng.choice(["row", "column", "columns", "rank"])
+            shards[at] = shards[at]._replace(**{field: getattr(shards[at], field) + 1})
+        sharding_type = rng.choice([sharding_type, sharding_type, *TYPES])
         try:
-            check_plan(evaluate(request, groups_of(placement | {key: (kind, blocks)})), False)
+            check_plan(
+                evaluate(request, groups_of(placement | {key: (sharding_type, shards)})), False
+            )
             taken = True
         except InvalidRequestError:
             taken = False
-        assert taken == (spec.fault(key, kind, blocks) is None), (key, kind, blocks)
+        assert taken == (spec.fault(key, sharding_type, shards) is None), (
+            key,
+            sharding_type,
+            shards,
+        )
         verdicts.add(taken)
     assert verdicts == {True, False}

@@ -6,7 +6,7 @@ from shardplan import evaluate, make_plan
 from tests.support.checker import Spec, check_plan, groups_of, placement_of
 from tests.support.requests import (
     GB,
-    KINDS,
+    TYPES,
     changed,
     group,
     only,
@@ -104,8 +104,8 @@ def test_row_wise_shards_are_cut_by_load():
 def test_the_head_of_a_table_goes_to_the_gpu_and_its_tail_to_the_cpu():
     items = sized("items", 40 * GB, pooling_factors=200, access_cdf=[[10**6, 0.99]])
     plan = planned([items], [group("gpu", 1, "1GB"), group("host", 1, "64GB")])
-    kind, (head, tail) = where(plan, "items")
-    assert (kind, head[0], tail[0]) == ("row_wise", "gpu", "host")
+    sharding_type, (head, tail) = where(plan, "items")
+    assert (sharding_type, head[0], tail[0]) == ("row_wise", "gpu", "host")
     assert head[3][0] >= 10**6
     on_cpu = make_plan(changed(plan.request, constraints={"items": {"device_group": "host"}}))
     assert plan.latency_us < on_cpu.lower_bound_us / 2
@@ -131,7 +131,7 @@ def test_a_small_hot_table_is_copied():
     assert where(plan, "tiny")[0] == "data_parallel"
     assert len(places(plan, "tiny")) == 4
     assert plan.outputs[0].layout == "shard_batch"
-    without = make_plan(changed(plan.request, constraints=only(*KINDS[:3])))
+    without = make_plan(changed(plan.request, constraints=only(*TYPES[:3])))
     assert plan.lower_bound_us <= plan.latency_us < without.lower_bound_us
 
 
@@ -147,15 +147,15 @@ def test_tables_stay_in_the_host_of_the_output_device():
     assert sorted(rank for t in tables for _, rank in places(plan, t["name"])) == [4, 5, 6, 7]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_type_can_be_demanded_on_chosen_ranks(kind):
-    rule = {"sharding_types": [kind], "device_group": "host", "ranks": [1, 3]}
+@pytest.mark.parametrize("sharding_type", TYPES)
+def test_each_type_can_be_demanded_on_chosen_ranks(sharding_type):
+    rule = {"sharding_types": [sharding_type], "device_group": "host", "ranks": [1, 3]}
     plan = planned(
         [HOT], [group("gpu", 4, "8GiB"), group("host", 4, "8GiB")], constraints={"*": rule}
     )
-    assert where(plan, "hot")[0] == kind
+    assert where(plan, "hot")[0] == sharding_type
     assert set(places(plan, "hot")) <= {("host", 1), ("host", 3)}
-    assert len(places(plan, "hot")) == (1 if kind == "table_wise" else 2)
+    assert len(places(plan, "hot")) == (1 if sharding_type == "table_wise" else 2)
 
 
 def test_colocated_tables_share_a_rank_although_apart_is_quicker():

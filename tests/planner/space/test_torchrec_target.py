@@ -9,7 +9,7 @@ from tests.support.brute_force import check_against_brute_force
 from tests.support.checker import check_plan
 from tests.support.requests import (
     GB,
-    KINDS,
+    TYPES,
     changed,
     columns,
     group,
@@ -52,7 +52,7 @@ def test_small_requests_get_the_best_that_stock_runs(seed):
 def test_larger_requests_get_what_stock_runs_whatever_they_prefer(seed):
     asked = stock_request(seed, tables=10, gpus=6, cpus=2)
     check_plan(make_plan(asked))
-    check_plan(make_plan(changed(asked, preferred_sharding_types=[KINDS[seed % 4]])))
+    check_plan(make_plan(changed(asked, preferred_sharding_types=[TYPES[seed % 4]])))
 
 
 def test_a_skipped_preference_names_torchrec():

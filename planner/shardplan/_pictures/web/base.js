@@ -11,7 +11,7 @@ function make(tag, className, ...children) {
   return node;
 }
 
-const chip = (kind) => make("span", `chip ${kind}`, kind);
+const chip = (type) => make("span", `chip ${type}`, type);
 
 // A header that starts with ">" heads a column of numbers.
 function makeRow(headers, cells, tag = "td") {

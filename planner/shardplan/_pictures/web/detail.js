@@ -13,7 +13,7 @@ const tracks = (parts, least) => parts.map((share) => `minmax(${least}, ${1e6 * 
 function drawGrid(table) {
   const [down, across] = table.edges.map(shares);
   const height = down.length > 1 ? Math.min(400, 100 + 24 * down.length) : across.length > 1 ? 120 : 64;
-  const grid = make("div", `grid ${table.kind}`);
+  const grid = make("div", `grid ${table.type}`);
   grid.style.height = `${height}px`;
   grid.style.gridTemplate = `${tracks(down, `${LEAST_HEIGHT}px`)} / ${tracks(across, `${100 * LEAST_WIDTH}%`)}`;
   for (const [device, ...parts] of table.tiles) {
@@ -36,7 +36,7 @@ function listShards(table) {
 }
 
 function reasons(why) {
-  const choices = why.choices.map(([kind, ...cells]) => [chip(kind), ...cells.map(unbroken)]);
+  const choices = why.choices.map(([type, ...cells]) => [chip(type), ...cells.map(unbroken)]);
   return [
     make("p", "", why.verdict),
     makeTable(["Choice", "On", ">Latency", ">Change"], choices),

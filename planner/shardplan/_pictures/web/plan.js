@@ -2,7 +2,7 @@
 
 const PAGE_ROWS = 50;
 const COLUMNS = {
-  Table: "name", Sharding: "kind", On: "where", ">Rows": "rows", ">Weights": "bytes", ">Work": "us",
+  Table: "name", Sharding: "type", On: "where", ">Rows": "rows", ">Weights": "bytes", ">Work": "us",
 };
 const HEADERS = Object.keys(COLUMNS);
 const collator = new Intl.Collator("en", { numeric: true });
@@ -20,7 +20,7 @@ function link() {
       return shard;
     });
     const groups = new Set(table.shards.map((shard) => shard.rank.group));
-    table.words = [table.name, table.kind, ...groups].join("\n").toLowerCase();
+    table.words = [table.name, table.type, ...groups].join("\n").toLowerCase();
   });
 }
 
@@ -36,7 +36,7 @@ function drawSummary() {
     const parts = [make("dt", "", caption), make("dd", "figure", figure), make("dd", "faint small", detail)];
     $("headlines").append(make("div", "card", ...parts));
   }
-  const groups = data.groups.map(([kind, ...cells]) => [chip(kind), ...cells]);
+  const groups = data.groups.map(([type, ...cells]) => [chip(type), ...cells]);
   $("groups").append(makeTable(data.groupHeaders, groups), make("p", "faint small", data.outputs));
   if (data.skipped.length) {
     const skipped = makeTable(["Skipped", "For", "Because"], data.skipped);
@@ -53,7 +53,7 @@ function tableRow(table) {
   const name = make("button", "", table.name);
   name.tabIndex = -1;
   const figures = [whole(table.rows), bytes(table.bytes), duration(table.us)];
-  const row = makeRow(HEADERS, [name, chip(table.kind), table.where, ...figures]);
+  const row = makeRow(HEADERS, [name, chip(table.type), table.where, ...figures]);
   markRow(row, table === chosen);
   row.onclick = () => choose(table === chosen ? null : table);
   return row;

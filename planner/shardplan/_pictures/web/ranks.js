@@ -40,11 +40,11 @@ function describe(node, text) {
 
 function shardSegment(shard) {
   const { table } = shard;
-  const node = segment("button", `shard ${table.kind}`, shard.start, shard.length);
+  const node = segment("button", `shard ${table.type}`, shard.start, shard.length);
   if (!manyRanks && shard.length > 0.09) node.textContent = table.name;
   node.onclick = () => choose(table === chosen ? null : table, true);
   const figures = `${bytes(shard.bytes)}, ${duration(shard.us)}`;
-  return describe(node, `${table.name} on ${shard.rank.name}: ${table.kind}, ${figures}`);
+  return describe(node, `${table.name} on ${shard.rank.name}: ${table.type}, ${figures}`);
 }
 
 function drawBar(rank, measure) {
@@ -63,7 +63,7 @@ function drawBar(rank, measure) {
   }
   if (thin.length === 1) bar.append((thin[0].node = shardSegment(thin[0])));
   if (thin.length > 1) {
-    const rest = segment("button", `rest ${thin[0].table.kind}`, thin[0].start, start - thin[0].start);
+    const rest = segment("button", `rest ${thin[0].table.type}`, thin[0].start, start - thin[0].start);
     rest.onclick = () => search(rank.name);
     bar.append(describe(rest, `${counted(thin.length, "small shard")} on ${rank.name}`));
   }
@@ -113,7 +113,7 @@ function lightShards() {
   for (const node of ranksBox.querySelectorAll(".lit, .holds")) node.classList.remove("lit", "holds");
   ranksBox.classList.toggle("choosing", chosen !== null);
   for (const { node, rank, start, length } of chosen?.shards ?? []) {
-    const lit = node ?? rank.bar.appendChild(segment("span", `pin ${chosen.kind}`, start, length));
+    const lit = node ?? rank.bar.appendChild(segment("span", `pin ${chosen.type}`, start, length));
     lit.classList.add("lit");
     rank.bar.parentNode.classList.add("holds");
   }

@@ -8,7 +8,7 @@ from shardplan._sharding import SHARDINGS
 from shardplan._sharding.base import split_or_whole
 
 
-class Previous:
+class PreviousPlacement:
     """Where an earlier plan had today's tables, and how many bytes a new split would copy."""
 
     def __init__(self, cost: CostModel, groups: Iterable[ShardGroup]) -> None:
@@ -21,8 +21,8 @@ class Previous:
 
     def moved(self, table: int, split: Split) -> int:
         names = self._cost.ranks.ids
-        blocks = ((*names[p.rank], (p.row, p.column), (p.rows, p.columns)) for p in split.shards)
-        return self._holdings[table].moved_bytes(blocks)
+        shards = ((*names[p.rank], (p.row, p.column), (p.rows, p.columns)) for p in split.shards)
+        return self._holdings[table].moved_bytes(shards)
 
     def total_moved(self, splits: Mapping[int, Split]) -> int:
         return sum(self.moved(table, split) for table, split in splits.items())
@@ -32,12 +32,12 @@ class Previous:
         placement, rows = self._placements[table], self._cost.rows.item(table)
         if placement is None or not self._holdings[table].usable:
             return None
-        kind, old = read_split(self._cost.ranks, placement)
-        before = max(piece.row + piece.rows for piece in old)
-        pieces = []
-        for piece in old:
-            end = rows if piece.row + piece.rows == before else min(piece.row + piece.rows, rows)
-            lost_copy = piece.rank == GONE and SHARDINGS[kind].replicates
-            if piece.rows and end > piece.row and not lost_copy:
-                pieces.append(piece._replace(rows=end - piece.row))
-        return split_or_whole(kind, pieces) if pieces else None
+        sharding_type, old = read_split(self._cost.ranks, placement)
+        before = max(shard.row + shard.rows for shard in old)
+        shards = []
+        for shard in old:
+            end = rows if shard.row + shard.rows == before else min(shard.row + shard.rows, rows)
+            lost_copy = shard.rank == GONE and SHARDINGS[sharding_type].replicates
+            if shard.rows and end > shard.row and not lost_copy:
+                shards.append(shard._replace(rows=end - shard.row))
+        return split_or_whole(sharding_type, shards) if shards else None

@@ -11,11 +11,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from shardplan._cost import GONE, Floats, Ints, Option, Split, distinct
-from shardplan._planner.replan.previous import Previous
-from shardplan._planner.replan.shift import allows, rehome, shifts
+from shardplan._planner.replan.previous import PreviousPlacement
+from shardplan._planner.replan.shift import allows, replace_lost_ranks, shifts
 from shardplan._search import exact
 from shardplan._search.exchange import Exchanger, Exchanges
-from shardplan._search.improve import LEAST_GAIN, OUTPUT_RANKS, SLOWEST_RANKS, SMOOTH, Potential
+from shardplan._search.improve import (
+    LEAST_GAIN,
+    OUTPUT_RANKS,
+    SLOWEST_RANKS,
+    SMOOTH,
+    SmoothedLatency,
+)
 from shardplan._search.packing import Packing
 from shardplan._search.place import best_option
 from shardplan._search.solve import Found
@@ -34,14 +40,14 @@ _RETURN_PASSES = 4
 _MOST_PAIRS, _MOST_NODES = 400, 300
 
 
-def replan(best: Found, previous: Previous, limit_us: float) -> Packing:
+def replan(best: Found, previous: PreviousPlacement, limit_us: float) -> Packing:
     return _Replan(best, previous, limit_us * (1 + 1e-12)).run()
 
 
 class _Replan:
     """One replan: the best placement, the earlier one, and the limit on the latency."""
 
-    def __init__(self, best: Found, previous: Previous, limit_us: float) -> None:
+    def __init__(self, best: Found, previous: PreviousPlacement, limit_us: float) -> None:
         self._best, self._previous, self._limit_us = best, previous, limit_us
         self._shardings, self._space = best.packing.shardings, best.packing.space
         self._before = [previous.split(members[0]) for members in self._space.members]
@@ -74,7 +80,7 @@ class _Replan:
         kept: list[Option | None] = [None] * len(self._before)
         cut = []
         for unit, split in enumerate(self._before):
-            if split is None or any(piece.rank == GONE for piece in split.shards):
+            if split is None or any(shard.rank == GONE for shard in split.shards):
                 continue
             rank = split.shards[0].rank
             if len(split.shards) > 1 and not space.colocated[unit]:
@@ -89,22 +95,22 @@ class _Replan:
     def _mended(self) -> Packing | None:
         """The earlier placement, changed until it fits and is within the limit, if it can be."""
         packing = Packing(self._shardings, self._kept)
-        level_us = self._best.packing.makespan_us
+        target_us = self._best.packing.makespan_us
         for unit in np.argsort(-self._size, kind="stable").tolist():
             if packing.options[unit] is None:
                 split = None if self._space.colocated[unit] else self._before[unit]
-                option = rehome(packing, unit, split) if split else None
+                option = replace_lost_ranks(packing, unit, split) if split else None
                 # With no room anywhere it goes where the best plan has it, and others make way.
-                option = option or best_option(packing, unit, level_us, self._best.prices).option
+                option = option or best_option(packing, unit, target_us, self._best.prices).option
                 option = option or self._best.packing.options[unit]
                 assert option is not None
                 packing.put(unit, option)
-        exchanger, potential = Exchanger(packing), Potential(packing, SMOOTH)
+        exchanger, smoothed = Exchanger(packing), SmoothedLatency(packing, SMOOTH)
         for _ in range(min(_EXTRA_MOVES + len(self._kept), _MOST_MOVES)):
             if packing.free.min() < 0:
                 moved = self._relieve(packing, exchanger)
             elif packing.latency_us > self._limit_us:
-                moved = self._hasten(packing, exchanger, potential)
+                moved = self._speed_up(packing, exchanger, smoothed)
             else:
                 return packing
             if not moved:
@@ -124,18 +130,18 @@ class _Replan:
             packing, moves, lambda: -float(packing.free.clip(max=0).sum()), np.inf
         )
 
-    def _hasten(self, packing: Packing, exchanger: Exchanger, potential: Potential) -> bool:
+    def _speed_up(self, packing: Packing, exchanger: Exchanger, smoothed: SmoothedLatency) -> bool:
         """One move that lowers the latency, around the slowest rank that has any."""
         excess_us = packing.latency_us - self._limit_us
-        homes = self._space.cost.ranks.homes[:OUTPUT_RANKS]
-        for rank in dict.fromkeys(packing.slowest_ranks(SLOWEST_RANKS) + homes):
+        output_ranks = self._space.cost.ranks.output_ranks[:OUTPUT_RANKS]
+        for rank in dict.fromkeys(packing.slowest_ranks(SLOWEST_RANKS) + output_ranks):
             exchanges = exchanger.around(rank)
-            gain = np.minimum(-potential.changes(exchanges), excess_us)
+            gain = np.minimum(-smoothed.changes(exchanges), excess_us)
             moves = [*self._best_exchange(packing, exchanges, gain)]
             moves += [[(u, o)] for u, o in self._recuts(packing, rank, excess_us)]
 
             def value() -> float:
-                return potential.value() if packing.free.min() >= 0 else np.inf
+                return smoothed.value() if packing.free.min() >= 0 else np.inf
 
             if self._take_best(packing, moves, value, excess_us):
                 return True
@@ -257,5 +263,5 @@ class _Replan:
 
 
 def _renamed(split: Split, names: dict[int, int]) -> Split:
-    pieces = (piece._replace(rank=names[piece.rank]) for piece in split.shards)
-    return Split(split.kind, by_offset(pieces))
+    shards = (shard._replace(rank=names[shard.rank]) for shard in split.shards)
+    return Split(split.sharding_type, by_offset(shards))

@@ -17,8 +17,8 @@ _MOST_ADDED = 4
 def allows(shardings: Shardings, unit: int, split: Split) -> bool:
     """Whether a unit of one table may have this split, memory aside."""
     space, table = shardings.space, shardings.space.members[unit][0]
-    groups = space.cost.ranks.group[[piece.rank for piece in split.shards]]
-    permitted = shardings.permits[split.kind][table, groups].all()
+    groups = space.cost.ranks.group[[shard.rank for shard in split.shards]]
+    permitted = shardings.permits[split.sharding_type][table, groups].all()
     return bool(permitted) and not split_fault(space.cost, table, space.rules[table], split)
 
 
@@ -29,45 +29,50 @@ def shifts(packing: Packing, unit: int, rank: int, excess_us: float) -> list[Opt
         return []
     (split,), loads = option.splits, option.loads
     at = max(range(len(loads)), key=lambda i: (loads[i][0] == rank, loads[i]))
-    piece, (_, time_us, size) = split.shards[at], loads[at]
+    shard, (_, time_us, size) = split.shards[at], loads[at]
 
     def targets(rows: int) -> list[int]:
-        return _targets(packing, unit, rank, size * rows // piece.rows)
+        return _targets(packing, unit, rank, size * rows // shard.rows)
 
-    own, others = shardings.by_type[split.kind], split.shards[:at] + split.shards[at + 1 :]
-    splits = [own.joined([*others, piece._replace(rank=r)]) for r in targets(piece.rows)]
+    own, others = shardings.by_type[split.sharding_type], split.shards[:at] + split.shards[at + 1 :]
+    splits = [own.joined([*others, shard._replace(rank=r)]) for r in targets(shard.rows)]
     overload = Overload(unit, split, at, time_us, excess_us, -packing.free.item(rank), targets)
-    for kind in SHARDINGS:
-        splits += shardings.by_type[kind].shifts(overload)
+    for sharding_type in SHARDINGS:
+        splits += shardings.by_type[sharding_type].shifts(overload)
     return packing.space.options(unit, [s for s in splits if allows(shardings, unit, s)])
 
 
-def rehome(packing: Packing, unit: int, split: Split) -> Option | None:
+def replace_lost_ranks(packing: Packing, unit: int, split: Split) -> Option | None:
     """Find new ranks for the shards whose rank is gone, and leave the others where they are."""
     shardings, space = packing.shardings, packing.space
-    sharding, group = shardings.by_type[split.kind], space.cost.ranks.group
+    sharding, group = shardings.by_type[split.sharding_type], space.cost.ranks.group
     free, time_us = packing.free.copy(), packing.time_us.copy()
-    kept = [piece for piece in split.shards if piece.rank != GONE]
+    kept = [shard for shard in split.shards if shard.rank != GONE]
     if not kept:
         return None
-    usable = space.eligible(unit) & shardings.permits[split.kind][space.table[unit], group]
+    usable = space.eligible(unit) & shardings.permits[split.sharding_type][space.table[unit], group]
     if not sharding.spans_groups:
         usable &= group == group[kept[0].rank]
-    for rank, load_us, size in space.options(unit, [Split(split.kind, tuple(kept))])[0].loads:
+    for rank, load_us, size in space.options(unit, [Split(split.sharding_type, tuple(kept))])[
+        0
+    ].loads:
         free[rank] -= size
         time_us[rank] += load_us
-    lost = [piece for piece in split.shards if piece.rank == GONE]
+    lost = [shard for shard in split.shards if shard.rank == GONE]
     while lost and len(kept) + len(lost) <= len(split.shards) + _MOST_ADDED * len(free):
-        piece = lost.pop()
-        on_each = [Split(split.kind, (piece._replace(rank=r),)) for r in space.pool_first.tolist()]
+        shard = lost.pop()
+        on_each = [
+            Split(split.sharding_type, (shard._replace(rank=r),))
+            for r in space.class_first.tolist()
+        ]
         loads = [option.loads[0] for option in space.options(unit, on_each)]
-        _, load_us, size = np.array(loads)[space.pool].T
+        _, load_us, size = np.array(loads)[space.rank_class].T
         after = np.where(usable & (size <= free), time_us + load_us, np.inf)
         if after[best := int(after.argmin())] < np.inf:
-            kept.append(piece._replace(rank=best))
+            kept.append(shard._replace(rank=best))
             free[best] -= int(size[best])
             time_us[best] = after[best]
-        elif halves := sharding.halves(piece):
+        elif halves := sharding.halves(shard):
             lost += halves
         else:
             return None
@@ -83,5 +88,7 @@ def _targets(packing: Packing, unit: int, rank: int, size: int) -> list[int]:
     targets = []
     for group in np.unique(space.cost.ranks.group[usable]):
         ranks = np.flatnonzero(usable & (space.cost.ranks.group == group))
-        targets += ranks[np.argsort(packing.time_us[ranks], kind="stable")[:_TARGETS]].tolist()
+        targets += ranks[
+            np.argsort(packing.time_us[ranks], kind="stable")[:_TARGETS]
+        ].tolist()
     return targets

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._cost import Floats, Ints
-from shardplan._search.bound.pricing import BYTES, CLAIM, TIME, Bans, Duals, Menu
+from shardplan._search.bound.pricing import BYTES, CLAIM, TIME, Bans, Duals, PricingProblem
 from shardplan._search.bound.relaxation import Relaxation, Solution
 from shardplan._sharding import Shardings
 from shardplan._space.space import Prices, Space
@@ -49,9 +49,9 @@ class Guide(NamedTuple):
     bound_us: float
     makespan_us: float
     prices: Prices
-    #: [unit, pool]: its weight in each pool.
-    pools: Floats
-    #: [unit]: its weight in one piece.
+    #: [unit, class]: its weight in each pool.
+    classes: Floats
+    #: [unit]: its weight in one shard.
     whole: Floats
     #: [unit]: the least that it pays at those prices.
     price: Floats
@@ -62,7 +62,7 @@ class _Branch(NamedTuple):
 
     bound_us: float
     order: int
-    levels_us: tuple[float, float]
+    range_us: tuple[float, float]
     bans: Bans
     seeds: list[Duals]
     #: None until the branch is solved.
@@ -77,12 +77,12 @@ class Bound:
         self._order = count()
         #: Some placement is faster than this, if any fits.
         self._ceiling_us = _slowest(shardings.space)
-        self._menus: dict[float, Menu] = {}
-        menu = self._menu(self._ceiling_us)
+        self._pricings: dict[float, PricingProblem] = {}
+        pricing = self._pricing(self._ceiling_us)
         #: What the gather costs under any placement.
-        self.least_gather_us = float(menu.least(menu.gather_us).sum())
+        self.least_gather_us = float(pricing.least(pricing.gather_us).sum())
         edges = [*np.unique(shardings.space.first_call_us).tolist(), self._ceiling_us]
-        seeds = self._relaxation.first_duals(menu)
+        seeds = self._relaxation.first_duals(pricing)
         self._branches = [
             _Branch(levels[0] + self.least_gather_us, next(self._order), levels, {}, seeds)
             for levels in pairwise(edges)
@@ -96,7 +96,7 @@ class Bound:
         lowest = self._branches[0].bound_us if self._branches else np.inf
         return lowest if lowest <= self._ceiling_us else np.inf
 
-    def refine(self, enough_us: float, most_cuts: int) -> None:
+    def refine(self, enough_us: float, most_branchings: int) -> None:
         """Raise the bound, until it is enough or branching stops helping."""
         enough_us = min(enough_us, 2 * self._ceiling_us)
         while self._branches and self._branches[0].bound_us < enough_us:
@@ -104,15 +104,15 @@ class Bound:
             if lowest.solution is None:
                 self._solve(heapq.heappop(self._branches), enough_us)
                 continue
-            children = self._cut(lowest, lowest.solution) if most_cuts > 0 else []
+            children = self._children(lowest, lowest.solution) if most_branchings > 0 else []
             if not children:
                 return
-            most_cuts -= 1
+            most_branchings -= 1
             heapq.heappop(self._branches)
             seeds = [lowest.solution.duals, *lowest.seeds[:_INHERITED_SEEDS]]
-            for levels_us, bans in children:
-                bound_us = max(lowest.bound_us, levels_us[0] + self.least_gather_us)
-                child = _Branch(bound_us, next(self._order), levels_us, bans, seeds)
+            for range_us, bans in children:
+                bound_us = max(lowest.bound_us, range_us[0] + self.least_gather_us)
+                child = _Branch(bound_us, next(self._order), range_us, bans, seeds)
                 heapq.heappush(self._branches, child)
 
     def guides(self, most: int) -> list[Guide]:
@@ -121,46 +121,46 @@ class Bound:
         return [self._guide(solution) for solution in solved[:most]]
 
     def _guide(self, solution: Solution) -> Guide:
-        menu, duals = solution.menu, solution.duals.copy()
+        pricing, duals = solution.pricing, solution.duals.copy()
         # The search sees for itself what fits on a rank, and needs no price on lumps.
         duals[CLAIM + 1 :] = 0
-        pools, forms = self._relaxation.shares(solution)
+        classes, strategies = self._relaxation.shares(solution)
         return Guide(
             solution.bound_us,
             solution.makespan_us,
             Prices(duals[TIME], duals[BYTES] + duals[CLAIM]),
-            pools,
-            forms[:, menu.whole_forms].sum(axis=1),
-            menu.least(menu.prices(duals)),
+            classes,
+            strategies[:, pricing.whole_strategies].sum(axis=1),
+            pricing.least(pricing.prices(duals)),
         )
 
-    def _menu(self, level_us: float) -> Menu:
-        if level_us not in self._menus:
-            self._menus[level_us] = Menu(self._shardings, level_us)
-        return self._menus[level_us]
+    def _pricing(self, makespan_us: float) -> PricingProblem:
+        if makespan_us not in self._pricings:
+            self._pricings[makespan_us] = PricingProblem(self._shardings, makespan_us)
+        return self._pricings[makespan_us]
 
     def _solve(self, branch: _Branch, enough_us: float) -> None:
         others = (other.bound_us for other in self._branches if other.solution)
         enough_us = min(enough_us, _WAITING * max(min(others, default=np.inf), branch.bound_us))
-        menu = self._menu(branch.levels_us[1])
-        menu = menu.without(branch.bans) if branch.bans else menu
-        solution = self._relaxation.solve(menu, branch.levels_us, branch.seeds, enough_us)
+        pricing = self._pricing(branch.range_us[1])
+        pricing = pricing.without(branch.bans) if branch.bans else pricing
+        solution = self._relaxation.solve(pricing, branch.range_us, branch.seeds, enough_us)
         if solution is not None:
             solved = solution if solution.bound_us < enough_us else None
             bound_us = max(branch.bound_us, solution.bound_us)
             heapq.heappush(self._branches, branch._replace(bound_us=bound_us, solution=solved))
 
-    def _cut(self, branch: _Branch, solution: Solution) -> list[_Child]:
+    def _children(self, branch: _Branch, solution: Solution) -> list[_Child]:
         """The range and the bans of each child. There are none if branching would not help."""
-        low, high = branch.levels_us
-        level = max(solution.makespan_us, low)
-        wide = high > _WIDE * level
-        if not wide and (children := self._cut_forms(branch, solution)):
+        low, high = branch.range_us
+        makespan = max(solution.makespan_us, low)
+        wide = high > _WIDE * makespan
+        if not wide and (children := self._branch_on_strategy(branch, solution)):
             return children
-        if high <= level * _NARROW or self._stands(solution, level):
-            return self._cut_forms(branch, solution) if wide else []
-        if level > low * _NARROW:
-            middle = min(level * _ABOVE_MAKESPAN, math.sqrt(level * high))
+        if high <= makespan * _NARROW or self._stands(solution, makespan):
+            return self._branch_on_strategy(branch, solution) if wide else []
+        if makespan > low * _NARROW:
+            middle = min(makespan * _ABOVE_MAKESPAN, math.sqrt(makespan * high))
         else:
             middle = min(math.sqrt(low * high), _ABOVE_BOTTOM * low) or high * _FROM_ZERO
             # Just under the slowest whole table, which the lower range must then do without.
@@ -168,44 +168,44 @@ class Bound:
             middle = slowest if middle < slowest < high else middle
         return [((low, middle), branch.bans), ((middle, high), branch.bans)]
 
-    def _cut_forms(self, branch: _Branch, solution: Solution) -> list[_Child]:
+    def _branch_on_strategy(self, branch: _Branch, solution: Solution) -> list[_Child]:
         """Two children: the heaviest mixed unit has its likeliest strategy, or any other."""
-        price = solution.menu.least(solution.menu.prices(solution.duals))
-        _, forms = self._relaxation.shares(solution)
+        price = solution.pricing.least(solution.pricing.prices(solution.duals))
+        _, strategies = self._relaxation.shares(solution)
         bucket = self._relaxation.bucket
-        mixed = (forms.max(axis=1) < _ALMOST) & (np.bincount(bucket)[bucket] <= _MOST_TWINS)
+        mixed = (strategies.max(axis=1) < _ALMOST) & (np.bincount(bucket)[bucket] <= _MOST_TWINS)
         weight = np.where(mixed & (price >= _HEAVY * solution.bound_us), price, 0)
-        weight *= np.sqrt(np.maximum(1 - forms.max(axis=1), 0))
+        weight *= np.sqrt(np.maximum(1 - strategies.max(axis=1), 0))
         unit = int(weight.argmax())
         if not solution.responses or weight[unit] <= 0:
             return []
-        form, banned = int(forms[unit].argmax()), branch.bans.get(unit, frozenset())
-        others = frozenset(range(forms.shape[1])) - {form}
-        ranged = branch.levels_us
-        return [(ranged, {**branch.bans, unit: bans}) for bans in (others, banned | {form})]
+        strategy, banned = int(strategies[unit].argmax()), branch.bans.get(unit, frozenset())
+        others = frozenset(range(strategies.shape[1])) - {strategy}
+        ranged = branch.range_us
+        return [(ranged, {**branch.bans, unit: bans}) for bans in (others, banned | {strategy})]
 
     def _used(self, solution: Solution) -> Iterator[tuple[Ints, Ints]]:
         """The entries that the LP's solution has some of, and their pools."""
         bucket = self._relaxation.bucket
         for response, weights in zip(solution.responses, solution.weights, strict=True):
-            used = weights[bucket[solution.menu.unit[response.entry]]] > 1e-6
-            yield response.entry[used], response.pool[used]
+            used = weights[bucket[solution.pricing.unit[response.entry]]] > 1e-6
+            yield response.entry[used], response.rank_class[used]
 
     def _slowest_whole_us(self, solution: Solution) -> float:
-        menu, call_us = solution.menu, self._shardings.space.call_us
+        pricing, call_us = solution.pricing, self._shardings.space.call_us
         slowest_us = 0.0
-        for entry, pool in self._used(solution):
-            time_us = menu.time_us[entry, pool] + call_us[menu.unit[entry], pool]
-            slowest_us = float(time_us.max(initial=slowest_us, where=menu.whole[entry]))
+        for entry, rank_class in self._used(solution):
+            time_us = pricing.time_us[entry, rank_class] + call_us[pricing.unit[entry], rank_class]
+            slowest_us = float(time_us.max(initial=slowest_us, where=pricing.whole[entry]))
         return slowest_us
 
-    def _stands(self, solution: Solution, level_us: float) -> bool:
+    def _stands(self, solution: Solution, makespan_us: float) -> bool:
         """Whether the LP's solution is the same with no shard slower than its own makespan."""
-        wide, narrow = solution.menu, Menu(self._shardings, level_us)
+        wide, narrow = solution.pricing, PricingProblem(self._shardings, makespan_us)
 
-        def costs(menu: Menu, at: tuple[Ints, Ints]) -> Floats:
-            work_us = menu.gather_us[at] + menu.time_us[at]
-            return np.array([work_us.sum(), menu.amounts[CLAIM][at].sum()])
+        def costs(pricing: PricingProblem, at: tuple[Ints, Ints]) -> Floats:
+            work_us = pricing.gather_us[at] + pricing.time_us[at]
+            return np.array([work_us.sum(), pricing.amounts[CLAIM][at].sum()])
 
         used = self._used(solution)
         return not any((costs(narrow, at) > costs(wide, at) * _LEAST_RISE).any() for at in used)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardplan._cost import Floats, Ints
-from shardplan._search.bound.pricing import TIME, Duals, Menu, Response
+from shardplan._search.bound.pricing import TIME, Duals, PricingProblem, PricingResponse
 from shardplan._space.highs import is_optimal, new_solver
 from shardplan._space.space import Space
 
@@ -12,57 +12,64 @@ _PENALTY, _MOST_PENALTY = 100, 1e14
 _PRIMAL_SIMPLEX = 4
 
 
-class Master:
+class MasterProblem:
     """The master problem of one branch.
 
     It has a row for each resource of each rank class, then one for each bucket of units. A column
     is one bucket's response to some prices.
     """
 
-    def __init__(self, space: Space, menu: Menu, bucket: Ints, ranks: Ints, low_us: float) -> None:
-        """`bucket[unit]`; `ranks[pool]` may be used; no level is below `low_us`."""
-        self._menu, self._bucket = menu, bucket
-        pools, buckets = self._pools, self._buckets = len(ranks), int(bucket.max()) + 1
+    def __init__(
+        self, space: Space, pricing: PricingProblem, bucket: Ints, ranks: Ints, low_us: float
+    ) -> None:
+        """`bucket[unit]`; `ranks[class]` may be used; no level is below `low_us`."""
+        self._pricing, self._bucket = pricing, bucket
+        classes, buckets = self._classes, self._buckets = len(ranks), int(bucket.max()) + 1
         self._unit_us = max(low_us, 1e-3)
-        #: [resource, pool]: what counts as 1 in each row.
-        self._units = menu.capacity + 1
+        #: [resource, class]: what counts as 1 in each row.
+        self._units = pricing.capacity + 1
         self._units[TIME] = self._unit_us
-        self._responses: list[Response] = []
+        self._responses: list[PricingResponse] = []
         self._columns: list[tuple[int, int]] = []
         self._known: set[bytes] = set()
         self._values: Floats = np.zeros(0)
         self._grown = False
         self.value_us, self.makespan_us = np.inf, low_us
         self._solver = new_solver(presolve="off", simplex_strategy=_PRIMAL_SIMPLEX)
-        limits = menu.capacity / self._units
+        limits = pricing.capacity / self._units
         limits[TIME] = -ranks * space.first_call_us / self._unit_us
         high = np.concatenate([limits.ravel(), np.ones(buckets)])
         low = np.concatenate([np.full(limits.size, -np.inf), np.ones(buckets)])
         empty = np.zeros(0, dtype=np.int32)
         self._solver.addRows(len(low), low, high, 0, empty, empty, np.zeros(0))
         rows = np.arange(limits.size, dtype=np.int32)
-        self._solver.addCol(1, low_us / self._unit_us, np.inf, pools, rows[:pools], -1.0 * ranks)
+        self._solver.addCol(
+            1, low_us / self._unit_us, np.inf, classes, rows[:classes], -1.0 * ranks
+        )
         # Memory can be overfilled, at a price beyond any that a placement pays for it.
-        work = np.where(np.isfinite(menu.gather_us), menu.gather_us, 0)
-        work += np.where(menu.whole[:, None], menu.time_us, 0)
+        work = np.where(np.isfinite(pricing.gather_us), pricing.gather_us, 0)
+        work += np.where(pricing.whole[:, None], pricing.time_us, 0)
         work_us = work.max(axis=1).sum() + space.first_call_us.max()
-        count = limits.size - pools
+        count = limits.size - classes
         ones = np.ones(count)
         costs = min(_PENALTY * (1 + work_us / self._unit_us), _MOST_PENALTY) * ones
         self._solver.addCols(
-            count, costs, 0 * ones, np.inf * ones, count, rows[:count], rows[pools:], -ones
+            count, costs, 0 * ones, np.inf * ones, count, rows[:count], rows[classes:], -ones
         )
         self._first_column = 1 + count
 
-    def add(self, response: Response) -> None:
-        menu, pools, buckets = self._menu, self._pools, self._buckets
-        at, bucket = (response.entry, response.pool), self._bucket[menu.unit[response.entry]]
-        cell = bucket * pools + response.pool
+    def add(self, response: PricingResponse) -> None:
+        pricing, classes, buckets = self._pricing, self._classes, self._buckets
+        at, bucket = (
+            (response.entry, response.rank_class),
+            self._bucket[pricing.unit[response.entry]],
+        )
+        cell = bucket * classes + response.rank_class
         used = [
-            np.bincount(cell, amounts[at], buckets * pools).reshape(-1, pools) / unit
-            for amounts, unit in zip(menu.amounts, self._units, strict=True)
+            np.bincount(cell, amounts[at], buckets * classes).reshape(-1, classes) / unit
+            for amounts, unit in zip(pricing.amounts, self._units, strict=True)
         ]
-        costs = np.bincount(bucket, menu.gather_us[at], buckets) / self._unit_us
+        costs = np.bincount(bucket, pricing.gather_us[at], buckets) / self._unit_us
         table = np.column_stack([*used, np.ones(buckets), costs, np.arange(buckets)])
         keys = [row.tobytes() for row in table]
         new = [index for index, key in enumerate(keys) if key not in self._known]
@@ -96,7 +103,7 @@ class Master:
         duals = np.maximum(-np.array(solution.row_dual[: self._units.size]), 0)
         return np.asarray(duals.reshape(self._units.shape) * self._unit_us / self._units)
 
-    def mixture(self) -> tuple[list[Response], Floats]:
+    def mixture(self) -> tuple[list[PricingResponse], Floats]:
         """The responses in use, and [response, bucket] the weight of each."""
         weights = np.zeros((len(self._responses), self._buckets))
         for column, value in zip(self._columns, self._values[self._first_column :], strict=False):
