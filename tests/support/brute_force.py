@@ -1,8 +1,8 @@
 """Every placement of a small request, and a hill climb for larger ones.
 
-`evaluate` takes a millisecond, so the product of all tables' splits is summed up in arrays, from the
-cost model's price of each split. Whatever is picked from them is then put through `evaluate`, which
-must agree.
+`evaluate` takes a millisecond, so the product of all tables' splits is summed up in arrays, from
+the cost model's price of each split. Whatever is picked from them is then put through `evaluate`,
+which must agree.
 """
 
 from itertools import combinations, pairwise, product

@@ -33,6 +33,7 @@ class JsonText:
         # Where the members of each scanned list or object start, by where it starts itself.
         self._members: dict[int, dict[Step, int]] = {}
         self._duplicate: tuple[dict[str, Any], str] | None = None
+        self._text: str
         try:
             self._text, self.data = json.loads(
                 content, cls=_KeepingText, object_pairs_hook=self._object

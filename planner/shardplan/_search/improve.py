@@ -11,7 +11,7 @@ from shardplan._search.place import cut_options, whole_option
 from shardplan._search.recut import recut
 from shardplan._space.space import Prices
 
-#: The `squarings` of a `SmoothedLatency` that many slow ranks move, and of one close to the latency.
+#: The `squarings` of a `SmoothedLatency` that many slow ranks move, and of one near the latency.
 SMOOTH, _SHARP = 6, 9
 #: Exchanges are sought around this many of the slowest ranks, and of the output ranks.
 SLOWEST_RANKS, OUTPUT_RANKS = 3, 2

@@ -125,7 +125,7 @@ def search(shardings: Shardings) -> Found | Fit:
 def _construct(
     builders: list[Builder], enough_us: float, at_stake_us: float, effort: _Effort
 ) -> list[Packing]:
-    """Distinct placements, the best first. The LP's makespan may be out of reach, so targets vary."""
+    """Distinct placements, best first. The LP's makespan may be out of reach, so targets vary."""
     built: dict[float, Packing] = {}
     for made, (index, part, order) in enumerate(_ATTEMPTS[: effort.builds if builders else 0]):
         builder = builders[index % len(builders)]

@@ -120,7 +120,7 @@ class Sharding(ABC):
 
     @abstractmethod
     def relax(self, limit_us: Floats) -> list[Way]:
-        """Ways that cost no more, at any prices, than any real split within `limit_us[unit, class]`.
+        """Ways that at any prices cost no more than any real split within `limit_us[unit, class]`.
 
         Their entries must not depend on the limit, only the entries' values.
         """

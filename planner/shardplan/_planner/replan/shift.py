@@ -88,7 +88,5 @@ def _targets(packing: Packing, unit: int, rank: int, size: int) -> list[int]:
     targets = []
     for group in np.unique(space.cost.ranks.group[usable]):
         ranks = np.flatnonzero(usable & (space.cost.ranks.group == group))
-        targets += ranks[
-            np.argsort(packing.time_us[ranks], kind="stable")[:_TARGETS]
-        ].tolist()
+        targets += ranks[np.argsort(packing.time_us[ranks], kind="stable")[:_TARGETS]].tolist()
     return targets

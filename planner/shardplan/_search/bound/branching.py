@@ -122,7 +122,7 @@ class Bound:
 
     def _guide(self, solution: Solution) -> Guide:
         pricing, duals = solution.pricing, solution.duals.copy()
-        # The search sees for itself what fits on a rank, and needs no price on lumps.
+        # The search sees for itself what fits on a rank, and needs no price on rounding cuts.
         duals[CLAIM + 1 :] = 0
         classes, strategies = self._relaxation.shares(solution)
         return Guide(

@@ -1,4 +1,4 @@
-"""The pricing problem of column generation: each unit's cheapest relaxed placement at some prices."""
+"""The pricing problem of column generation: each unit's cheapest placement at some prices."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -52,14 +52,14 @@ class PricingProblem:
             np.bincount(space.rank_class, space.room // size[space.rank_class]) for size in sizes
         ]
         claims = space.class_size * space.class_most_room.astype(np.float64)
-        #: [resource, class]: what there is of each, but for time, which depends on the level.
+        #: [resource, class]: what there is of each, but for time, which depends on the makespan.
         self.capacity = np.array([0 * claims, space.class_room, claims, *granules])
         #: [entry, class]: infinite where an entry cannot be.
         self.gather_us = np.concatenate([np.where(p.possible, p.gather_us, np.inf) for p in parts])
         number = {sharding_type: index for index, sharding_type in enumerate(SHARDINGS)}
         by_group = len(number) * space.class_group
-        #: [way, class]: a number for its strategy, which is the sharding type and, unless that spans
-        #: groups, the device group. A real placement has one strategy. The LP may mix several.
+        #: [way, class]: a number for its strategy, which is the sharding type and, unless that
+        #: spans groups, the device group. A real placement has one. The LP may mix several.
         self.strategies = np.array(
             [number[s.sharding_type] + np.where(s.spans_groups, 0, by_group) for s, _ in owned]
         )
@@ -70,7 +70,7 @@ class PricingProblem:
         self._absent = np.full(len(space.members) * len(ways), np.inf)
         self._absent[self._slot[self.holds_weights]] = 0
 
-    def without(self, bans: Bans) -> "Menu":
+    def without(self, bans: Bans) -> "PricingProblem":
         pricing = copy(self)
         pricing.gather_us = self.gather_us.copy()
         for unit, strategies in bans.items():
