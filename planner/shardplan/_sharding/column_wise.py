@@ -146,7 +146,7 @@ class ColumnWise(Cutting):
 
     @cached_property
     def _widest_by_bytes(self) -> Floats:
-        """[unit, class]: no shard of more steps fits on any of the pool's ranks."""
+        """[unit, class]: no shard of more steps fits on any of the class's ranks."""
         rows, alignment, scale_bias = self._rows, self._alignment, self._scale_bias
         room = self.space.class_most_room - self._buffer[:, None]
         step_buffer = self._step_buffer[:, None]

@@ -142,7 +142,7 @@ class Space:
         self.class_room = np.bincount(self.rank_class, self.room)
         self.class_most_room = np.array([self.room[members].max() for members in self.class_ranks])
         reach = np.stack([self.patterns[:, r].sum(axis=1) for r in self.class_ranks], axis=1)
-        #: [unit, class]: whether any of the pool's ranks is eligible.
+        #: [unit, class]: whether any of the class's ranks is eligible.
         self.reaches = (reach > 0)[self.pattern]
         by_group = [reach[:, self.class_group == g].sum(axis=1) for g in range(len(ranks.groups))]
         #: [unit, group]: how many of the group's ranks are eligible.

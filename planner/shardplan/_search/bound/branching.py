@@ -49,7 +49,7 @@ class Guide(NamedTuple):
     bound_us: float
     makespan_us: float
     prices: Prices
-    #: [unit, class]: its weight in each pool.
+    #: [unit, class]: its weight in each rank class.
     classes: Floats
     #: [unit]: its weight in one shard.
     whole: Floats
@@ -84,10 +84,10 @@ class Bound:
         edges = [*np.unique(shardings.space.first_call_us).tolist(), self._ceiling_us]
         seeds = self._relaxation.first_duals(pricing)
         self._branches = [
-            _Branch(levels[0] + self.least_gather_us, next(self._order), levels, {}, seeds)
-            for levels in pairwise(edges)
+            _Branch(makespans[0] + self.least_gather_us, next(self._order), makespans, {}, seeds)
+            for makespans in pairwise(edges)
         ]
-        # Below the top range some pools are of no use, so it is the likeliest to be the lowest.
+        # Below the top range some classes are of no use, so it is the likeliest to be the lowest.
         self._solve(self._branches.pop(), 2 * self._ceiling_us)
 
     @property
@@ -185,7 +185,7 @@ class Bound:
         return [(ranged, {**branch.bans, unit: bans}) for bans in (others, banned | {strategy})]
 
     def _used(self, solution: Solution) -> Iterator[tuple[Ints, Ints]]:
-        """The entries that the LP's solution has some of, and their pools."""
+        """The entries that the LP's solution has some of, and their rank classes."""
         bucket = self._relaxation.bucket
         for response, weights in zip(solution.responses, solution.weights, strict=True):
             used = weights[bucket[solution.pricing.unit[response.entry]]] > 1e-6

@@ -22,7 +22,7 @@ class MasterProblem:
     def __init__(
         self, space: Space, pricing: PricingProblem, bucket: Ints, ranks: Ints, low_us: float
     ) -> None:
-        """`bucket[unit]`; `ranks[class]` may be used; no level is below `low_us`."""
+        """`bucket[unit]`; `ranks[class]` may be used; the makespan is at least `low_us`."""
         self._pricing, self._bucket = pricing, bucket
         classes, buckets = self._classes, self._buckets = len(ranks), int(bucket.max()) + 1
         self._unit_us = max(low_us, 1e-3)

@@ -23,7 +23,7 @@ class PricingResponse(NamedTuple):
     """The pricing problem's solution: what the units choose at some prices, and pay in all."""
 
     total: float
-    #: The entries that are chosen, and the pool of each.
+    #: The entries that are chosen, and the rank class of each.
     entry: Ints
     rank_class: Ints
 
