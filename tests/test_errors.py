@@ -139,7 +139,7 @@ class Scene:
 
 
 def remote_cluster(folder):
-    return Cluster(folder, model, plan_for(model(), {"a": table_wise(("pool", 0))}, topology(1)))
+    return Cluster(folder, model, plan_for(model(), {"a": table_wise(("farm", 0))}, topology(1)))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -247,7 +247,7 @@ FAULTS = {
         "0.2 s": Scene.shard_with_no_worker,
         "is down": lambda s: s.with_dead_worker(make_batch({"a": [[0]]})),
         "rank 0": lambda s: update_rows(s.with_dead_worker, "a", [0], torch.ones(1, 16)),
-        "'pool'": lambda s: save_weights(s.with_dead_worker, s.folder),
+        "'farm'": lambda s: save_weights(s.with_dead_worker, s.folder),
     },
     SetupError: {
         "torchrec is not installed": lambda s: s.import_runtime(without="torchrec"),
