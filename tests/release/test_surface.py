@@ -59,3 +59,13 @@ def test_every_route_answers(server, route):
     method, path = route.replace("ID", plan_id).split()
     reply = server.http.request(method, path, content=body if method == "POST" else None)
     assert reply.status_code == 200
+
+
+def test_the_openapi_document_has_every_reply_and_field_that_it_had(server):
+    released = json.loads((KEPT / "openapi.json").read_text())
+    document = server.http.get("/openapi.json").json()
+    for route, statuses in released["routes"].items():
+        method, path = route.split()
+        assert set(statuses) <= set(document["paths"][path][method.lower()]["responses"]), route
+    for name, fields in released["fields"].items():
+        assert set(fields) <= set(document["components"]["schemas"][name]["properties"]), name
