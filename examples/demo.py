@@ -85,7 +85,7 @@ def main() -> None:
     )
     with service() as url:
         client = Client(url)
-        print(f"1. MLPerf DLRM-DCNv2 at full size, on one 16 GiB GPU and its host ({url})\n")
+        print(f"1. MLPerf DLRM-DCNv2 at full size, on one L4 GPU and its host ({url})\n")
         show(client.plan(full_size))
 
         print(f"\n2. A TorchRec DLRM with 1/{SHRINK} of the rows, on two 16 MiB GPUs and a host\n")

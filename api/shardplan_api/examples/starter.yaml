@@ -11,7 +11,7 @@ model:
         - {name: countries, num_embeddings: 250, embedding_dim: 16}
 topology:
   device_groups:            # memory is per rank; reserve is kept free for the dense model
-    - {name: gpu, compute_device: cuda, world_size: 1, memory: 16GiB, reserve: 2GiB, hardware: t4}
+    - {name: gpu, compute_device: cuda, world_size: 1, memory: 22GiB, reserve: 4GiB, hardware: l4}
     - {name: host, compute_device: cpu, world_size: 1, memory: 128GiB}
 batch_size: 256             # the largest batch that memory is promised for
 # constraints:              # by a table's name or a glob

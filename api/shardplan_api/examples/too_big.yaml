@@ -8,6 +8,6 @@ model:
         - {name: sellers, num_embeddings: 3000000, embedding_dim: 64}
 topology:
   device_groups:
-    - {name: gpu, compute_device: cuda, world_size: 2, memory: 16GiB, reserve: 2GiB, hardware: t4}
+    - {name: gpu, compute_device: cuda, world_size: 2, memory: 22GiB, reserve: 4GiB, hardware: l4}
 constraints:
   items: {sharding_types: [table_wise]}
