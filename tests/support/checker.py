@@ -127,13 +127,17 @@ class Spec:
     def weight_bytes(self, key, shard):
         return _up(shard.rows * self.row_bytes(key, shard.group, shard.columns), 128)
 
-    def least_buffer_bytes(self, key, shard, copies):
-        """The ids and the output of the longest batch that is promised, at their narrowest."""
+    def longest_batch(self, key, copies):
+        """The ids of the longest batch that is promised, and the rows of its output."""
         table, module = self.tables[key], self.modules[key[0]]
         features, samples = len(table["feature_names"]), self.data["batch_size"] // copies
         most = table["max_pooling_factors"] or table["pooling_factors"]
         ids = samples * sum(_listed(most, features))
-        rows = samples * features if module["kind"] == "embedding_bag" else ids
+        return ids, samples * features if module["kind"] == "embedding_bag" else ids
+
+    def least_buffer_bytes(self, key, shard, copies):
+        """Those ids and that output, at their narrowest."""
+        module, (ids, rows) = self.modules[key[0]], self.longest_batch(key, copies)
         return int(ids * 8 + rows * shard.columns * (4 if module["output_dtype"] == "FP32" else 2))
 
     def places(self, key):
@@ -167,6 +171,9 @@ class Spec:
 
     def stock_runs(self, key, sharding_type, shards):
         pooled, ranks = self.modules[key[0]]["kind"] == "embedding_bag", [b.rank for b in shards]
+        pair = self.tables[key]["data_type"], self.modules[key[0]]["output_dtype"]
+        if pair == ("INT2", "FP32") and any(self.on_cuda(b.group) for b in shards):
+            return False
         if sharding_type == "row_wise":
             mean = pooled and self.tables[key]["pooling"] == "MEAN"
             return not mean and len({b.group for b in shards}) == 1 and ranks == sorted(set(ranks))
@@ -181,6 +188,11 @@ class Spec:
             return "not covered"
         if not all(self.kernel_takes(key, b.group, b.columns) for b in shards):
             return "a kernel would refuse it"
+        rows = Counter()
+        for b in shards:
+            rows[b.place, b.column] += b.rows * self.on_cuda(b.group)
+        if max(rows.values()) >= 2**31:
+            return "a kernel would cut its ids"
         if sharding_type not in rule.get("sharding_types", [sharding_type]) or not all(
             (b.place in self.capacity and b.rank in rule.get("ranks", [b.rank]))
             and b.group in _listed(rule.get("device_group", b.group))
@@ -231,6 +243,7 @@ def check_plan(plan, searched=True):
     assert len(set(pairs)) == len(pairs)
     assert all(group.shards for group in plan.groups)
     _check_memory(plan, spec, placement)
+    _check_calls(spec, placement)
     slowest_us = max(rank.latency_us for rank in plan.ranks)
     assert math.isclose(plan.latency_us, slowest_us + plan.gather_us, abs_tol=3e-6)
     assert 0 <= plan.lower_bound_us <= plan.latency_us
@@ -238,6 +251,18 @@ def check_plan(plan, searched=True):
         key: LAYOUTS[sharding_type] if len(shards) > 1 else "single"
         for key, (sharding_type, shards) in placement.items()
     }
+
+
+def _check_calls(spec, placement):
+    elements = Counter()
+    for key, (sharding_type, shards) in placement.items():
+        copies = tuple(b.place for b in shards) if sharding_type == "data_parallel" else ()
+        pooled = spec.modules[key[0]]["kind"] == "embedding_bag"
+        for b in shards:
+            call = b.place, key[0], copies[1:] and copies, pooled or b.columns
+            rows = spec.longest_batch(key, len(copies) or 1)[1]
+            elements[call] += rows * b.columns * spec.on_cuda(b.group)
+    assert max(elements.values()) < 2**31
 
 
 def _check_memory(plan, spec, placement):

@@ -3,7 +3,7 @@
 from shardplan._cost.arrays import Bools, Floats, Ints, distinct
 from shardplan._cost.cache import cache_levels
 from shardplan._cost.cost_model import COLUMNS, COPY, Call, CostModel
-from shardplan._cost.objective import Option, Tally, Totals, add_up, price_splits
+from shardplan._cost.objective import Option, Tally, Totals, add_up, call_outputs, price_splits
 from shardplan._cost.splits import GONE, GlobalShard, Split, read_split
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Totals",
     "add_up",
     "cache_levels",
+    "call_outputs",
     "distinct",
     "price_splits",
     "read_split",

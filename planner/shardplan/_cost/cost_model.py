@@ -183,10 +183,13 @@ class CostModel:
         """
         ids = np.ceil(samples * self.max_ids[table]).astype(np.int64)
         bags = samples * self.features[table]
-        pooled = self.pooled[table]
-        element = np.where(pooled, PARTIAL_BYTES, self.output_bytes[table])
-        output = np.where(pooled, bags, ids) * columns * element
+        element = np.where(self.pooled[table], PARTIAL_BYTES, self.output_bytes[table])
+        output = self.output_rows(table, samples) * columns * element
         return np.asarray(ids * self.id_bytes[table] + bags * OFFSET_BYTES + output)
+
+    def output_rows(self, table: Ints, samples: Ints | int) -> Ints:
+        """The most rows in a shard's output: one for each bag, or for each id of a sequence."""
+        return np.ceil(samples * self._outputs[table]).astype(np.int64)
 
     def _read_tables(self) -> None:
         modules = self.request.model.modules
@@ -204,6 +207,7 @@ class CostModel:
         self.features = np.array([len(t.feature_names) for t in tables])
         self.ids = self.batch_size * np.array([t.mean_ids for t in tables])
         self.max_ids = np.array([t.max_ids for t in tables])
+        self._outputs = np.where(self.pooled, self.features, self.max_ids)
 
     def _trip_us(self, site: Site) -> list[float]:
         return [

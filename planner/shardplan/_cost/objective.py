@@ -9,7 +9,7 @@ A solver needs it as linear rows instead, so a change here must also reach `_spa
 `_sharding/row_recut.py` and `_search/bound/`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from typing import NamedTuple, Self
 
@@ -51,6 +51,13 @@ def price_splits(
     return shards.rank, cost.price(shards), calls
 
 
+def call_outputs(cost: CostModel, splits: Iterable[tuple[int, Split]]) -> Iterator[int]:
+    """The most elements in the output of every shard of each `(table, split)`."""
+    for table, split in splits:
+        rows = cost.output_rows(np.array(table), -(-cost.batch_size // split.copies)).item()
+        yield from (rows * shard.columns for shard in split.shards)
+
+
 def add_up(cost: CostModel, splits: Mapping[int, Split]) -> Totals:
     ranks, costs, calls = price_splits(cost, splits.items())
     count = cost.ranks.count
@@ -77,6 +84,8 @@ class Option(NamedTuple):
     #: (rank, call) of each shard
     calls: tuple[tuple[int, Call], ...]
     gather_us: float
+    #: (rank, call, elements) of each shard's output. Empty if no call can reach its limit.
+    outputs: tuple[tuple[int, Call, int], ...] = ()
 
 
 class Tally:
@@ -92,6 +101,8 @@ class Tally:
         #: [module, rank]: how many kernel calls share the round trip.
         self._trip_users = np.zeros(self._trip_us.shape, dtype=np.int64)
         self._opening_us: dict[Call, Floats] = {}
+        self._max_count = cost.ranks.max_count
+        self._elements_left: dict[Call, Ints] = {}
 
     @property
     def makespan_us(self) -> float:
@@ -101,11 +112,17 @@ class Tally:
     def latency_us(self) -> float:
         return self.makespan_us + self.gather_us
 
+    @property
+    def overfull(self) -> bool:
+        """Whether a rank has too many bytes, or a kernel call too large an output."""
+        return any(left.min() < 0 for left in (self.free, *self._elements_left.values()))
+
     def copy(self) -> Self:
         other = copy(self)
         other.time_us, other.free = self.time_us.copy(), self.free.copy()
         other._users = {call: users.copy() for call, users in self._users.items()}
         other._trip_users, other._opening_us = self._trip_users.copy(), {}
+        other._elements_left = {call: left.copy() for call, left in self._elements_left.items()}
         return other
 
     def count(self, option: Option, sign: int) -> None:
@@ -114,6 +131,8 @@ class Tally:
         for rank, time_us, size in option.loads:
             self.time_us[rank] += sign * time_us
             self.free[rank] -= sign * size
+        for rank, call, elements in option.outputs:
+            self._elements_left.setdefault(call, self._max_count.copy())[rank] -= sign * elements
         # The count just after the first user came, or the last one left.
         edge = 1 if sign > 0 else 0
         for rank, call in option.calls:
@@ -126,6 +145,10 @@ class Tally:
                     fixed_us += self._trip_us[call[0], rank]
                 self.time_us[rank] += sign * fixed_us
                 self._opening_us.clear()
+
+    def elements_left(self, call: Call) -> Ints:
+        """[rank]: how much larger this call's output may grow."""
+        return self._elements_left.get(call, self._max_count)
 
     def new_call_us(self, module: int) -> Floats:
         """[rank]: what one more kernel call of this module would add to its time."""
@@ -165,7 +188,10 @@ class Tally:
                 if not self._trip_users[call[0], rank] and (rank, call[0]) not in trips:
                     trips.add((rank, call[0]))
                     times[rank] += self._trip_us.item(call[0], rank)
-        return times if min(free.values()) >= 0 else None
+        left: dict[tuple[int, Call], int] = {}
+        for rank, call, elements in option.outputs:
+            left[rank, call] = left.get((rank, call), self.elements_left(call)[rank]) - elements
+        return times if min(*free.values(), *left.values(), 0) == 0 else None
 
     def latency_with(self, option: Option) -> float:
         """The latency, were the option added. Infinite if it does not fit."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardplan._schema import DeviceGroup, Link, RankId, Request
+from shardplan._schema import MAX_COUNT, DeviceGroup, Link, RankId, Request
 
 _NO_LINK = Link(latency_us=0.0, gb_per_s=1e9)
 _LAUNCHER_HOST = "", 0
@@ -31,6 +31,8 @@ class Ranks:
         self.group = np.repeat(np.arange(len(sizes)), sizes)
         self.local = np.concatenate([np.arange(size) for size in sizes])
         self.capacity = np.array([c for g in self.groups for c in g.capacities()], dtype=np.int64)
+        #: The most rows of a table, and elements of a call's output, that its kernels take.
+        self.max_count = np.array([MAX_COUNT[g.compute_device] for g in self.groups])[self.group]
         self.ids = [RankId(g.name, rank) for g in self.groups for rank in range(g.world_size)]
         self.number: dict[tuple[str, int], int] = {key: rank for rank, key in enumerate(self.ids)}
         devices = [module.output_device for module in request.model.modules]

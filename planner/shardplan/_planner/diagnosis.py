@@ -1,6 +1,7 @@
 """Explains why nothing fits, by the narrowest statement that is true."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 
 import numpy as np
 
@@ -9,7 +10,10 @@ from shardplan._errors import Refusal
 from shardplan._schema import format_bytes
 from shardplan._search.bound.pricing import PricingProblem
 from shardplan._search.fit import Fit, overflow
+from shardplan._search.packing import Packing
 from shardplan._sharding import SHARDINGS, Shardings
+from shardplan._sharding.check import output_faults
+from shardplan._sharding.obstacles import full_output_too_large, too_many_rows
 
 # A long list in a message is cut to this many names, and this many reasons.
 _NAMED, _MOST_REASONS = 3, 4
@@ -134,7 +138,8 @@ class Diagnosis:
             short = overflow(packing)
             overfull = np.flatnonzero(packing.free < 0).tolist()
             over = [unit for rank in overfull for unit in packing.units_on(rank)]
-            units = {*over, *(unit for unit, option in enumerate(packing.options) if not option)}
+            left_out = (unit for unit, option in enumerate(packing.options) if not option)
+            units = {*over, *left_out} or units
         reason = (
             f"the tables need at least {format_bytes(needed)} and the ranks have "
             f"{format_bytes(available)}, but the shards that are allowed do not pack into them"
@@ -145,10 +150,22 @@ class Diagnosis:
                 f". The closest packing is {format_bytes(short)} over, with "
                 f"{self._named(self._tables(at_fault))}"
             )
+        if packing is not None and (limit := next(self._kernel_limits(packing, at_fault), None)):
+            reason += f". A kernel's limit also binds: {limit}"
         refusal = self._refusal(reason, at_fault, needed, available)
         return refusal.model_copy(
             update={"proved": self._closest.impossible, "shortfall_bytes": short}
         )
+
+    def _kernel_limits(self, packing: Packing, units: Ints) -> Iterator[str]:
+        """The limits that the closest packing breaks, or that narrow these units' choices."""
+        space = self._space
+        if splits := packing.splits():
+            yield from output_faults(space.cost, splits)
+        reached = np.isin(space.unit, units)[:, None] & (space.group_reach[space.unit] > 0)
+        for obstacle in (too_many_rows(space), full_output_too_large(space)):
+            met = np.argwhere(obstacle.applies & reached).tolist()
+            yield from filter(None, starmap(obstacle.reason, met))
 
     def _refusal(
         self, reason: str, units: Ints, needed: int, available: int, *, constrained: bool = True

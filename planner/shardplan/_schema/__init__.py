@@ -5,6 +5,7 @@ from shardplan._schema.constraints import Rule
 from shardplan._schema.diff import PlanDiff, diff, used_bytes
 from shardplan._schema.display import picture_of
 from shardplan._schema.enums import DataType, OutputType, ShardingType
+from shardplan._schema.field_types import MIXED_TYPES
 from shardplan._schema.hardware import Link, presets
 from shardplan._schema.model import Model, Module, Table, find_table
 from shardplan._schema.moved_bytes import Holding
@@ -26,9 +27,10 @@ from shardplan._schema.plan import (
     SkippedPreference,
 )
 from shardplan._schema.plan_format import plan_id
-from shardplan._schema.request import Request, open_part
+from shardplan._schema.request import Request, open_part, read_request
 from shardplan._schema.storage import (
     BITS,
+    MAX_COUNT,
     OUTPUT_BYTES,
     ROW_ALIGNMENT,
     SHARD_ALIGNMENT,
@@ -44,6 +46,8 @@ from shardplan._schema.topology import DeviceGroup, RankId, Topology
 
 __all__ = [
     "BITS",
+    "MAX_COUNT",
+    "MIXED_TYPES",
     "OUTPUT_BYTES",
     "ROW_ALIGNMENT",
     "SHARD_ALIGNMENT",
@@ -84,6 +88,7 @@ __all__ = [
     "picture_of",
     "plan_id",
     "presets",
+    "read_request",
     "row_bytes",
     "scale_bias_bytes",
     "shard_bytes",

@@ -25,7 +25,12 @@ Size = Annotated[
     PlainSerializer(scalars.write_size),
 ]
 
-ShardingTypeName = Annotated[ShardingType, one_of(ShardingType, "ShardingType")]
+#: TorchRec's mixed types are the plain ones, kept within one host.
+MIXED_TYPES = {
+    "table_row_wise": ShardingType.ROW_WISE,
+    "table_column_wise": ShardingType.COLUMN_WISE,
+}
+ShardingTypeName = Annotated[ShardingType, one_of(ShardingType, "ShardingType", hints=MIXED_TYPES)]
 Preference = Annotated[
     tuple[ShardingType, ...],
     one_or_list(ShardingTypeName, 16, "sharding types", low=0),

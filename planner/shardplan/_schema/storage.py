@@ -18,6 +18,9 @@ ROW_ALIGNMENT = {"cpu": 1, "cuda": 16}
 SHARD_ALIGNMENT = 128
 # The kernels read a row in 32-bit words.
 WORD_BYTES = 4
+#: The most rows of a table on one rank, and the most elements in a kernel call's output. CUDA
+#: kernels count both in 32 bits: a larger id reads another row, and a larger output raises.
+MAX_COUNT = {"cpu": 2**62, "cuda": 2**31 - 1}
 _CUDA_MAX_ROW_BYTES = {DataType.INT2: 1024, DataType.INT4: 2048, DataType.INT8: 4096}
 _CUDA_MAX_FLOAT_ROW_BYTES = 8192
 

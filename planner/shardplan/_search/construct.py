@@ -159,7 +159,7 @@ class Builder:
         ranks = space.class_ranks[rank_class]
         time_us, size = self._time_us.item(unit), self._bytes.item(unit)
         start, free = packing.start_us(unit)[ranks], packing.free[ranks]
-        fits = (start <= target_us - time_us) & (free >= size) & space.eligible(unit)[ranks]
+        fits = (start <= target_us - time_us) & (free >= size) & packing.open_to(unit)[ranks]
         score = start
         if order in (Order.LARGEST, Order.TIGHTEST):
             # Each resource counts by how much of it the unit takes.

@@ -75,7 +75,7 @@ def _pack(shardings: Shardings, *, best_fit: bool) -> Packing:
     for unit in np.lexsort(keys).tolist():
         allowed, needs = whole.ranks(unit), whole.bytes[unit, space.rank_class]
         left = packing.free - needs
-        fits = allowed & (left >= 0)
+        fits = allowed & (left >= 0) & packing.open_to(unit)
         option = None
         if fits.any():
             # The device type that pads it least, and there the fullest or the emptiest rank.

@@ -107,7 +107,7 @@ def _exchange(
         stuck.add(rank)
         if changes.item(best) < -LEAST_GAIN * value:
             undo = packing.replace(exchanges.changes(packing, best))
-            if (after := smoothed.value()) < value:
+            if (after := smoothed.value()) < value and not packing.overfull:
                 value, changed = after, True
                 stuck -= {rank, exchanges.other_rank.item(best % len(exchanges.other))}
             else:
@@ -169,7 +169,7 @@ def _place_better(packing: Packing, smoothed: SmoothedLatency, unit: int, prices
             break
     for option in options:
         packing.put(unit, option)
-        if packing.free.min() >= 0 and (after := smoothed.value()) < value * (1 - LEAST_GAIN):
+        if not packing.overfull and (after := smoothed.value()) < value * (1 - LEAST_GAIN):
             best, value = option, after
         packing.take(unit)
     packing.put(unit, best)

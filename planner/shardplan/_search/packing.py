@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from shardplan._cost import Floats, Option, Split, Tally
+from shardplan._cost import Bools, Floats, Option, Split, Tally
 from shardplan._sharding import Shardings
 from shardplan._sharding.base import Headroom
 from shardplan._space.space import Prices
@@ -36,7 +36,7 @@ class Packing(Tally):
 
     @property
     def fits(self) -> bool:
-        return bool(self.free.min() >= 0) and None not in self.options
+        return not self.overfull and None not in self.options
 
     def copy(self) -> Self:
         other = super().copy()
@@ -68,13 +68,22 @@ class Packing(Tally):
         """[rank]: its time with the unit's kernel call paid for."""
         return self.time_us + self.opening_us(self.space.calls[unit])
 
+    def open_to(self, unit: int) -> Bools:
+        """[rank]: where the whole unit is eligible, and its kernel call has room for its output."""
+        space = self.space
+        if not space.large_outputs:
+            return space.eligible(unit)
+        has_room: Bools = self.elements_left(space.calls[unit]) >= space.elements[unit]
+        return space.eligible(unit) & has_room
+
     def room(self, unit: int, target_us: float, prices: Prices) -> Headroom:
         """What the ranks have left for a unit, if none is to be slower than `target_us`."""
         limit_us = np.where(self.space.eligible(unit), target_us, -np.inf)
         call = self.space.calls[unit]
         after_call_us = limit_us - self.time_us - self.new_call_us(call[0])
         sets = self.copy_sets(call)[:_MOST_COPY_SETS]
-        return Headroom(limit_us - self.start_us(unit), after_call_us, self.free, prices, sets)
+        left = limit_us - self.start_us(unit), after_call_us, self.free, self.elements_left(call)
+        return Headroom(*left, prices, sets)
 
     def slowest_ranks(self, count: int) -> list[int]:
         return list(np.argsort(-self.time_us, kind="stable")[:count].tolist())

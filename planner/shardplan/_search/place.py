@@ -39,7 +39,7 @@ def whole_option(packing: Packing, unit: int, target_us: float, prices: Prices) 
     price = whole.gather_us[unit] + time_us * prices.time + size * prices.bytes
     price = np.where(whole.allowed[unit], price, np.inf)[space.rank_class]
     after = packing.start_us(unit) + time_us[space.rank_class]
-    fits = space.eligible(unit) & (size[space.rank_class] <= packing.free)
+    fits = packing.open_to(unit) & (size[space.rank_class] <= packing.free)
     score = np.where(fits, price + np.maximum(after - target_us, 0) + 1e-9 * after, np.inf)
     rank = int(score.argmin())
     return whole.option(unit, rank) if score[rank] < np.inf else None

@@ -64,9 +64,7 @@ class Shardings:
         rule, devices = space.rules[table], space.cost.ranks.groups[group]
         if fault := rule_fault(rule, sharding_type, devices.name):
             return fault
-        if space.stock and (
-            fault := sharding.stock_table_fault(*space.cost.tables[table], devices)
-        ):
+        if space.stock and (fault := sharding.stock_fault(*space.cost.tables[table], devices)):
             return fault
         met = (obstacle for obstacle in sharding.obstacles if obstacle.applies[table, group])
         return next((obstacle.reason(table, group) for obstacle in met), None)

@@ -11,6 +11,7 @@ from shardplan._schema import DeviceGroup, Layout, Module, ShardingType, Table, 
 from shardplan._sharding.obstacles import Obstacle, no_rank
 from shardplan._space.milp import Formulation
 from shardplan._space.space import Prices, Space
+from shardplan._space.torchrec_target import kernel_fault
 
 #: For each type, [table, group]: whether the constraints and the target permit it.
 Permits = Mapping[ShardingType, Bools]
@@ -46,6 +47,8 @@ class Headroom(NamedTuple):
     time_after_call_us: Floats
     #: [rank]
     bytes: Ints
+    #: [rank]: how much larger the output of the unit's kernel call may grow.
+    elements: Ints
     prices: Prices
     #: The sets of ranks that already have a call for copies which this unit could join.
     copy_sets: Sequence[tuple[int, ...]]
@@ -95,9 +98,10 @@ class Sharding(ABC):
     def __init__(self, space: Space, permits: Permits) -> None:
         self.space = space
         self.obstacles = [no_rank(space), *self.find_obstacles()]
-        blocked = np.any([obstacle.applies for obstacle in self.obstacles], axis=0)
+        #: [table, group]: where an obstacle applies.
+        self.blocked: Bools = np.any([obstacle.applies for obstacle in self.obstacles], axis=0)
         #: [table, group]: where the type is permitted, and no obstacle applies.
-        self.possible: Bools = permits[self.sharding_type] & ~blocked
+        self.possible: Bools = permits[self.sharding_type] & ~self.blocked
 
     @abstractmethod
     def find_obstacles(self) -> list[Obstacle]:
@@ -112,6 +116,11 @@ class Sharding(ABC):
     def stock_table_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
         """Why stock TorchRec cannot shard this table this way in this group."""
         return f"TorchRec's quantized modules have no {cls.sharding_type}"
+
+    @classmethod
+    def stock_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
+        """As `stock_table_fault`, with what stock gets wrong under every type."""
+        return kernel_fault(module, table, group) or cls.stock_table_fault(module, table, group)
 
     @staticmethod
     def stock_shards_fault(shards: Sequence[GlobalShard]) -> str | None:

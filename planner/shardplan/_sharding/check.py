@@ -1,8 +1,9 @@
 """Checks that a placement is one that the request allows and the runtime can run."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from shardplan._cost import CostModel, Split, add_up, read_split
+from shardplan._cost import Call, CostModel, Split, add_up, call_outputs, price_splits, read_split
 from shardplan._documents.limits import MAX_PROBLEMS
 from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema import (
@@ -18,6 +19,7 @@ from shardplan._schema import (
     width_fault,
 )
 from shardplan._sharding import SHARDINGS
+from shardplan._sharding.obstacles import output_limit_fault, rows_limit_fault
 from shardplan._sharding.permits import rule_fault
 
 
@@ -30,7 +32,11 @@ def checked_splits(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, S
         split = splits.get(table)
         if fault := split_fault(cost, table, rules[table], split) if split else "it has no shard":
             faults.append(f"table {label!r}: {fault}")
-    faults = faults or [*_colocation_faults(cost, rules, splits), *_memory_faults(cost, splits)]
+    faults = faults or [
+        *_colocation_faults(cost, rules, splits),
+        *output_faults(cost, splits),
+        *_memory_faults(cost, splits),
+    ]
     _refuse([Problem("groups", fault) for fault in faults])
     return splits
 
@@ -48,16 +54,47 @@ def split_fault(cost: CostModel, index: int, rule: Rule, split: Split) -> str | 
         return (
             f"{whose}{split.sharding_type} shards must be in one device group, and are in {names}"
         )
+    if table.num_embeddings > cost.ranks.max_count.min() and (
+        fault := _rows_fault(cost, index, split)
+    ):
+        return fault
     for shard in split.shards:
         group = cost.ranks.group_of(shard.rank)
         fault = (
             width_fault(table.data_type, table.embedding_dim, shard.columns, group.compute_device)
             or rule_fault(rule, split.sharding_type, *cost.ranks.ids[shard.rank])
-            or (sharding.stock_table_fault(module, table, group) if stock else None)
+            or (sharding.stock_fault(module, table, group) if stock else None)
         )
         if fault:
             return fault
     return sharding.stock_shards_fault(split.shards) if stock else None
+
+
+def _rows_fault(cost: CostModel, index: int, split: Split) -> str | None:
+    """A kernel reads a rank's ranges of one table's rows as one table."""
+    rows = Counter[tuple[int, int]]()
+    for shard in split.shards:
+        rows[shard.rank, shard.column] += shard.rows
+    for (rank, _), count in rows.items():
+        if count > cost.ranks.max_count[rank]:
+            return f"on {cost.ranks.label(rank)}, {rows_limit_fault(cost.tables[index], count)}"
+    return None
+
+
+def output_faults(cost: CostModel, splits: Mapping[int, Split]) -> Iterator[str]:
+    """One fault for each kernel call whose output is too large, with its largest table."""
+    ranks, _, calls = price_splits(cost, splits.items())
+    tables = (table for table, split in splits.items() for _ in split.shards)
+    outputs: dict[tuple[int, Call], Counter[int]] = defaultdict(Counter)
+    for rank, call, table, elements in zip(
+        ranks.tolist(), calls, tables, call_outputs(cost, splits.items()), strict=True
+    ):
+        outputs[rank, call][table] += elements
+    for (rank, _), sizes in outputs.items():
+        if sizes.total() > cost.ranks.max_count[rank]:
+            modules, specs = zip(*(cost.tables[t] for t, _ in sizes.most_common()), strict=True)
+            fault = output_limit_fault(cost.batch_size, modules[0], specs, sizes.total())
+            yield f"on {cost.ranks.label(rank)}, {fault}"
 
 
 def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:

@@ -11,14 +11,14 @@ from shardplan._cost import COLUMNS, Floats, GlobalShard, Ints, Option, Split
 from shardplan._schema import DeviceGroup, Module, ShardingType, Table
 from shardplan._schema.storage import WORD_BYTES
 from shardplan._sharding.base import Cutting, Headroom, Part, Permits, Way, rows_fault, tiling_fault
-from shardplan._sharding.obstacles import Obstacle
+from shardplan._sharding.obstacles import Obstacle, output_too_large, too_many_rows
 from shardplan._space.milp import Formulation, Selector
 from shardplan._space.space import Space
 
 #: (rank, width in steps) of each shard
 _Cuts = list[tuple[int, int]]
-#: A rank, its time and bytes left, and the time there of a shard and of a step.
-_Offer = tuple[int, float, int, float, float]
+#: A rank, its time, bytes and steps left, and the time there of a shard and of a step.
+_Offer = tuple[int, float, int, int, float, float]
 #: The integer program's variable for each (rank, width in steps). Where widths are not told apart,
 #: width 1 counts a rank's steps and width 0 its shards.
 _Counts = dict[tuple[int, int], int]
@@ -63,7 +63,11 @@ class ColumnWise(Cutting):
         def reason(table: int, _: int) -> str:
             return f"{dim[table]} columns cannot be cut into multiples of {step[table]}"
 
-        return [Obstacle(self.space.most_steps <= 0, reason)]
+        return [
+            too_many_rows(self.space),
+            output_too_large(self.space, (self.space.output_rows * step)[:, None]),
+            Obstacle(self.space.most_steps <= 0, reason),
+        ]
 
     def __init__(self, space: Space, permits: Permits) -> None:
         super().__init__(space, permits)
@@ -210,13 +214,17 @@ class ColumnWise(Cutting):
             np.floor((time_us[ranks] - shard[0]) / np.maximum(per_step[0], 1e-30)),
             np.searchsorted(sizes, room.bytes[ranks], side="right"),
         )
+        step_elements = self.space.output_rows[self.space.table[unit]] * self._step[unit]
+        steps_left = room.elements[ranks] // max(step_elements, 1)
+        widest = np.minimum(widest, steps_left)
         steps = np.maximum(widest, 1).astype(np.int64)
         time, gather = shard + steps * per_step
         size, prices = sizes[steps - 1], room.prices
         price = gather + time * prices.time[classes] + size * prices.bytes[classes]
         order = np.lexsort((-time_us[ranks], price / steps))
         order = order[widest[order] >= 1]
-        columns = ranks, time_us[ranks], room.bytes[ranks], shard[0], np.maximum(per_step[0], 1e-30)
+        left = time_us[ranks], room.bytes[ranks], steps_left
+        columns = ranks, *left, shard[0], np.maximum(per_step[0], 1e-30)
         return list(zip(*(column[order].tolist() for column in columns), strict=True))
 
     def formulate(self, program: Formulation, unit: int) -> None:
@@ -314,14 +322,15 @@ def _deal(
     """
     cuts, queue = [], deque(offers)
     while left and queue:
-        rank, time, free, shard, per_step = queue.popleft()
-        steps = int(min(left, bisect_right(sizes, free), max(time - shard, 0) / per_step))
+        rank, time, free, most, shard, per_step = queue.popleft()
+        steps = int(min(left, most, bisect_right(sizes, free), max(time - shard, 0) / per_step))
         if steps < left or (even and steps > widths[0]):
             fitting = bisect_right(widths, steps)
             steps = widths[fitting - 1] if fitting else 0
         if steps:
             cuts.append((rank, steps))
             left -= steps
-            rest = rank, time - shard - steps * per_step, free - sizes[steps - 1], shard, per_step
+            time, free = time - shard - steps * per_step, free - sizes[steps - 1]
+            rest = rank, time, free, most - steps, shard, per_step
             (queue.append if even else queue.appendleft)(rest)
     return None if left else cuts

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from shardplan._cost import COPY, Floats, GlobalShard, Ints, Option, Split
+from shardplan._cost import COPY, Bools, Floats, GlobalShard, Ints, Option, Split
 from shardplan._schema import ShardingType, Table, format_bytes
+from shardplan._sharding import obstacles
 from shardplan._sharding.base import (
     Cutting,
     Headroom,
@@ -17,7 +18,6 @@ from shardplan._sharding.base import (
     columns_fault,
     rows_fault,
 )
-from shardplan._sharding.obstacles import Obstacle, colocated, full_width_refused, one_rank
 from shardplan._space.milp import Formulation, Selector
 from shardplan._space.space import Space
 
@@ -38,8 +38,17 @@ class DataParallel(Cutting):
             return "two of its copies are on one rank"
         return rows_fault(table, shards) or columns_fault(table, shards)
 
-    def find_obstacles(self) -> list[Obstacle]:
-        return [full_width_refused(self.space), colocated(self.space), one_rank(self.space)]
+    def find_obstacles(self) -> list[obstacles.Obstacle]:
+        space, cost = self.space, self.space.cost
+        samples = -(-cost.batch_size // np.maximum(space.group_reach[space.unit], 1))
+        rows = cost.output_rows(np.arange(len(cost.tables))[:, None], samples)
+        return [
+            obstacles.full_width_refused(space),
+            obstacles.too_many_rows(space),
+            obstacles.colocated(space),
+            obstacles.one_rank(space),
+            obstacles.output_too_large(space, rows * cost.dim[:, None]),
+        ]
 
     def __init__(self, space: Space, permits: Permits) -> None:
         super().__init__(space, permits)
@@ -109,6 +118,7 @@ class DataParallel(Cutting):
             classes = space.rank_class[ranks]
             time_us, gather_us, size = self._price(unit, counts, classes)
             fits = (time_us <= time_left[ranks]) & (size <= room.bytes[ranks])
+            fits &= self._taken(unit, counts, group)
             for at in np.flatnonzero(fits.sum(axis=1) >= counts)[:1]:
                 price = (
                     time_us[at] * room.prices.time[classes] + size[at] * room.prices.bytes[classes]
@@ -126,7 +136,7 @@ class DataParallel(Cutting):
             classes, counts = space.rank_class[ranks], np.arange(2, len(ranks) + 1)
             time_us, gather_us, size = self._price(unit, counts, classes)
             quick = time_us + space.call_us[unit, classes] <= program.max_makespan_us
-            fits = quick & (size <= space.room[ranks])
+            fits = quick & (size <= space.room[ranks]) & self._taken(unit, counts, group)
             for at in np.flatnonzero(fits.sum(axis=1) >= counts):
                 chosen, copies = program.variable(integer=True), {}
                 for i in np.flatnonzero(fits[at]):
@@ -159,6 +169,12 @@ class DataParallel(Cutting):
         time_us, gather_us = copy[:, None] + part * batch[:, None]
         buffers = cost.buffer_bytes(table, cost.dim[table], samples)
         return time_us, gather_us, self._weights[unit, classes] + buffers
+
+    def _taken(self, unit: int, counts: Ints, group: np.intp) -> Bools:
+        """[count, 1]: whether the group's kernels take the output of one copy."""
+        cost, table = self.space.cost, self.space.table[unit]
+        rows = cost.output_rows(table, -(-cost.batch_size // counts[:, None]))
+        return np.asarray(rows * cost.dim[table] <= self.space.max_count[group])
 
     def _read(self, unit: int, copies: dict[int, int], values: Floats) -> Option:
         ranks = [rank for rank, variable in copies.items() if values[variable] > 0.5]

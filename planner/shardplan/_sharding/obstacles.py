@@ -3,13 +3,13 @@
 Each rule is stated once, as an array for the search and as words for the user.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Bools
-from shardplan._schema import width_fault
+from shardplan._cost import Bools, Ints
+from shardplan._schema import Module, Table, width_fault
 from shardplan._space.space import Space
 
 
@@ -47,6 +47,47 @@ def full_width_refused(space: Space) -> Obstacle:
         return width_fault(spec.data_type, dim, dim, devices.compute_device)
 
     return Obstacle(~space.full_width, reason)
+
+
+def too_many_rows(space: Space) -> Obstacle:
+    return Obstacle(
+        space.cost.rows[:, None] > space.max_count,
+        lambda table, _: rows_limit_fault(space.cost.tables[table], space.cost.rows.item(table)),
+    )
+
+
+def output_too_large(space: Space, elements: Ints) -> Obstacle:
+    """`elements[table, group]`: the output of the smallest shard that the type can give it."""
+    cost, elements = space.cost, np.broadcast_to(elements, space.full_width.shape)
+
+    def reason(table: int, group: int) -> str:
+        module, spec = cost.tables[table]
+        return output_limit_fault(cost.batch_size, module, [spec], elements.item(table, group))
+
+    return Obstacle(elements > space.max_count, reason)
+
+
+def full_output_too_large(space: Space) -> Obstacle:
+    return output_too_large(space, (space.output_rows * space.cost.dim)[:, None])
+
+
+def rows_limit_fault(where: tuple[Module, Table], rows: int) -> str:
+    module, table = where
+    return (
+        f"a cuda rank takes fewer than 2^31 rows of a table, not {rows:,} of {table.name!r} in "
+        f"module {module.path!r}: cut it row_wise over enough ranks, or put it in a cpu group"
+    )
+
+
+def output_limit_fault(
+    batch_size: int, module: Module, tables: Sequence[Table], elements: int
+) -> str:
+    others = f" and {len(tables) - 1:,} more" if len(tables) > 1 else ""
+    return (
+        f"a kernel call on a cuda rank gives fewer than 2^31 elements, not {elements:,} for "
+        f"{tables[0].name!r}{others} in module {module.path!r} at a batch_size of {batch_size:,}: "
+        "lower batch_size or max_pooling_factors, or use more ranks or a cpu group"
+    )
 
 
 def colocated(space: Space) -> Obstacle:

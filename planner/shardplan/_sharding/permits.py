@@ -27,7 +27,7 @@ def rule_fault(
 
 
 def read_permits(space: Space, shardings: Iterable[type[Sharding]]) -> Permits:
-    """Where neither `rule_fault` nor a type's `stock_table_fault` objects."""
+    """Where neither `rule_fault` nor a type's `stock_fault` objects."""
     groups, permits = space.cost.ranks.groups, {}
     firsts, number = distinct((rule.device_group, rule.sharding_types) for rule in space.rules)
     for sharding in shardings:
@@ -37,6 +37,6 @@ def read_permits(space: Space, shardings: Iterable[type[Sharding]]) -> Permits:
         )
         permits[sharding_type] = permitted = permitted[number]
         for table, group in np.argwhere(permitted).tolist() if space.stock else ():
-            fault = sharding.stock_table_fault(*space.cost.tables[table], groups[group])
+            fault = sharding.stock_fault(*space.cost.tables[table], groups[group])
             permitted[table, group] = not fault
     return permits

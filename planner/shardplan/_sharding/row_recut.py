@@ -15,6 +15,8 @@ from shardplan._space.space import Space
 
 # A rank has memory to spare if one part in this many of its room is free, and these bytes more.
 _SPARE_PARTS, _SPARE_BYTES = 1000, 64 * SHARD_ALIGNMENT
+# The part of a rank's limits that is kept clear, for the solver's tolerances.
+_ROUNDING = 1e-6
 
 
 class CutTable(NamedTuple):
@@ -41,6 +43,16 @@ def move_boundaries(
     size: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     margin: dict[int, int] = defaultdict(int)
     moves: dict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def keep_size(curve: RowCurve, rank: int, rows: int, growth: dict[int, float]) -> None:
+        """A shard has from no rows to as many as its kernel takes. One end alone has its range."""
+        most = space.cost.ranks.max_count.item(rank)
+        if len(growth) > 1 or most < curve.rows:
+            spare = max(most * (1 - _ROUNDING) - rows, 0)
+            program.row(
+                growth, -rows / curve.rows, spare / curve.rows if most < curve.rows else np.inf
+            )
+
     for unit, (ends, curve, row_bytes) in tables.items():
         start = 0
         grows: dict[int, float] = {}
@@ -55,9 +67,9 @@ def move_boundaries(
                 time[rank][move] += time_us
                 size[rank][move] += sign * count * row_bytes[rank_class[rank]]
                 margin[rank] += row_bytes[rank_class[rank]] + SHARD_ALIGNMENT
-            if grows:
-                program.row({move: count / curve.rows, **grows}, low=(start - end) / curve.rows)
+            keep_size(curve, left, end - start, {move: count / curve.rows, **grows})
             grows, start = {move: -count / curve.rows}, end
+        keep_size(curve, ends[-1][0], curve.rows - start, grows)
     idle = np.delete(tally.time_us, list(time))
     program.row({makespan: 1}, low=idle.max(initial=0) / unit_us)
     # Rounding to whole rows needs a margin. A full rank can make one only by shedding rows.
@@ -66,7 +78,7 @@ def move_boundaries(
     for rank, terms in time.items():
         program.row(terms, high=-tally.time_us[rank] / unit_us)
         room = space.room[rank] / SCALE + 1
-        free = tally.free[rank] - margin[rank] - room * 1e-6
+        free = tally.free[rank] - margin[rank] - room * _ROUNDING
         free = max(free, 0) if tally.free[rank] >= 0 and not can_shed else free
         program.row({move: amount / room for move, amount in size[rank].items()}, high=free / room)
     values = program.solve(presolve="off").values

@@ -1,5 +1,6 @@
 """Row-wise sharding: ranges of rows on several ranks, in any groups."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -54,11 +55,17 @@ class RowWise(Cutting):
     def find_obstacles(self) -> list[obstacles.Obstacle]:
         space = self.space
         one_row = obstacles.in_every_group(space, space.cost.rows == 1)
+        held = space.group_reach[space.unit] @ space.max_count.astype(np.float64)
         return [
             obstacles.full_width_refused(space),
+            obstacles.full_output_too_large(space),
             obstacles.colocated(space),
             obstacles.Obstacle(one_row, lambda *_: "the table has one row"),
             obstacles.one_rank(space, in_all_groups=not space.stock),
+            obstacles.Obstacle(
+                obstacles.in_every_group(space, space.cost.rows > held),
+                obstacles.too_many_rows(space).reason,
+            ),
         ]
 
     def __init__(self, space: Space, permits: Permits) -> None:
@@ -104,6 +111,7 @@ class RowWise(Cutting):
         time_left, rows = np.maximum(time_left, 1e-9), cost.rows[space.table, None]
         by_load = np.add.reduceat(self._segment[0], segments.first[:-1])[space.table] / time_left
         by_rows = np.maximum(1, rows * self._row_bytes / np.maximum(bytes_left, 1))
+        by_rows = np.maximum(by_rows, rows / space.class_max_count)
         fewest = np.where(possible, np.maximum(by_load, by_rows), np.inf).min(axis=1)
         # Either measure of a shard's fullness is valid. Rows are the tighter for a cold tail.
         even = (np.diff(segments.first) == 1)[space.table]
@@ -137,7 +145,9 @@ class RowWise(Cutting):
         time_us = room.time_us - shard[0, space.rank_class]
         free = (room.bytes - self._buffer[unit]) // SHARD_ALIGNMENT * SHARD_ALIGNMENT
         most_rows = free // self._row_bytes[unit, space.rank_class]
+        most_rows = np.minimum(most_rows, space.cost.ranks.max_count)
         usable = self.allowed[unit, space.rank_class] & (time_us >= 0) & (most_rows > 0)
+        usable &= room.elements >= space.elements[unit]
         time_price, byte_price = room.prices
         shard_price = shard[1] + shard[0] * time_price + self._buffer[unit] * byte_price
         prices = curve.prices(time_price, byte_price * self._row_bytes[unit])
@@ -178,7 +188,9 @@ class RowWise(Cutting):
                 count += len(ends)
         moved = {}
         for unit, ends in move_boundaries(self.space, tally, tables, attempt % 2 == 0).items():
-            moved[unit] = split = self.split(unit, ends)
+            if not self._kernels_take(split := self.split(unit, ends)):
+                continue
+            moved[unit] = split
             rank, (first_rank, _), (_, rows) = split.shards[0].rank, ends[0], ends[-1]
             if len(split.shards) == 1 and not may_be_whole[unit, self.space.rank_class[rank]]:
                 # It must keep a second shard, so one row stays behind.
@@ -263,6 +275,10 @@ class RowWise(Cutting):
             program.use(part, rank, time_us, 0 if counted else count * row_bytes, gather_us)
             program.row({part: 1, holds: -1}, high=0)
             rows[part] = float(count)
+        if curve.rows > (most := self.space.class_max_count[rank_class]):
+            program.row(
+                {part: count / curve.rows for part, count in rows.items()}, high=most / curve.rows
+            )
         if counted:
             whole = program.variable(0, curve.rows, integer=True)
             most = -(-curve.rows * row_bytes // SHARD_ALIGNMENT)
@@ -288,7 +304,14 @@ class RowWise(Cutting):
         groups = {self.space.cost.ranks.group[shard.rank] for shard in split.shards}
         if len(split.shards) < 2 or (self.space.stock and len(groups) > 1):
             return None
-        return self.space.options(unit, [split])[0]
+        return self.space.options(unit, [split])[0] if self._kernels_take(split) else None
+
+    def _kernels_take(self, split: Split) -> bool:
+        """Whether the shards stay within their kernels' rows, which a solver's rounding may not."""
+        most, rows = self.space.cost.ranks.max_count, Counter[int]()
+        for shard in split.shards:
+            rows[shard.rank] += shard.rows
+        return all(count <= most.item(rank) for rank, count in rows.items())
 
 
 def _cut(shard: GlobalShard, rows: int, target: int) -> list[GlobalShard]:

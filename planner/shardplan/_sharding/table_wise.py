@@ -12,7 +12,12 @@ import numpy as np
 from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, Split
 from shardplan._schema import DeviceGroup, Module, ShardingType, Table, format_bytes
 from shardplan._sharding.base import Part, Permits, Sharding, Way, columns_fault, rows_fault
-from shardplan._sharding.obstacles import Obstacle, full_width_refused
+from shardplan._sharding.obstacles import (
+    Obstacle,
+    full_output_too_large,
+    full_width_refused,
+    too_many_rows,
+)
 from shardplan._space.milp import Formulation
 from shardplan._space.space import Space
 
@@ -34,17 +39,18 @@ class TableWise(Sharding):
         return None
 
     def find_obstacles(self) -> list[Obstacle]:
-        return [full_width_refused(self.space)]
+        space = self.space
+        return [full_width_refused(space), too_many_rows(space), full_output_too_large(space)]
 
     def __init__(self, space: Space, permits: Permits, cuttable: Bools) -> None:
         """`cuttable[unit]`: whether another type can give the unit two or more shards."""
         super().__init__(space, permits)
         #: [table, group]: colocated tables that must be cut by columns, on their one rank.
         self._cut = permits[ShardingType.COLUMN_WISE] & (space.most_steps > 0) & ~self.possible
-        self._cut &= space.colocated[space.unit][:, None]
+        self._cut &= space.colocated[space.unit][:, None] & ~too_many_rows(space).applies
         permitted = np.array([permits[sharding_type] for sharding_type in ShardingType])
         # A table that no type can cut gets one shard, named for the first type that it may have.
-        lone = permitted.any(axis=0) & space.full_width & ~cuttable[space.unit][:, None]
+        lone = permitted.any(axis=0) & ~self.blocked & ~cuttable[space.unit][:, None]
         self._first_permitted = np.array([*ShardingType], dtype=object)[permitted.argmax(axis=0)]
         self._shapes = list(zip(space.cost.rows.tolist(), space.cost.dim.tolist(), strict=True))
         self.allowed, on_one_rank = space.reaches.copy(), self.possible | self._cut | lone
@@ -75,7 +81,7 @@ class TableWise(Sharding):
 
     def option(self, unit: int, rank: int) -> Option:
         space, splits = self.space, self._splits(unit, rank)
-        if space.colocated[unit]:
+        if space.colocated[unit] or space.large_outputs:
             return space.options_of([(unit, splits)])[0]
         at = unit, space.rank_class.item(rank)
         load = rank, self.time_us.item(at), self.bytes.item(at)

@@ -9,8 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Bools, CostModel, Floats, Option, Split, distinct, price_splits
-from shardplan._schema import column_step, max_columns, width_fault
+from shardplan._cost import (
+    Bools,
+    CostModel,
+    Floats,
+    Ints,
+    Option,
+    Split,
+    call_outputs,
+    distinct,
+    price_splits,
+)
+from shardplan._schema import MAX_COUNT, column_step, max_columns, width_fault
 
 # Beyond this many classes, ranks are no longer told apart by their memory or by who may use them.
 _MOST_CLASSES = 16
@@ -32,11 +42,21 @@ class Space:
         #: Whether the plan is for stock TorchRec.
         self.stock = cost.request.target == "torchrec"
         self.rules = cost.request.rules()
+        #: [group]: the most rows of a table, and elements of an output, that its kernels take.
+        self.max_count = np.array([MAX_COUNT[g.compute_device] for g in cost.ranks.groups])
+        #: [table]: the most rows in its output.
+        self.output_rows = cost.output_rows(np.arange(len(cost.tables)), cost.batch_size)
         self._read_widths()
         self._form_units()
         self._form_classes()
         #: [unit]: the kernel call of its first table, at full width.
         self.calls = cost.calls(self.table, cost.dim[self.table])
+        #: [unit]: the elements that it adds to that call's output.
+        self.elements = self._elements()
+        #: Whether some module's output is too large for one kernel call on some rank.
+        self.large_outputs = bool(
+            np.bincount(cost.module, self.output_rows * cost.dim).max() > self.max_count.min()
+        )
         #: [unit, class]: that call and its module's round trip.
         self.call_us = cost.call_us[cost.module[self.table]][:, self.class_site]
         #: [class]: the least that a rank pays for being used at all.
@@ -64,11 +84,13 @@ class Space:
         sizes = (costs.weight_bytes + costs.buffer_bytes).tolist()
         loads = list(zip(ranks, costs.time_us.tolist(), sizes, strict=True))
         calls = list(zip(ranks, kernels, strict=True))
+        elements = call_outputs(self.cost, pairs) if self.large_outputs else ()
+        outputs = list(zip(ranks, kernels, elements, strict=False))
         options, start = [], 0
         for _, splits in placed:
             span = slice(start, start + sum(len(split.shards) for split in splits))
-            gather_us = sum(gathers[span])
-            options.append(Option(tuple(splits), tuple(loads[span]), tuple(calls[span]), gather_us))
+            listed = tuple(splits), tuple(loads[span]), tuple(calls[span])
+            options.append(Option(*listed, sum(gathers[span]), tuple(outputs[span])))
             start = span.stop
         return options
 
@@ -85,12 +107,20 @@ class Space:
         self.step = np.array(steps)[index]
         #: [table, group]: whether the kernel takes the table's full width.
         self.full_width = np.array(whole)[index]
+        columns = np.minimum(np.array(widest)[index], (self.cost.dim - 1)[:, None])
+        columns = np.minimum(columns, self.max_count // np.maximum(self.output_rows, 1)[:, None])
         #: [table, group]: the widest column-wise shard, in steps. Under 1 where there is none.
         self.most_steps = np.where(
-            (self.cost.dim % self.step == 0)[:, None],
-            np.minimum(np.array(widest)[index], (self.cost.dim - 1)[:, None]) // self.step[:, None],
-            0,
+            (self.cost.dim % self.step == 0)[:, None], columns // self.step[:, None], 0
         )
+
+    def _elements(self) -> Ints:
+        cost = self.cost
+        first = self.table[self.unit]
+        same_call = (cost.module == cost.module[first]) & (
+            cost.pooled | (cost.dim == cost.dim[first])
+        )
+        return np.bincount(self.unit, self.output_rows * cost.dim * same_call).astype(np.int64)
 
     def _form_units(self) -> None:
         units: dict[object, list[int]] = {}
@@ -138,6 +168,7 @@ class Space:
             ranks.site[self.class_first],
             ranks.group[self.class_first],
         )
+        self.class_max_count = self.max_count[self.class_group]
         self.class_size = np.bincount(self.rank_class)
         self.class_room = np.bincount(self.rank_class, self.room)
         self.class_most_room = np.array([self.room[members].max() for members in self.class_ranks])

@@ -9,7 +9,18 @@ from collections.abc import Iterator
 
 from shardplan._documents.limits import MAX_PROBLEMS
 from shardplan._errors import InvalidRequestError, Problem
-from shardplan._schema import BITS, Model, Request, Table, Topology, scale_bias_bytes
+from shardplan._schema import (
+    BITS,
+    DataType,
+    DeviceGroup,
+    Model,
+    Module,
+    OutputType,
+    Request,
+    Table,
+    Topology,
+    scale_bias_bytes,
+)
 
 
 def check_request(request: Request) -> None:
@@ -17,6 +28,18 @@ def check_request(request: Request) -> None:
     problems = [*_topology_problems(request.topology), *_model_problems(request.model)]
     if problems:
         raise InvalidRequestError(problems[:MAX_PROBLEMS])
+
+
+def kernel_fault(module: Module, table: Table, group: DeviceGroup) -> str | None:
+    """Why stock would answer wrongly for this table in this group, however it is sharded."""
+    pair = table.data_type, module.output_dtype
+    if group.compute_device == "cuda" and pair == (DataType.INT2, OutputType.FP32):
+        return (
+            f"FBGEMM's cuda kernel leaves 12 of each 16 columns unwritten for INT2 rows with an "
+            f"FP32 output, as {table.name!r} in module {module.path!r} has: use an output_dtype of "
+            "FP16 or BF16, INT4, a cpu group, or `target: shardplan`"
+        )
+    return None
 
 
 def _topology_problems(topology: Topology) -> Iterator[Problem]:

@@ -118,3 +118,17 @@ def test_a_demand_for_a_type_that_stock_lacks_names_both():
     error = refused(asked)
     assert error.constraints == ("*",)
     assert "TorchRec" in error.refusal.reason
+
+
+def test_int2_with_an_fp32_output_stays_off_cuda():
+    int2 = [table("t", data_type="INT2", pooling_factors=100)]
+    on_gpu = [placed("table_wise", "gpu", whole())]
+    mixed = planned(int2, GROUPS, target="torchrec")
+    assert {each.device_group for each in mixed.groups} == {"host"}
+    with pytest.raises(InvalidRequestError, match=r"'t' in module 'sparse'.*FP16 or BF16"):
+        evaluate(mixed.request, on_gpu)
+    error = refused(request(int2, GROUPS[:1], target="torchrec"))
+    assert error.proved
+    assert "INT2 rows with an FP32 output" in str(error)
+    evaluate(request(int2, GROUPS), on_gpu)
+    evaluate(request(int2, GROUPS, {"output_dtype": "FP16"}, target="torchrec"), on_gpu)

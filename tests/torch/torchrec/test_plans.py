@@ -53,6 +53,8 @@ def test_stock_runs_uneven_subset_and_mixed_placements(pooled, data_type):
     }
     if pooled:
         placements |= {"columns": column_wise(3, 0, 3), "one": column_wise(("gpu", 2))}
+    if data_type == "INT2":  # With an FP32 output, it is refused on cuda.
+        placements = {name: p for name, p in placements.items() if isinstance(p[1][0], int)}
     tables = [Table(name, 100, 48, data_type, (name, "shared")) for name in placements]
     model = model_of(tables, pooled)
     check_on_stock(model, placed(request_for(model), placements), tables)
@@ -68,7 +70,8 @@ def test_stock_runs_whatever_the_planner_offers_it(seed):
     model = model_of(tables, pooled)
     # Preferences push the planner towards every type, those that stock gets wrong included.
     preferred = rng.sample(["row_wise", "column_wise", "data_parallel"], rng.randint(1, 3))
-    constraints = {"t0": {"device_group": rng.choice(["gpu", "host"])}}
+    groups = ["host"] if tables[0].data_type == "INT2" else ["gpu", "host"]
+    constraints = {"t0": {"device_group": rng.choice(groups)}}
     request = request_for(model, preferred_sharding_types=preferred, constraints=constraints)
     check_on_stock(model, shardplan.make_plan(request), tables)
 
@@ -171,3 +174,11 @@ def test_a_stock_plan_that_cannot_be_read_says_why():
     stock_plan.plan["m"]["a"].compute_kernel = "quant_uvm_caching"
     with pytest.raises(InvalidRequestError, match=r"'a'.*'quant_uvm_caching'"):
         from_torchrec(stock_plan, request_for(model))
+
+
+def test_int2_with_an_fp32_output_is_not_handed_to_stock_on_cuda():
+    model = builders.collection([builders.Table("t", data_type="INT2")])
+    topology = {"device_groups": builders.MIXED_TOPOLOGY["device_groups"][:2]}
+    to_torchrec(builders.plan_for(model, {"t": builders.table_wise(0)}, topology))
+    with pytest.raises(InvalidRequestError, match="INT2 rows with an FP32 output"):
+        to_torchrec(builders.plan_for(model, {"t": builders.table_wise(("gpu", 0))}, topology))

@@ -112,7 +112,7 @@ class _Replan:
             elif packing.latency_us > self._limit_us:
                 moved = self._speed_up(packing, exchanger, smoothed)
             else:
-                return packing
+                return packing if packing.fits else None
             if not moved:
                 break
         return None
@@ -141,7 +141,7 @@ class _Replan:
             moves += [[(u, o)] for u, o in self._recuts(packing, rank, excess_us)]
 
             def value() -> float:
-                return smoothed.value() if packing.free.min() >= 0 else np.inf
+                return smoothed.value() if not packing.overfull else np.inf
 
             if self._take_best(packing, moves, value, excess_us):
                 return True
