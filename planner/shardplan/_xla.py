@@ -53,10 +53,13 @@ def tile_slices(
     }
 
 
-def read_tiling(sharding: str, dimensions: int, device_count: int | None) -> Tiling:
-    """How many tiles each dimension has, and which tile each device holds, in row-major order."""
+def read_tiling(sharding: str, dimensions: int | None, device_count: int | None) -> Tiling:
+    """How many tiles each dimension has, and which tile each device holds, in row-major order.
+
+    Without `dimensions` the tensor has those that the string names, which may be none.
+    """
     text = re.sub(r" ?([][{}(),=<]) ?", r"\1", " ".join(sharding.split()))
-    counts = [1] * dimensions
+    counts = [1] * (dimensions or 0)
     if text == REPLICATED:
         if device_count is None:
             raise ShardingError(f"{REPLICATED} names no devices: pass their ids as `devices`")
@@ -114,10 +117,10 @@ def _refusal(text: str) -> ShardingError:
     return ShardingError(f"the sharding {text[:100]!r} {cause}")
 
 
-def _read_tiled(match: re.Match[str], dimensions: int) -> Tiling:
+def _read_tiled(match: re.Match[str], dimensions: int | None) -> Tiling:
     counts = _numbers(match["counts"])
     tiled = counts[:-1] if match["copies"] else counts
-    if len(tiled) != dimensions:
+    if dimensions not in (None, len(tiled)):
         raise ShardingError(
             f"the sharding tiles {len(tiled)} dimensions, and the shape has {dimensions}"
         )
@@ -162,13 +165,20 @@ def _transposed(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     return devices
 
 
-def mesh_sharding(mesh_shape: Sequence[int], axes: Sequence[Sequence[int]]) -> str:
-    """The string for a tensor whose dimension `d` is split over the mesh axes `axes[d]`."""
+def mesh_sharding(
+    mesh_shape: Sequence[int], axes: Sequence[Sequence[int]], ranks: Sequence[int]
+) -> str:
+    """The string for a tensor whose dimension `d` is split over the mesh axes `axes[d]`.
+
+    `ranks` fill the mesh in row-major order.
+    """
     counts = [math.prod(mesh_shape[axis] for axis in over) for over in axes]
     if math.prod(counts) == 1:
         return REPLICATED
     order = [axis for over in axes for axis in over]
     order += [axis for axis in range(len(mesh_shape)) if axis not in order]
+    if list(ranks) != sorted(ranks):
+        return _tiled(counts, len(ranks), _listed(ranks[i] for i in _transposed(mesh_shape, order)))
     # As XLA prints it: axes of size 1 are dropped, and those that stay neighbours become one.
     kept = [axis for axis in range(len(mesh_shape)) if mesh_shape[axis] > 1]
     runs: list[list[int]] = []

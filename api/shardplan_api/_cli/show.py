@@ -22,7 +22,7 @@ _Html = Annotated[
 
 def show(
     plan: Annotated[
-        str, typer.Argument(metavar="PLAN", help="A plan's file, or with --shape an XLA string.")
+        str, typer.Argument(metavar="PLAN", help="A plan's file, or an XLA sharding string.")
     ],
     table: Annotated[
         str | None, typer.Option(metavar="NAME", help="Draw this table, and say why it is there.")
@@ -40,13 +40,12 @@ def show(
     ] = None,
 ) -> None:
     """Draw a plan, one of its tables, or an XLA sharding string."""
-    if shape is None and re.fullmatch(r"\{.*\}", plan.strip()) and not os.path.isfile(plan):
-        raise InvalidRequestError.at("--shape", "is needed with an XLA sharding string")
-    if shape is not None and not plan.lstrip().startswith("{"):
+    is_string = plan.lstrip().startswith("{") and (shape is not None or not os.path.isfile(plan))
+    if shape is not None and not is_string:
         raise InvalidRequestError.at("--shape", "goes only with an XLA sharding string")
     refuse_overwrite("--html", html, "plan", [plan])
     shardplan.show(
-        Plan.load(plan) if shape is None else plan,
+        plan if is_string else Plan.load(plan),
         table=table,
         shape=_numbers("--shape", shape),
         devices=_numbers("--devices", devices),

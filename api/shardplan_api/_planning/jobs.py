@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import shardplan
 from shardplan import Request, Topology
-from shardplan._documents.document import read_source
+from shardplan._schema import read_request
 from shardplan_api._planning.topologies import parse_request
 from shardplan_api._store.stored_plan import StoredPlan
 
@@ -24,7 +24,7 @@ class Reading:
 
 
 def read(body: bytes, topologies: Mapping[str, Topology]) -> Reading:
-    source = read_source(body, "request")
+    source = read_request(body, "request")
     request = parse_request(source.data, [source], lambda: topologies)
     filled = request.model_dump_json().encode()
     return Reading(hashlib.sha256(filled).hexdigest(), filled)

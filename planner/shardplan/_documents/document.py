@@ -116,8 +116,33 @@ class Value(BaseModel):
             problems += [p for p in error.problems if not p.path.startswith(tuple(guessed))]
         return problems
 
-    def _fill(self, field: str, value: object) -> None:
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """A copy. Unlike pydantic's own, it checks `update`, and works out the defaults anew."""
+        copy = super().model_copy(deep=deep)
+        if not update:
+            return copy
+        given = ((name, getattr(copy, name)) for name in copy.model_fields_set)
+        parts = {name: value for name, value in given if isinstance(value, Value)}
+        rest = copy.model_dump(exclude_unset=True, exclude={*parts, *update})
+        return self.model_validate({**rest, **parts, **update})
+
+    def given(self, field: str) -> Any:
+        """A field's value, or None if it was left to its default."""
+        return getattr(self, field) if field in self.model_fields_set else None
+
+    def with_default(self, field: str, value: object) -> Self:
+        """An unchecked copy, with a default that depends on what this value is a part of."""
+        copy = super().model_copy()
+        copy._default(field, value)
+        return copy
+
+    def _default(self, field: str, value: object) -> None:
         """Set a default that depends on other fields. For validators only."""
+        self.__dict__[field] = value
+        self.model_fields_set.discard(field)
+
+    def _fill(self, field: str, value: object) -> None:
+        """Put a field into its canonical form. For validators only."""
         self.__dict__[field] = value
 
 

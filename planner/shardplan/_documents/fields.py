@@ -46,9 +46,15 @@ def real(low: float, high: float) -> BeforeValidator:
 
 
 def one_of(
-    choices: Iterable[str], prefix: str = "", synonyms: Mapping[str, str] | None = None
+    choices: Iterable[str],
+    prefix: str = "",
+    synonyms: Mapping[str, str] | None = None,
+    hints: Mapping[str, str] | None = None,
 ) -> BeforeValidator:
-    """One of `choices`, in any case, or TorchRec's enum member, also spelt `prefix.CHOICE`."""
+    """One of `choices`, in any case, or TorchRec's enum member, also spelt `prefix.CHOICE`.
+
+    `synonyms` are read as their choices. `hints` are refused, with the choice that comes closest.
+    """
     exact = {str(choice): choice for choice in choices}
     spellings = exact | {other: exact[choice] for other, choice in (synonyms or {}).items()}
     folded = {text.lower().replace("_", ""): choice for text, choice in spellings.items()}
@@ -64,7 +70,8 @@ def one_of(
             return exact[text]
         if match := pattern.match(text):
             return folded[re.sub("[-_ ]", "", match[1].lower())]
-        hint = did_you_mean(text.rpartition(".")[2] or text, exact)
+        word = text.rpartition(".")[2] or text
+        hint = did_you_mean(word, exact, hints)
         raise ValueError(f"{shown(text)} is not known{hint}")
 
     canonical = Annotated[str, Field(json_schema_extra={"enum": list(exact)})]

@@ -11,6 +11,9 @@ Step = str | int
 
 _SHOWN_LENGTH = 80
 _NEIGHBOURS = 50
+# A slip for a word has this difflib ratio to it, or the higher one if its first letter differs.
+_ALIKE, _NEARLY_EQUAL = 0.6, 0.8
+_WORD, _HUMP = re.compile(r"[^\W\d_]+|\d+"), re.compile("(?<=[a-z])(?=[A-Z])")
 _SIMPLE_KEY = re.compile(r"[\w*?:<-]+")
 _STEP = re.compile(r'\[(\d+)\]|\[("(?:[^"\\]|\\.)*")\]|([^.\[]+)')
 
@@ -69,18 +72,42 @@ def joined(outer: str, inner: str) -> str:
 
 
 def nearest(word: str, choices: Collection[str]) -> str | None:
-    """The choice that `word` is most likely a misspelling of."""
+    """The choice that `word` is a misspelling of, if there is one.
+
+    Looking alike is not enough: `cpu` is not a slip for `gpu`, nor `min_ids` for `max_ids`.
+    """
     if len(choices) > 4 * _NEIGHBOURS:
         # difflib is too slow for thousands of tables. A slip leaves the start or the end intact.
         backwards = _neighbours(word[::-1], [choice[::-1] for choice in choices])
         choices = _neighbours(word, choices) + [choice[::-1] for choice in backwards]
     folded = {_folded(choice): choice for choice in choices}
-    close = difflib.get_close_matches(_folded(word), folded, n=1)
-    return folded[close[0]] if close else None
+    close = difflib.get_close_matches(_folded(word), folded, n=_NEIGHBOURS)
+    return next((folded[c] for c in close if _misspells(_words(word), _words(folded[c]))), None)
 
 
-def _folded(word: str) -> str:
-    return unicodedata.normalize("NFKC", word[-_SHOWN_LENGTH:]).casefold()
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text[-_SHOWN_LENGTH:]).casefold()
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(_folded(_HUMP.sub("_", text)))
+
+
+def _misspells(written: list[str], meant: list[str]) -> bool:
+    """Whether each word that is written is one that is meant, or a slip for one that is missing."""
+    missing = [word for word in meant if word not in written]
+    return "".join(written) == "".join(meant) or all(
+        word in meant or any(_is_slip(word, other) for other in missing) for word in written
+    )
+
+
+def _is_slip(word: str, meant: str) -> bool:
+    if meant.isdigit():  # A wrong number, or a letter for a digit.
+        return word.isdigit() or len(word) == 1
+    likeness = difflib.SequenceMatcher(None, word, meant).ratio()
+    if word[0] == meant[0]:
+        return likeness >= _ALIKE
+    return likeness >= _NEARLY_EQUAL and abs(len(word) - len(meant)) <= 1
 
 
 def _neighbours(word: str, choices: Iterable[str]) -> list[str]:
@@ -89,8 +116,15 @@ def _neighbours(word: str, choices: Iterable[str]) -> list[str]:
     return ordered[max(0, middle - _NEIGHBOURS) : middle + _NEIGHBOURS]
 
 
-def did_you_mean(word: str, choices: Collection[str]) -> str:
-    """The end of a message about `word`: the nearest choice, or else all of a few."""
-    if (close := nearest(word, choices)) is not None:
+def did_you_mean(
+    word: str, choices: Collection[str], hints: Mapping[str, str] | None = None
+) -> str:
+    """The end of a message about `word`: the nearest choice, or else all of a few.
+
+    `hints` has other words that people write, each with the choice that it stands for.
+    """
+    hints = hints or {}
+    if (close := nearest(word, [*choices, *hints])) is not None:
+        close = hints.get(close, close)
         return f"; did you mean {shown(close)}?"
     return f"; the choices are {', '.join(map(shown, choices))}" if 0 < len(choices) <= 16 else ""

@@ -86,6 +86,10 @@ def _check_values(count: int, budget: Budget) -> None:
 
 
 def open_source(path: FilePath, budget: Budget = REQUEST_BUDGET) -> Source:
+    return read_source(read_file(path, budget), file_name(path), budget)
+
+
+def read_file(path: FilePath, budget: Budget = REQUEST_BUDGET) -> bytes:
     name = file_name(path)
     with file_errors(name, "cannot be read"), open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -93,7 +97,7 @@ def open_source(path: FilePath, budget: Budget = REQUEST_BUDGET) -> Source:
         content = b"" if size > budget.bytes else file.read(size or budget.bytes + 1)
     with _errors_in(name):
         check_limit(size, budget.bytes, "bytes")
-    return read_source(content, name, budget)
+    return content
 
 
 def file_name(path: FilePath) -> str:
@@ -116,9 +120,6 @@ def merge(sources: Sequence[Source]) -> dict[str, Any]:
     """The sources' top-level keys together. Two that disagree on a key are an error."""
     owners: dict[str, Source] = {}
     for source in sources:
-        if not isinstance(source.data, dict):
-            message = f"must be a mapping of fields, not {shown(source.data)}"
-            raise InvalidRequestError([Problem("", message, source.name)])
         for key, value in source.data.items():
             owner = owners.setdefault(key, source)
             if owner is not source and owner.data[key] != value:

@@ -168,7 +168,8 @@ class YamlText:
                 # Between braces, `rows: 1,000` is `rows: 1` and a key `000`.
                 last = next(reversed(found))
                 if isinstance(found[last], int | float | str):
-                    self._fail(event, comma_fault(f"{found[last]},{key}"), last)
+                    number = ",".join([str(found[last]), key, *self._further_digits()])
+                    self._fail(event, comma_fault(number), last)
             found[key], lines[key] = value, event.start_mark.line
             if key == "<<" and not getattr(event, "style", None):
                 merge = event
@@ -176,6 +177,13 @@ class YamlText:
             self._merge(merge, found, lines)
         self._lines[id(found)] = lines
         return found
+
+    def _further_digits(self) -> Iterator[str]:
+        """The next keys, for as long as they start with a digit and have no value."""
+        for key, value in zip(self._events, self._events, strict=False):
+            if not getattr(key, "value", "")[:1].isdigit() or getattr(value, "value", None) != "":
+                return
+            yield key.value
 
     def _key(self, event: Any) -> str:
         if type(event) is not yaml.ScalarEvent or event.anchor is not None:

@@ -26,8 +26,8 @@ def show(
     - a `Plan`: its overview, or with `table`, that table's grid and why it is there;
     - what `diff` returns;
     - a `Sharded` activation, whose `plan` adds the hosts;
-    - an XLA sharding string, with a `shape`. `devices` is as for `tile_slices`, and
-      `local_world_size`, the devices in a host, adds the hosts.
+    - an XLA sharding string: its tiles, or with a `shape`, the elements in each. `devices` is as
+      for `tile_slices`, and `local_world_size`, the devices in a host, adds the hosts.
 
     `everything` lists every rank, table and tile, where many would be summarised.
     """
@@ -55,14 +55,14 @@ def show(
         picture = overview.overview(subject, everything)
     elif isinstance(subject, PlanDiff):
         picture = changes.changes_picture(subject, everything)
-    elif isinstance(subject, str) and shape is not None:
+    elif isinstance(subject, str) and (shape is not None or subject.lstrip().startswith("{")):
         picture = tensor.sharding_picture(subject, shape, devices, local_world_size, everything)
     elif isinstance(subject, tensor.Sharded):
         picture = tensor.sharded_picture(subject, plan, everything)
     else:
         raise InvalidRequestError.at(
             "",
-            "show draws a Plan, a diff, a Sharded, or an XLA sharding string with a `shape`, and "
+            "show draws a Plan, a diff, a Sharded, or an XLA sharding string, and "
             f"got only a {type(subject).__name__}. Plan.load reads a plan's file",
         )
     if html is None:

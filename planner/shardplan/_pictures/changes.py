@@ -31,10 +31,11 @@ def _summary(diff: PlanDiff) -> str:
         return "No table moved; nothing to copy."
     counts = Counter(table.change for table in diff.tables)
     others = "".join(f", {n:,} {change}" for change, n in counts.items() if change != "moved")
+    moved = sum(table.moved for table in diff.tables)
     total = len(diff.after.request.model.tables())
     weights = sum(rank.weight_bytes for rank in diff.after.ranks)
     return (
-        f"{counts['moved']:,} of {total:,} tables moved{others}; {format_bytes(diff.moved_bytes)} "
+        f"{moved:,} of {total:,} tables moved{others}; {format_bytes(diff.moved_bytes)} "
         f"to copy, {percent(diff.moved_bytes, weights)} of the weights."
     )
 

@@ -40,13 +40,18 @@ class GridTile:
 class Grid:
     """The drawing of tiles that cut `shape` along whole lines.
 
-    Equal tiles are copies, unless the grid is `partial`, where they add up.
+    Equal tiles are copies, unless the grid is `partial`, where they add up. Unless it is
+    `sized`, `shape` counts tiles and not elements.
     """
 
     def __init__(
-        self, shape: Sequence[int], tiles: Sequence[GridTile], partial: bool = False
+        self,
+        shape: Sequence[int],
+        tiles: Sequence[GridTile],
+        partial: bool = False,
+        sized: bool = True,
     ) -> None:
-        self.shape, self.tiles, self.partial = shape, tiles, partial
+        self.shape, self.tiles, self.partial, self.sized = shape, tiles, partial, sized
         self.held = [tile for tile in tiles if all(tile.sizes)]
         dims = range(len(shape))
         self.cut = [d for d in dims if any(tile.sizes[d] != shape[d] for tile in tiles)]
@@ -119,12 +124,14 @@ class Grid:
         return [f"#{number}" if len(str(number)) < width else "…"]
 
     def _name(self, dim: int) -> str:
-        return ("rows", "cols")[dim] if len(self.shape) == 2 else f"dim{dim}"
+        return ("rows", "cols")[dim] if len(self.shape) == 2 and self.sized else f"dim{dim}"
 
     def _size(self, cell: Sequence[GridTile]) -> str:
         first = cell[0]
         distinct = len({tuple(tile.slices) for tile in cell})
-        if first.bytes is None:
+        if not self.sized:
+            one, total = "1 tile", counted(len(cell), "piece")
+        elif first.bytes is None:
             total = counted(sum(math.prod(tile.sizes) for tile in cell), "value")
             one = "×".join(map(str, first.sizes)) or "1 value"  # noqa: RUF001
         else:

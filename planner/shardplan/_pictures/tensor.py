@@ -11,7 +11,7 @@ from shardplan._pictures.grid import Grid, GridTile
 from shardplan._pictures.picture import Picture, titled
 from shardplan._pictures.words import counted, printable
 from shardplan._schema import Plan
-from shardplan._xla import Slices, tile_slices
+from shardplan._xla import MAX_DEVICES, REPLICATED, Slices, read_tiling, tile_slices
 
 
 @runtime_checkable
@@ -44,19 +44,25 @@ def sharded_picture(value: Sharded, plan: Plan | None = None, everything: bool =
 
 def sharding_picture(
     sharding: str,
-    shape: Sequence[int],
+    shape: Sequence[int] | None,
     devices: Sequence[int] | None,
     local_world_size: int | None,
     everything: bool,
 ) -> Picture:
+    """Without a `shape`, the grid's rows and columns are the string's tiles."""
     if local_world_size is not None and local_world_size < 1:
         raise ShardingError(f"local_world_size must be at least 1, not {local_world_size}")
+    text, shaped = printable(" ".join(sharding.split())), shape is not None
+    if shape is None:
+        if devices is None and "".join(sharding.split()) == REPLICATED:
+            return Picture(lambda _: iter([titled("Tiles [1]", "a copy on every device", text)]))
+        shape = read_tiling(sharding, None, MAX_DEVICES)[0] or [1]
     tiles = [
         GridTile("device", device, slices, device // local_world_size if local_world_size else None)
         for device, slices in tile_slices(sharding, shape, devices).items()
     ]
-    details = [counted(len(tiles), "device"), printable(" ".join(sharding.split()))]
-    return _picture("Tensor", details, Grid(tuple(shape), tiles), everything)
+    grid, details = Grid(tuple(shape), tiles, sized=shaped), [counted(len(tiles), "device"), text]
+    return _picture("Tensor" if shaped else "Tiles", details, grid, everything)
 
 
 def _picture(name: str, details: list[str], grid: Grid, everything: bool) -> Picture:

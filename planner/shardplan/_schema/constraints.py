@@ -17,14 +17,14 @@ from shardplan._documents.limits import (
     MAX_RANKS,
     check_limit,
 )
-from shardplan._documents.messages import did_you_mean, path_of, shown
+from shardplan._documents.messages import path_of, shown
 from shardplan._documents.scalars import read_name
 from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema.enums import ShardingType
 from shardplan._schema.field_types import Name, Preference, Rank, ShardingTypeName
 from shardplan._schema.globs import Matcher, is_glob, specificity
 from shardplan._schema.model import Model
-from shardplan._schema.topology import Topology
+from shardplan._schema.topology import Topology, no_such_group
 
 
 def _sorted_set(value: Any) -> tuple[Any, ...]:
@@ -123,7 +123,7 @@ class Rule:
 def resolve(constraints: Mapping[str, Constraint], model: Model, topology: Topology) -> list[Rule]:
     """Each table's rule. Tables that match the same keys share one."""
     sizes = {group.name: group.world_size for group in topology.device_groups}
-    _refuse(fault for key, item in constraints.items() for fault in _faults(key, item, sizes))
+    _refuse(fault for key, item in constraints.items() for fault in _faults(key, item, topology))
     tables, matcher = model.tables(), Matcher(model)
     matches: list[list[str]] = [[] for _ in tables]
     unmatched = []
@@ -151,12 +151,12 @@ def _refuse(problems: Iterator[Problem]) -> None:
         raise InvalidRequestError(first)
 
 
-def _faults(key: str, constraint: Constraint, sizes: dict[str, int]) -> Iterator[Problem]:
+def _faults(key: str, constraint: Constraint, topology: Topology) -> Iterator[Problem]:
+    sizes = {group.name: group.world_size for group in topology.device_groups}
     groups = as_tuple(constraint.device_group or ())
     unknown = [name for name in groups if name not in sizes]
     for name in unknown:
-        message = f"no device group is named {shown(name)}{did_you_mean(name, sizes)}"
-        yield Problem(_path(key, "device_group"), message)
+        yield Problem(_path(key, "device_group"), no_such_group(name, topology.device_groups))
     if constraint.ranks and not unknown:
         largest = max(groups or sizes, key=sizes.__getitem__)
         if (rank := constraint.ranks[-1]) >= sizes[largest]:

@@ -20,6 +20,13 @@ class TableChange(NamedTuple):
     after: TablePlacement | None
     moved_bytes: int
 
+    @property
+    def moved(self) -> bool:
+        """Whether it changed ranks, or its cuts did. Growing or shrinking in place is no move."""
+        if self.change != "resized" or not (self.before and self.after):
+            return self.change == "moved"
+        return _cuts(self.before) != _cuts(self.after)
+
 
 @dataclass(frozen=True, repr=False)
 class PlanDiff:
@@ -94,3 +101,7 @@ def _layout(placement: TablePlacement | None) -> object:
         placement.sharding_type,
         {(group, shard.rank, shard.offsets, shard.sizes) for group, shard in placement.shards},
     )
+
+
+def _cuts(placement: TablePlacement) -> object:
+    return {(group, shard.rank, shard.offsets) for group, shard in placement.shards}

@@ -89,11 +89,11 @@ class Table(Value):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if not self.feature_names:
-            self._fill("feature_names", (self.name,))
+            self._default("feature_names", (self.name,))
         elif len(self.feature_names) > 1:
             check_distinct(self.feature_names, "feature_names[{}]", "feature")
         if self.max_pooling_factors is None:
-            self._fill("max_pooling_factors", self.pooling_factors)
+            self._default("max_pooling_factors", self.pooling_factors)
         mean, most = self.pooling_factors, self.max_pooling_factors or 0.0
         if isinstance(mean, tuple) or isinstance(most, tuple) or most < mean:
             self._check_factors()
@@ -237,6 +237,18 @@ class Model(Value):
         check_limit(points, MAX_TOTAL_CDF_POINTS, "access_cdf points in all", "modules")
         check_limit(weights, MAX_WEIGHT_BYTES, "bytes of weights", "modules")
         return self
+
+    def with_output_devices(self, default: Device) -> Self:
+        """A copy in which every module that names no output device has this one."""
+        copy = self.model_copy()
+        modules = (
+            module
+            if module.given("output_device")
+            else module.with_default("output_device", default)
+            for module in self.modules
+        )
+        copy._fill("modules", tuple(modules))
+        return copy
 
     def tables(self) -> list[tuple[Module, Table]]:
         """Every table with its module, in the order that all per-table lists follow."""

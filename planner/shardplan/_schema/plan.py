@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import (
+    BaseModel,
     Field,
     GetJsonSchemaHandler,
     ModelWrapValidatorHandler,
@@ -164,7 +165,8 @@ class Plan(Document):
         return found
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        copy = super().model_copy(update=update, deep=deep)
+        """An unchecked copy, since a changed plan would not match its id."""
+        copy = BaseModel.model_copy(self, update=update, deep=deep)
         if update:
             copy._stored = None
         return copy

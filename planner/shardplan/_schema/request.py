@@ -1,22 +1,32 @@
 """A request: a model, a topology, and what the plan must obey."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from shardplan._documents.document import Document, Value, ignoring_unknown_fields
 from shardplan._documents.fields import integer, one_of, problems_under, real
-from shardplan._documents.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE, check_limit
-from shardplan._documents.messages import shown
-from shardplan._documents.read import FilePath, Source, merge, open_source
+from shardplan._documents.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE, MAX_PROBLEMS, check_limit
+from shardplan._documents.messages import nearest, shown
+from shardplan._documents.read import FilePath, Source, file_name, merge, read_file, read_source
 from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema.constraints import Constraints, Rule, resolve
 from shardplan._schema.field_types import Name, Preference
-from shardplan._schema.model import Device, Model, Module
+from shardplan._schema.model import Device, Model
 from shardplan._schema.placement import ShardGroups
 from shardplan._schema.plan_format import check_format
 from shardplan._schema.topology import Topology
+
+# A file that cannot be read, and has none of these keys, is some other kind of file.
+_OWN_KEYS = re.compile(rb"""\b(?:modules|topology|device_groups|constraints)["']?\s*:""")
+_NOT_A_REQUEST = (
+    "This is not a request, which is JSON or YAML with a `model` and a `topology`. "
+    "`shardplan example` prints one, and `shardplan_torch.describe` gives a torch model's `model`"
+)
 
 
 class Previous(Value):
@@ -64,11 +74,6 @@ class Request(Document):
         sources = [open_part(one) for one in (path, *more_paths)]
         return cls.parse(merge(sources), *sources)
 
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """A copy. Unlike pydantic's own, it reads and checks `update` as any request is."""
-        copy = super().model_copy(deep=deep)
-        return self.model_validate({**dict(copy), **update}) if update else copy
-
     @field_validator("previous", mode="before")
     @classmethod
     def _trim(cls, plan: Any) -> Any:
@@ -88,19 +93,18 @@ class Request(Document):
     def _complete(self) -> Self:
         if hasattr(self, "_rules"):  # pydantic runs this again on a request inside a plan
             return self
-        modules = tuple(self._with_output_device(*item) for item in enumerate(self.model.modules))
-        self._fill("model", self.model.model_copy(update={"modules": modules}))
+        for index, module in enumerate(self.model.modules):
+            if device := module.given("output_device"):
+                self._check_device(device, f"model.modules[{index}].output_device")
+        groups = self.topology.device_groups
+        first = min(groups, key=lambda group: (group.remote, group.compute_device != "cuda"))
+        self._fill("model", self.model.with_output_devices(Device(device_group=first.name)))
         self._fill("preferred_sharding_types", self.preferred_sharding_types or None)
         check_limit(self._batch_bytes(), MAX_BATCH_BYTES, "bytes for one batch", "batch_size")
         self.rules()
         return self
 
-    def _with_output_device(self, index: int, module: Module) -> Module:
-        device, path = module.output_device, f"model.modules[{index}].output_device"
-        if device is None:
-            groups = self.topology.device_groups
-            first = min(groups, key=lambda group: (group.remote, group.compute_device != "cuda"))
-            return module.model_copy(update={"output_device": Device(device_group=first.name)})
+    def _check_device(self, device: Device, path: str) -> None:
         try:
             size = self.topology.group(device.device_group).world_size
         except InvalidRequestError as error:
@@ -111,7 +115,6 @@ class Request(Document):
                 f"there is no rank {device.rank}: {shown(device.device_group)} has a world_size "
                 f"of {size}, and ranks count from 0",
             )
-        return module
 
     def _batch_bytes(self) -> int:
         """An upper bound on one batch: 32 bytes for each id or bag, and FP32 outputs."""
@@ -130,10 +133,41 @@ class Request(Document):
         return list(rules)
 
 
+def read_request(content: bytes, name: str) -> Source:
+    """A request, or a part of one. Any other kind of text is refused as such."""
+    try:
+        source = read_source(content, name)
+    except InvalidRequestError as error:
+        if _OWN_KEYS.search(content.replace(b"\0", b"")):  # UTF-16 has a NUL beside each letter
+            raise
+        fault = error.problems[0]
+    else:
+        if not (cause := _foreign(source.data)):
+            return source
+        fault = Problem("", cause, name)
+    raise InvalidRequestError([replace(fault, message=f"{fault.message}. {_NOT_A_REQUEST}")])
+
+
+def _foreign(data: object) -> str | None:
+    """What shows that this data was never meant as a request, if anything."""
+    if not isinstance(data, dict):
+        return f"must be a mapping of fields, not {shown(data)}"
+    model = data.get("model")
+    if data.keys() & {"topology", "device_groups", "modules", "request"} or (
+        isinstance(model, dict) and "modules" in model
+    ):
+        return None
+    keys = islice(data, MAX_PROBLEMS)
+    unknown = next((key for key in keys if not nearest(key, Request.model_fields)), None)
+    if unknown is not None:
+        return f"has the field {shown(unknown)}, and neither `model.modules` nor `topology`"
+    return None
+
+
 def open_part(path: FilePath) -> Source:
     """One of the files of a request, ready to be merged."""
-    source = open_source(path)
-    keys = set(source.data) if isinstance(source.data, dict) else set()
+    source = read_request(read_file(path), file_name(path))
+    keys = set(source.data)
     if keys >= {"format_version", "request"}:
         message = "is a plan, not a request; to replan from it, give it as `previous`"
         raise InvalidRequestError([Problem("", message, source.name)])

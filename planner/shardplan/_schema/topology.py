@@ -29,6 +29,8 @@ def _write_sizes(sizes: int | tuple[int, ...]) -> int | str | tuple[int | str, .
     return tuple(map(write_size, sizes)) if isinstance(sizes, tuple) else write_size(sizes)
 
 
+_DEVICE_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
+_ComputeDevice = Annotated[Literal["cpu", "cuda"], one_of(["cpu", "cuda"], hints=_DEVICE_KINDS)]
 _RankCount = Annotated[int, integer(1, MAX_RANKS)]
 _Indices = Annotated[
     tuple[int, ...], one_or_list(Rank, MAX_RANKS, "ranks"), AfterValidator(as_tuple)
@@ -52,7 +54,7 @@ class DeviceGroup(Value):
     """Ranks of one kind of device."""
 
     name: Name = Field(description="Any name; constraints and the plan use it.")
-    compute_device: Annotated[Literal["cpu", "cuda"], one_of(["cpu", "cuda"])] = Field(
+    compute_device: _ComputeDevice = Field(
         description="The kind of device. Several groups may have the same."
     )
     world_size: _RankCount = Field(default=1, description="The number of ranks.")
@@ -144,23 +146,32 @@ class Topology(Document):
         for group in self.device_groups:
             if group.name == name:
                 return group
-        names = [group.name for group in self.device_groups]
-        hint = did_you_mean(name, names) if isinstance(name, str) else ""
-        raise InvalidRequestError.at("", f"no device group is named {shown(name)}{hint}")
+        raise InvalidRequestError.at("", no_such_group(name, self.device_groups))
+
+
+def no_such_group(name: object, groups: Sequence[DeviceGroup]) -> str:
+    """The message for a name that none of these groups has. A kind of device means its groups."""
+    text = f"no device group is named {shown(name)}"
+    if not isinstance(name, str):
+        return text
+    kind = _DEVICE_KINDS.get(name.lower())
+    if alike := [group.name for group in groups if group.compute_device == kind]:
+        return f"{text}; did you mean {' or '.join(map(shown, alike))}?"
+    return text + did_you_mean(name, [group.name for group in groups])
 
 
 def _with_devices(groups: Sequence[DeviceGroup]) -> tuple[DeviceGroup, ...]:
     """The groups, with default CUDA indices for each cuda group that gives none."""
     numbered, next_index = [], 0
     for index, group in enumerate(groups):
-        if group.compute_device == "cuda" and group.devices is None:
+        if group.compute_device == "cuda" and group.given("devices") is None:
             per_host = group.local_world_size or group.world_size
             ranks = range(group.world_size)
             devices = tuple(
                 rank % per_host if group.remote else next_index + rank for rank in ranks
             )
             check_limit(max(devices) + 1, MAX_RANKS, "CUDA indices", f"device_groups[{index}]")
-            group = group.model_copy(update={"devices": devices})
+            group = group.with_default("devices", devices)
         if group.devices and not group.remote:
             next_index = max(next_index, max(group.devices) + 1)
         numbered.append(group)

@@ -28,26 +28,39 @@ def mark_sharding(tensor: Tensor | Sharded, mesh: Mesh, partition_spec: Partitio
         raise ShardingError(f"the mesh must be a Mesh, not {type(mesh)}")
     axes = split_axes(mesh, partition_spec, len(tensor.shape))
     if isinstance(tensor, Tensor):
-        return _split(tensor, mesh, _spread(mesh, axes, str(tensor.device)), None)
-    spread = _spread(mesh, axes, tensor._spread.device)
-    if _lies_as(tensor, spread, mesh):
+        return _split(tensor, mesh, axes, str(tensor.device), None)
+    device = tensor._spread.device
+    if _lies_as(tensor, _spread(mesh, axes, device), mesh):
         return tensor
     is_whole = tensor.layout in ("single", "replicated")
-    return _split(tensor.pieces[0] if is_whole else tensor.full(), mesh, spread, tensor.lengths)
+    return _split(
+        tensor.pieces[0] if is_whole else tensor.full(), mesh, axes, device, tensor.lengths
+    )
 
 
 def _spread(mesh: Mesh, axes: list[list[int]], device: str) -> Spread:
-    # `index` pins an int that dynamo would otherwise treat as a size that varies.
-    sharding = _sharding([operator.index(size) for size in mesh.shape], axes)
-    grid, tiles = _tiling(sharding, len(axes), len(mesh.devices))
-    places = tuple((mesh.device_group, rank) for rank in range(len(mesh.devices)))
+    grid, tiles = _tiling(_by_position(mesh, axes), len(axes), len(mesh.ranks))
+    ranks = _pinned(mesh.ranks)
+    places = tuple((mesh.device_group, rank) for rank in ranks)
+    sharding = _sharding(_pinned(mesh.shape), axes, ranks)
     return Spread(TILES, places, device, None, grid, tiles, sharding)
+
+
+def _by_position(mesh: Mesh, axes: list[list[int]]) -> str:
+    """The XLA string whose numbers are positions in the mesh, and not ranks."""
+    sharding: str = _sharding(_pinned(mesh.shape), axes, list(range(len(mesh.ranks))))
+    return sharding
+
+
+def _pinned(numbers: Sequence[int]) -> list[int]:
+    """`index` pins an int that dynamo would otherwise treat as a size that varies."""
+    return [operator.index(number) for number in numbers]
 
 
 # Dynamo runs these two while it traces, and keeps their results as constants.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _sharding(mesh_shape: Sequence[int], axes: list[list[int]]) -> str:
-    return mesh_sharding(mesh_shape, axes)
+def _sharding(mesh_shape: Sequence[int], axes: list[list[int]], ranks: Sequence[int]) -> str:
+    return mesh_sharding(mesh_shape, axes, ranks)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -72,9 +85,13 @@ def _lies_as(value: Sharded, spread: Spread, mesh: Mesh) -> bool:
     )
 
 
-def _split(tensor: Tensor, mesh: Mesh, spread: Spread, lengths: Tensor | None) -> Sharded:
-    pieces = _mark(tensor, spread.sharding, ",".join(map(str, mesh.devices)))
-    return Sharded(pieces, spread, lengths=lengths, frame=frame_of(tensor.shape))
+def _split(
+    tensor: Tensor, mesh: Mesh, axes: list[list[int]], device: str, lengths: Tensor | None
+) -> Sharded:
+    pieces = _mark(tensor, _by_position(mesh, axes), ",".join(map(str, mesh.devices)))
+    return Sharded(
+        pieces, _spread(mesh, axes, device), lengths=lengths, frame=frame_of(tensor.shape)
+    )
 
 
 def _slices_by_rank(shape: Sequence[int], sharding: str, ranks: int) -> list[Slices]:
@@ -84,7 +101,7 @@ def _slices_by_rank(shape: Sequence[int], sharding: str, ranks: int) -> list[Sli
 
 @torch.library.custom_op("shardplan::mark_sharding", mutates_args=())
 def _mark(tensor: Tensor, sharding: str, devices: str) -> list[Tensor]:
-    """The pieces under an XLA string. `devices` is each rank's, as in "cuda:0,cuda:1"."""
+    """The pieces under an XLA string, whose numbers are positions in `devices`: "cuda:0,cuda:1"."""
     slices = _slices_by_rank(tensor.shape, sharding, len(devices.split(",")))
     # An op may not return its input, so even a piece that is all of it is a copy.
     return [

@@ -16,6 +16,7 @@ class Mesh:
     """The ranks of one of a plan's device groups, filling `shape` in row-major order.
 
     `shape` is one axis of all ranks by default. `emulate=True` puts a cuda group's on the CPU.
+    `ranks` lists them in the order that fills the mesh, which is 0, 1, 2... by default.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class Mesh:
         shape: Sequence[int] | None = None,
         axis_names: Sequence[str] | None = None,
         emulate: bool = False,
+        ranks: Sequence[int] | None = None,
     ) -> None:
         if not isinstance(plan, Plan):
             raise ShardingError(f"a mesh is made from a Plan, not a {type(plan).__name__}")
@@ -46,10 +48,19 @@ class Mesh:
                 f"and device group {device_group!r} has {group.world_size}"
             )
         self.axis_names = () if axis_names is None else _checked_names(axis_names, self.shape)
-        self.devices = tuple(device_of(group, rank, emulate) for rank in range(group.world_size))
+        every = tuple(range(group.world_size))
+        self.ranks = every if ranks is None else whole_numbers(ranks, "a mesh's ranks")
+        if tuple(sorted(self.ranks)) != every:
+            raise ShardingError(
+                f"ranks must list each rank of device group {device_group!r} once, "
+                f"0 to {every[-1]}, and is {list(self.ranks)}"
+            )
+        self.devices = tuple(device_of(group, rank, emulate) for rank in self.ranks)
 
     def __repr__(self) -> str:
-        return f"Mesh({self.device_group!r}, shape={self.shape}, axis_names={self.axis_names})"
+        fields = f"{self.device_group!r}, shape={self.shape}, axis_names={self.axis_names}"
+        in_order = list(self.ranks) == sorted(self.ranks)
+        return f"Mesh({fields})" if in_order else f"Mesh({fields}, ranks={self.ranks})"
 
 
 def _checked_names(names: Sequence[str], shape: tuple[int, ...]) -> tuple[str, ...]:

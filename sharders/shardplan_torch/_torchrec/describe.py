@@ -1,11 +1,11 @@
 """`describe`: the `model` part of a request, read from a torch model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
-from shardplan import ModelError
+from shardplan import InvalidRequestError, ModelError
 from shardplan._schema import Model, Module
 from shardplan_torch._torchrec.collections import (
     collection_at,
@@ -14,7 +14,7 @@ from shardplan_torch._torchrec.collections import (
     module_spec,
     validated,
 )
-from shardplan_torch._torchrec.samples import Traffic, batches_in
+from shardplan_torch._torchrec.samples import OnBadId, Traffic, batches_in
 
 
 def describe(
@@ -23,6 +23,7 @@ def describe(
     *,
     data_type: str | Mapping[str, str] | None = None,
     paths: Iterable[str] | None = None,
+    on_bad_id: OnBadId = "raise",
 ) -> Model:
     """The model's embedding collections and their tables. No weights are read.
 
@@ -33,7 +34,13 @@ def describe(
         data_type: what float tables are to be quantized to, such as "INT8", or that by table name.
             Left out, they keep their own type.
         paths: the collections to describe, as in `named_modules()`; all of them by default.
+        on_bad_id: as in `shard`, for an id out of range in the samples. With "zero" it counts in
+            its bag's length and for no row. With "clamp" it counts for the nearest row.
     """
+    if on_bad_id not in get_args(OnBadId):
+        raise InvalidRequestError.at(
+            "on_bad_id", f"is 'raise', 'zero' or 'clamp', not {on_bad_id!r}"
+        )
     chosen = find_collections(model) if paths is None else _at_paths(model, paths)
     if not chosen:
         raise ModelError(
@@ -44,7 +51,7 @@ def describe(
     for index, name in _data_types(spec, data_type).items():
         changes[index]["data_type"] = name
     if samples is not None:
-        for change, traffic in zip(changes, _measure(spec, samples), strict=True):
+        for change, traffic in zip(changes, _measure(spec, samples, on_bad_id), strict=True):
             change.update(traffic.fields())
     changed = _apply(spec, changes)
     _check_types_kept(spec, changed, chosen)
@@ -69,8 +76,8 @@ def _spelled(data_type: object) -> object:
     return getattr(data_type, "name", data_type)
 
 
-def _measure(spec: Model, samples: object) -> list[Traffic]:
-    traffic = [Traffic(table) for _, table in spec.tables()]
+def _measure(spec: Model, samples: object, on_bad_id: OnBadId) -> list[Traffic]:
+    traffic = [Traffic(module.path, table, on_bad_id) for module, table in spec.tables()]
     batches = 0
     for batch in batches_in(samples):
         batches += 1
@@ -86,7 +93,7 @@ def _apply(spec: Model, changes: Iterable[dict[str, Any]]) -> Model:
     remaining = iter(changes)
     modules: list[Module] = []
     for module in spec.modules:
-        fields = module.model_dump()
+        fields = module.model_dump(exclude_unset=True)
         fields["tables"] = [table | next(remaining) for table in fields["tables"]]
         modules.append(validated(fields))
     return Model(modules=tuple(modules))

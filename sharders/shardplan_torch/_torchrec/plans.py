@@ -9,6 +9,7 @@ from shardplan import InvalidRequestError, Plan, Request, Topology
 from shardplan._planner import checked_placement
 from shardplan._schema import (
     BITS,
+    MIXED_TYPES,
     ROW_ALIGNMENT,
     DeviceGroup,
     ShardingType,
@@ -19,11 +20,7 @@ from shardplan._schema import (
 )
 from shardplan_torch._arguments import check_plan
 
-# TorchRec's mixed types are the plain ones, kept within one host.
-_SHARDING_TYPES = {member.value: member for member in ShardingType} | {
-    "table_row_wise": ShardingType.ROW_WISE,
-    "table_column_wise": ShardingType.COLUMN_WISE,
-}
+_SHARDING_TYPES = {member.value: member for member in ShardingType} | MIXED_TYPES
 # The others keep rows in host memory or on disk, behind a cache that a plan cannot express.
 _RESIDENT_KERNELS = ("quant", "fused", "dense")
 

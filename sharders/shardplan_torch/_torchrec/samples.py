@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,8 @@ from torchrec import KeyedJaggedTensor
 
 from shardplan import ModelError
 from shardplan._schema import Table
+
+OnBadId = Literal["raise", "zero", "clamp"]
 
 _MAX_POINTS = 12
 _SHARE_TOLERANCE = 0.005
@@ -22,8 +24,8 @@ _FALSE_ALARMS = 0.001
 class Traffic:
     """Running statistics of one table's bag lengths and ids."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, path: str, table: Table, on_bad_id: OnBadId) -> None:
+        self._path, self._table, self._on_bad_id = path, table, on_bad_id
         self._bags = dict.fromkeys(table.feature_names, 0)
         self._ids = dict.fromkeys(table.feature_names, 0)
         self._longest = dict.fromkeys(table.feature_names, 0)
@@ -37,12 +39,11 @@ class Traffic:
         for name in self._bags.keys() & features.keys():
             lengths = features[name].lengths()
             ids = features[name].values().cpu().numpy()
-            self._check_range(name, ids)
             self._bags[name] += lengths.numel()
             self._ids[name] += len(ids)
             if len(ids):
                 self._longest[name] = max(self._longest[name], int(lengths.max()))
-            bins = np.searchsorted(self._edges, ids, side="right")
+            bins = np.searchsorted(self._edges, self._rows_read(name, ids), side="right")
             self._counts += np.bincount(bins, minlength=len(self._edges))
 
     def fields(self) -> dict[str, Any]:
@@ -62,15 +63,20 @@ class Traffic:
             "access_cdf": _access_cdf(self._edges, self._counts) or None,
         }
 
-    def _check_range(self, feature: str, ids: npt.NDArray[Any]) -> None:
+    def _rows_read(self, feature: str, ids: npt.NDArray[Any]) -> npt.NDArray[Any]:
         if ids.dtype.kind not in "iu":
             raise ModelError(f"feature {feature!r} has ids of type {ids.dtype} in the samples")
-        bad = ids[(ids < 0) | (ids >= self._table.num_embeddings)]
-        if len(bad):
+        rows = self._table.num_embeddings
+        bad = (ids < 0) | (ids >= rows)
+        if self._on_bad_id == "clamp":
+            return np.where(ids < 0, 0, np.where(bad, np.int64(rows - 1), ids))
+        if self._on_bad_id == "raise" and bad.any():
             raise ModelError(
-                f"feature {feature!r} has id {bad[0]} in the samples, but table "
-                f"{self._table.name!r} has {self._table.num_embeddings} rows"
+                f"feature {feature!r} has id {ids[bad][0]} in the samples, but table "
+                f"{self._table.name!r} has {rows} rows, in module {self._path!r}. If the model is "
+                'served with such ids, pass the same on_bad_id as to `shard`: "zero" or "clamp"'
             )
+        return ids[~bad]
 
 
 def batches_in(samples: object) -> Iterator[KeyedJaggedTensor]:

@@ -83,6 +83,9 @@ def test_a_bare_name_stays_as_written(write, tmp_path, name):
     [
         ("40000000", "40,000,000", 8, "num_embeddings: the comma in '40,000,000' is ambiguous"),
         ("1000,", "1,000,", 13, "tables[1].num_embeddings: the comma in '1,000' is ambiguous"),
+        ("1000,", "200,000,000,", 13, "'200,000,000' is ambiguous: write '200000000'"),
+        ("dim: 64}", "dim: 1,024,000}", 13, "write '1024000'"),
+        ("256GiB", "1,024,000MiB", 21, "write '1024000MiB'"),
         ("factors: 3", "factors: 2,5", 12, "write '25' or '2.5'"),
         ("40000000", "40.000", 8, "the point in '40.000' is ambiguous"),
         ("dim: 128", "dim: 0128", 9, "leading zeros"),
@@ -152,6 +155,33 @@ def test_a_file_that_is_no_document(write, kind, content, words):
     message = str(refusal(kind.load, path))
     assert message.startswith(str(path))
     assert words in message
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,num_embeddings,embedding_dim\nusers,1000,16\n",
+        "##########\n# --- Planner Statistics --- #\n##########\n",
+        "train_config {\n  num_epochs: 1\n}\nfeature_configs {\n  embedding_dim: 16\n}\n",
+        "model: {name: dlrm, layers: [512, 256]}\nbatch_size: 64\noptimizer: sgd\n",
+        '{"architectures": ["DLRM"], "embedding_dim": 16}',
+        "[tool]\nname = 'x'\n",
+        "param | sharding type\n----- | ---\nusers: a: b\n",
+    ],
+)
+def test_another_kind_of_file_is_told_how_to_become_a_request(write, content):
+    other = write(content, "other")
+    for files in ([other], [write(YAML), other]):
+        (problem,) = refusal(Request.load, *files).problems
+        assert problem.file == str(other)
+        assert "This is not a request" in problem.message
+        assert "`shardplan example`" in problem.message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("text", [YAML + "  a: b: c\n", YAML + "optimizer: sgd\n", "batch_sise: 8"])
+def test_a_request_with_a_fault_is_still_called_one(write, text, encoding):
+    assert "not a request" not in str(refusal(Request.load, write(text.encode(encoding))))
 
 
 def test_a_path_that_is_no_file(tmp_path):

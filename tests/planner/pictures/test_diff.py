@@ -74,6 +74,17 @@ def test_tables_and_devices_come_and_go():
     assert "0 of 4 tables moved, 1 resized, 1 added, 1 removed" in str(difference)
 
 
+def test_a_table_that_grew_and_changed_ranks_counts_as_moved():
+    def plan(rows, ranks):
+        tables = [table(name, rows) for name in "abc"]
+        places = {n: ("table_wise", ("gpu", r)) for n, r in zip("abc", ranks, strict=True)}
+        return placed(request(tables), places)
+
+    difference = diff(plan(1000, [0, 1, 2]), plan(1100, [1, 0, 2]))
+    assert {table.table for table in difference.tables if table.moved} == {"a", "b"}
+    assert "2 of 3 tables moved, 3 resized" in str(difference)
+
+
 def test_the_bytes_are_those_that_a_replan_reports():
     smaller = [{**GPU, "world_size": 2, "memory": "48MiB"}, CPU]
     after = make_plan(request(TABLES, smaller, previous=mixed()))

@@ -115,3 +115,17 @@ def test_a_sharded_activation():
     )
     with pytest.raises(ShardplanError, match="no rank 0 of 'gpu'"):
         drawn(value, plan=other)
+
+
+@pytest.mark.parametrize(
+    ("sharding", "expected"),
+    [
+        ("{devices=[2,2]<=[2,2]T(1,0)}", ["Tiles [2, 2]", "device:2 · dim0 0 · dim1 1 · 1 tile"]),
+        ("{devices=[2,1,2]<=[4] last_tile_dim_replicate}", ["Tiles [2, 1]", "device:2-3 · dim0 1"]),
+        ("{maximal device=3}", ["device:3"]),
+        ("{replicated}", ["a copy on every device"]),
+    ],
+)
+def test_a_string_with_no_shape_is_drawn_as_its_tiles(sharding, expected):
+    text = drawn(sharding)
+    assert all(part in text for part in expected), text

@@ -202,7 +202,7 @@ assert "shardplan._pictures.picture" in set(sys.modules) - before
         (["show", "plan.json", "--html", "plan.json"], "would overwrite"),
         (["show", "plan.json", "--shape", "4"], "only with an XLA"),
         (["show", "plan.json", "--devices", "4"], "only with an XLA"),
-        (["show", "{replicated}"], "--shape"),
+        (["show", "{devices=[2]0,0}"], "listed twice"),
         (["show", "{replicated}", "--shape", "1,000"], "such as 8,16"),
         (["show", "{manual}", "--shape", "4"], "'manual'"),
         (["diff", "plan.json", "request.json"], "looks like a request"),

@@ -261,3 +261,67 @@ def test_sizes(given, count):
     assert topology.device_groups[0].memory == count
     assert Topology.parse(topology.model_dump()) == topology
     assert Topology.model_validate_json(topology.to_json()) == topology
+
+
+@pytest.mark.parametrize("name", ["gpu", "other"])
+def test_a_default_output_device_follows_the_topology(name):
+    first = Request.parse(request(groups=[group("gpu")]))
+    groups = [group("gpu" if name == "other" else "host"), group(name, "cuda")]
+    fresh = Request.parse(request(groups=groups))
+    assert fresh.model.modules[0].output_device.device_group == name
+    for old in (
+        first,
+        pickle.loads(pickle.dumps(first)),
+        first.model_copy(update={"batch_size": 256}),
+    ):
+        assert Request(model=old.model, topology=fresh.topology) == fresh
+        assert old.model_copy(update={"topology": fresh.topology}) == fresh
+
+
+def test_an_output_device_that_was_given_stays():
+    data = request(groups=[group("host")])
+    data["model"]["modules"][0]["output_device"] = {"device_group": "host"}
+    topology = {"device_groups": [group("gpu", "cuda"), group("host")]}
+    moved = Request.parse(data).model_copy(update={"topology": topology})
+    assert moved.model.modules[0].output_device.device_group == "host"
+
+
+def test_the_defaults_of_a_table_and_a_group_follow_a_change_too():
+    def parsed(spec, devices):
+        made = Request.parse(request([spec], [devices]))
+        return made.model.modules[0].tables[0], made.topology.device_groups[0]
+
+    spec, devices = table("a", pooling_factors=5), group("g", "cuda", reserve="512B")
+    old_table, old_group = parsed(spec, devices)
+    for change in ({"name": "b"}, {"pooling_factors": 2}, {"pooling_factors": 9}):
+        assert old_table.model_copy(update=change) == parsed(spec | change, devices)[0]
+    for change in ({"world_size": 4}, {"compute_device": "cpu"}):
+        assert parsed(spec, old_group.model_copy(update=change)) == parsed(spec, devices | change)
+    after = Request.parse(request(groups=[group("first", "cuda"), old_group]))
+    assert after.topology.device_groups[1].devices == (1,)
+
+
+@pytest.mark.parametrize(
+    ("fields", "hint"),
+    [
+        ({"constraints": {"a": {"device_group": "cpu"}}}, "'host'"),
+        ({"constraints": {"a": {"device_group": "CUDA"}}}, "'gpu'"),
+        ({"constraints": {"a": {"device_group": "cpus"}}}, None),
+        ({"constraints": {"a": {"exclude_ranks": [0]}}}, None),
+        ({"constraints": {"a": {"forbidden_sharding_types": ["row_wise"]}}}, None),
+        ({"preferred_sharding_types": "table_row_wise"}, "'row_wise'"),
+        ({"preferred_sharding_types": "ShardingType.TABLE_COLUMN_WISE"}, "'column_wise'"),
+        ({"preferred_sharding_types": "col_wise"}, "'column_wise'"),
+        ({"preferred_sharding_types": "model_parallel"}, None),
+        ({"groups": [group("g", "gpu")]}, "'cuda'"),
+        ({"groups": [group("g", "tpu")]}, None),
+        ({"groups": [group("gpu")], "constraints": {"a": {"device_group": "cpu0"}}}, None),
+        ({"tables": [table("a", min_pooling_factors=1)]}, None),
+        ({"tables": [table("a", data_type="BF16")]}, None),
+        ({"tables": [table("a", maxPoolingFactor=1)]}, "'max_pooling_factors'"),
+    ],
+)
+def test_a_hint_never_has_another_meaning(fields, hint):
+    data = request(**{"groups": [group("gpu", "cuda"), group("host")], **fields})
+    message = refusal(Request.parse, data).problems[0].message
+    assert message.partition("did you mean ")[2] == (f"{hint}?" if hint else "")

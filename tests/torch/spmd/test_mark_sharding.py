@@ -48,6 +48,38 @@ def test_strings_and_pieces_are_xlas(case):
     assert_pieces_follow_the_string(marked, tensor)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "sharding"),
+    [
+        ((0, 1), "{devices=[2,2]3,1,0,2}"),
+        ((1, 0), "{devices=[2,2]3,0,1,2}"),
+        ((None, 1), "{devices=[1,2,2]3,0,1,2 last_tile_dim_replicate}"),
+        ((None, None), "{replicated}"),
+    ],
+)
+def test_ranks_fill_the_mesh_in_the_order_given(mesh, spec, sharding, compiled):
+    custom, tensor = Mesh(plan_with(4), "g", (2, 2), ranks=[3, 1, 0, 2]), torch.randn(5, 6)
+    mark = (
+        torch.compile(mark_sharding, backend="eager", fullgraph=True) if compiled else mark_sharding
+    )
+    marked = mark(tensor, custom, spec)
+    held = tile_slices(sharding, tensor.shape, range(4))
+    assert marked.sharding == sharding
+    assert [tile.rank for tile in marked.tiles] == [3, 1, 0, 2]
+    for piece, tile in zip(marked.pieces, marked.tiles, strict=True):
+        assert tile.slices == held[tile.rank]
+        assert torch.equal(piece, tensor[tuple(slice(*span) for span in tile.slices)])
+    assert mark_sharding(marked, custom, spec) is marked
+    assert_pieces_follow_the_string(mark_sharding(marked, mesh, spec), tensor)
+
+
+@pytest.mark.parametrize("ranks", [[0, 1, 2], [0, 1, 2, 2], [1, 2, 3, 4], "0123"])
+def test_a_mesh_has_each_rank_once(ranks):
+    with pytest.raises(ShardplanError, match="ranks must"):
+        Mesh(plan_with(4), "g", ranks=ranks)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 2), (3, 1, 4)])
 def test_every_spec_on_three_axes_puts_each_piece_where_its_coordinates_say(shape):
     mesh, tensor = Mesh(plan_with(12), "g", shape), torch.randn(13, 7)

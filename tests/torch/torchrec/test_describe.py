@@ -178,3 +178,17 @@ def test_uniform_ids_get_no_curve(count):
 def test_rows_that_a_sample_missed_keep_a_share_that_falls_with_its_size():
     unseen = [1 - share_of(measured(10**6, torch.arange(n) % 10), 1000) for n in (25, 10**4, 10**6)]
     assert unseen[0] > 0.1 > unseen[1] > unseen[2] > 0
+
+
+@pytest.mark.parametrize(("on_bad_id", "shares"), [("zero", (0, 1)), ("clamp", (0.5, 0.75))])
+def test_ids_out_of_range_count_as_they_are_served(on_bad_id, shares):
+    bags = make_batch({"t": [[500, -1, -1, 1000]] * 10_000})
+    (table,) = describe(meta_bags(1000), bags, on_bad_id=on_bad_id).modules[0].tables
+    assert (table.pooling_factors, table.max_pooling_factors) == (4, 4)
+    assert (share_of(table, 100), share_of(table, 900)) == pytest.approx(shares, abs=0.02)
+    with pytest.raises(
+        ShardplanError, match=r"id -1 .* 't' has 1000 rows, in module ''.*on_bad_id"
+    ):
+        describe(meta_bags(1000), bags)
+    with pytest.raises(ShardplanError, match="on_bad_id: is 'raise', 'zero' or 'clamp'"):
+        describe(meta_bags(1000), bags, on_bad_id="skip")

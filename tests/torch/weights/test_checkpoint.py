@@ -57,6 +57,12 @@ def file(tmp_path):
     return tmp_path / "weights.safetensors"
 
 
+def test_saving_again_keeps_the_files_mode(file):
+    file.chmod(0o600)
+    save_weights(collection(TABLES, seed=1), file.parent)
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_every_source_gives_torchrec_s_own_quantization_under_any_plan(seed, tmp_path):
     rng, pooled = random.Random(seed), seed % 3 > 0
