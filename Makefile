@@ -7,7 +7,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # The tests start many processes, which would each compile the packages anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format test-latest
+.PHONY: demo test lint format test-avx2 test-latest
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,11 @@ lint: .venv/.installed
 format: .venv/.installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# On a CPU with AVX-512, FBGEMM, torch and Numba have other kernels than on one with only AVX2.
+test-avx2: .venv/.installed
+	FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ATEN_CPU_CAPABILITY=avx2 \
+	  NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(BIN)/python $(PYTEST) tests/torch
 
 test-latest: .venv-latest/.installed
 	$(LATEST)/python $(PYTEST) tests/torch
@@ -42,7 +47,7 @@ test-latest: .venv-latest/.installed
 	  $(LATEST)/pip install --quiet --editable ".[cuda,dev]"; \
 	else \
 	  $(LATEST)/pip install --quiet --editable ".[dev]" torch==2.14.1 "fbgemm-gpu-cpu==1.9.*" \
-	    pyre-extensions tensordict torchmetrics==1.0.3 tqdm && \
+	    numba pyre-extensions tensordict torchmetrics==1.0.3 tqdm && \
 	  $(LATEST)/pip install --quiet --no-deps "torchrec==1.9.*"; \
 	fi
 	touch $@

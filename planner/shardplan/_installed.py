@@ -31,6 +31,7 @@ class Stack:
 
     torch: str | None
     torchrec: str | None
+    numba: str | None
     fbgemm: dict[str, str]
     missing: tuple[str, ...]
     has_driver: bool
@@ -40,6 +41,7 @@ class Stack:
         return cls(
             torch=_version("torch"),
             torchrec=_version("torchrec"),
+            numba=_version("numba"),
             fbgemm={build: found for build in _FBGEMM_BUILDS if (found := _version(build))},
             missing=tuple(name for name in ("torch", "fbgemm_gpu", "torchrec") if _absent(name)),
             has_driver=_has_nvidia_driver(),
@@ -85,7 +87,7 @@ class Stack:
         torch = (
             [] if kept and "torch" not in self.missing else [f"torch=={_TORCH_BY_RELEASE[release]}"]
         )
-        packages = shlex.join([*torch, f"{build}=={release}.*", *_TORCHREC_NEEDS])
+        packages = shlex.join([*torch, f"{build}=={release}.*", "numba>=0.68", *_TORCHREC_NEEDS])
         steps = [f"install {packages}", f"install --no-deps 'torchrec=={release}.*'"]
         if self.fbgemm:
             # pip would take a build whose files another has overwritten or removed for intact.

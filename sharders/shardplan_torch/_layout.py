@@ -4,14 +4,14 @@ The layout follows from the plan alone, so a launcher and its workers each work 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import starmap
+from typing import NamedTuple
 
 import torch
 
-from shardplan import Plan
+from shardplan import BatchError, Plan
 from shardplan._schema import (
     DataType,
     Module,
@@ -20,7 +20,6 @@ from shardplan._schema import (
     Shard,
     ShardingType,
     Table,
-    TablePlacement,
     kernel_call,
     row_bytes,
     shard_bytes,
@@ -32,7 +31,7 @@ OUTPUT_DTYPES = {
     OutputType.BF16: torch.bfloat16,
 }
 # CUDA kernels take 32-bit ids, so tables are stacked no higher than this.
-INT32_ROWS = 2**31 - 1
+INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +44,10 @@ class StoredShard:
     first_row: int  # in its stack
     byte_offset: int
     row_bytes: int
+
+    @property
+    def rows(self) -> int:
+        return self.shard.sizes[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +65,12 @@ class Stack:
 
     @property
     def rows(self) -> int:
-        return self.shards[-1].first_row + self.shards[-1].shard.sizes[0]
+        return self.shards[-1].first_row + self.shards[-1].rows
 
 
 @dataclass(frozen=True, eq=False)
 class KernelLayout:
-    """One FBGEMM call. It is `RankLayout.kernels[index]`. Stacks cut by rows come last."""
+    """One kernel call. It is `RankLayout.kernels[index]`. Stacks cut by rows come last."""
 
     index: int
     place: RankId
@@ -76,6 +79,7 @@ class KernelLayout:
     stacks: tuple[Stack, ...]
     averages: bool  # the kernel divides by the bag's length; otherwise that is left to the merge
     dtype: torch.dtype
+    in_process: bool  # all shards of its tables are on the launcher's cpu groups
 
     @cached_property
     def slots(self) -> tuple[Stack, ...]:
@@ -93,6 +97,14 @@ class KernelLayout:
 
     def answer_shape(self, id_count: int, offset_count: int) -> tuple[int, int]:
         rows = (offset_count - 1) // len(self.slots) if self.module.pooled else id_count
+        if max(rows * self.columns, id_count) > INT32_MAX:
+            # FBGEMM counts both in 32 bits: on a CPU it would write outside its output.
+            raise BatchError(
+                f"this batch gives module {self.module.path!r} {id_count:,} ids and an answer of "
+                f"{rows:,} x {self.columns} on {self.place}, which holds table "
+                f"{self.slots[0].shards[0].table.name!r}. One call there takes fewer than 2^31 ids "
+                "and elements: split the batch"
+            )
         return rows, self.columns
 
 
@@ -110,6 +122,16 @@ class RankLayout:
 _TableShard = tuple[Table, Shard]
 
 
+class _Call(NamedTuple):
+    """What the shards of one kernel call have in common."""
+
+    place: RankId
+    width: int
+    copies: tuple[RankId, ...]
+    in_process: bool
+    int2_on_cuda: bool  # see `_ranks/fbgemm.py`
+
+
 def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
     """The layout of every rank of the topology, empty ones included."""
     ranks = {
@@ -117,36 +139,33 @@ def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
         for group in plan.request.topology.device_groups
         for rank in range(group.world_size)
     }
-    placements = plan.placements()
     for module in plan.request.model.modules:
-        calls = _shards_by_call(module, placements)
+        calls = _shards_by_call(module, plan)
         averages, dtype = _arithmetic(module, [shard for call in calls.values() for shard in call])
-        for (place, _, copies), shards in calls.items():
+        for (place, _, copies, in_process, _), shards in calls.items():
             rank = ranks[place]
-            stacks: list[Stack] = []
-            for stacked in _stacked(shards, module.pooled):
-                stacks.append(_store(rank, stacked, stacks[-1] if stacks else None))
+            stacks = tuple(_store(rank, stacked) for stacked in _stacked(shards, module.pooled))
+            index = len(rank.kernels)
             rank.kernels.append(
-                KernelLayout(
-                    len(rank.kernels), place, module, copies, tuple(stacks), averages, dtype
-                )
+                KernelLayout(index, place, module, copies, stacks, averages, dtype, in_process)
             )
     return ranks
 
 
-def _shards_by_call(
-    module: Module, placements: Mapping[tuple[str, str], TablePlacement]
-) -> dict[tuple[RankId, int, tuple[RankId, ...]], list[_TableShard]]:
-    """A module's shards that are not empty, by their rank and their `kernel_call`."""
-    calls = defaultdict(list)
+def _shards_by_call(module: Module, plan: Plan) -> dict[_Call, list[_TableShard]]:
+    """A module's shards that are not empty, by the kernel call that reads them."""
+    calls, placements, topology = defaultdict(list), plan.placements(), plan.request.topology
     for table in module.tables:
         placement = placements[module.path, table.name]
         places = tuple(RankId(group, shard.rank) for group, shard in placement.shards)
         copied = placement.sharding_type == ShardingType.DATA_PARALLEL and len(places) > 1
-        for place, (_, shard) in zip(places, placement.shards, strict=True):
-            if 0 not in shard.sizes:
-                call = kernel_call(module.pooled, shard.sizes[1], places if copied else ())
-                calls[place, *call].append((table, shard))
+        held = [(topology.group(name), s) for name, s in placement.shards if 0 not in s.sizes]
+        in_process = all(group.compute_device == "cpu" and not group.remote for group, _ in held)
+        for group, shard in held:
+            shared = kernel_call(module.pooled, shard.sizes[1], places if copied else ())
+            int2 = group.compute_device == "cuda" and table.data_type == DataType.INT2
+            place = RankId(group.name, shard.rank)
+            calls[_Call(place, *shared, in_process, int2)].append((table, shard))
     return calls
 
 
@@ -177,7 +196,7 @@ def _stacked(shards: list[_TableShard], pooled: bool) -> list[list[_TableShard]]
             (table.name, shard.offsets[1]) if pooled else (table.data_type, _by_rows(table, shard))
         )
         stack, rows = growing.get(key, ([], 0))
-        if not stack or (not pooled and rows + shard.sizes[0] > INT32_ROWS):
+        if not stack or rows + shard.sizes[0] > INT32_MAX:
             stack, rows = [], 0
             stacks.append(stack)
         stack.append((table, shard))
@@ -185,15 +204,12 @@ def _stacked(shards: list[_TableShard], pooled: bool) -> list[list[_TableShard]]
     return sorted(stacks, key=lambda stack: _by_rows(*stack[0]))
 
 
-def _store(rank: RankLayout, shards: list[_TableShard], previous: Stack | None) -> Stack:
+def _store(rank: RankLayout, shards: list[_TableShard]) -> Stack:
     """Adds one stack to the end of a rank's buffer."""
     table, shard = shards[0]
     data_type, columns, by_rows = table.data_type, shard.sizes[1], _by_rows(table, shard)
     stride = row_bytes(data_type, columns, rank.compute_device)
     first, start, row = len(rank.shards), rank.size_bytes, 0
-    if previous and (previous.data_type, previous.columns) == (data_type, columns):
-        # With no gap, stacks that are alike can also be read as one table.
-        start = previous.shards[0].byte_offset + previous.rows * stride
     for index, (table, shard) in enumerate(shards, first):
         rank.shards.append(StoredShard(index, table, shard, row, start + row * stride, stride))
         row += shard.sizes[0]

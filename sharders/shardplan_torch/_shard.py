@@ -1,7 +1,7 @@
 """Swaps a model's collections for their sharded forms."""
 
 import os
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import torch
 from torch import nn
@@ -10,15 +10,19 @@ from shardplan import InvalidRequestError, ModelError, Plan
 from shardplan._schema import Module
 from shardplan_torch._arguments import check_plan
 from shardplan_torch._layout import RankLayout, lay_out
+from shardplan_torch._lookup.engine import OnBadId
+from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.outputs import Outputs
-from shardplan_torch._lookup.routed import RoutedEngine
+from shardplan_torch._lookup.plan_engine import PlanEngine
 from shardplan_torch._modules.collections import (
     ShardedCollection,
     ShardedEmbeddingBagCollection,
     ShardedEmbeddingCollection,
 )
+from shardplan_torch._modules.ties import keep_ties
 from shardplan_torch._ranks.local import device_of, load_ranks
 from shardplan_torch._remote.launcher.launch import RemoteOptions, remote_ranks
+from shardplan_torch._torchrec.alterations import refuse_alterations
 from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec, table_order
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._transfer import HOST
@@ -35,11 +39,12 @@ def shard(
     emulate: bool = False,
     weights: str | os.PathLike[str] | None = None,
     output: Literal["gathered", "sharded"] = "gathered",
-    on_bad_id: Literal["raise", "zero"] = "raise",
+    on_bad_id: Literal["raise", "zero", "clamp"] = "raise",
     rendezvous: str | None = None,
     bind: str | None = None,
     timeout: float = 10.0,
     connect_timeout: float = 600.0,
+    threads: int | None = None,
 ) -> Model:
     """Swaps each planned module for its sharded form, and returns the model.
 
@@ -48,13 +53,16 @@ def shard(
 
     `emulate=True` runs cuda groups on the CPU, with CUDA's row layout. `weights` is a folder from
     `save_weights`, read instead of the model's own tables. With `output="sharded"` a module gives
-    a dict of `Sharded`. With `on_bad_id="zero"` an id out of range reads zeros and is counted.
+    a dict of `Sharded`. With `on_bad_id="zero"` an id out of range reads zeros, and with "clamp"
+    the nearest row; both count it. `threads` is the most that one call's CPU work may use: by
+    default one for each cpu rank in this host, and at most `torch.get_num_threads()`.
 
     Remote groups need `weights`, and a `rendezvous`: the "host:port" where this process listens
     for its workers. They reach it at `bind`, which is that host by default. The timeouts are
     seconds for one call, and for the workers to be ready.
     """
-    _check_arguments(plan, output, on_bad_id)
+    _check_arguments(plan, output, on_bad_id, threads)
+    threads = threads or _default_threads(plan)
     specs = plan.request.model.modules
     sources = {spec.path: _matching_collection(model, spec) for spec in specs}
     devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
@@ -63,29 +71,43 @@ def shard(
     options = RemoteOptions(rendezvous, bind, timeout, connect_timeout)
     sharded: dict[str, ShardedCollection] = {}
     with remote_ranks(plan, remote, source, options, sharded) as served:
-        ranks = served | load_ranks(plan, local, source, emulate)
+        ranks = served | load_ranks(plan, local, source, emulate, threads)
+        gate = Gate()
         for spec in specs:
             collection = sources[spec.path]
-            engine = RoutedEngine(
+            engine = PlanEngine(
                 plan.id,
                 Outputs(spec, table_order(collection)),
                 ranks,
                 devices[spec.path],
+                gate,
                 sharded=output == "sharded",
                 need_indices=not spec.pooled and bool(collection.need_indices()),
                 on_bad_id=on_bad_id,
+                threads=threads,
             )
             kind = ShardedEmbeddingBagCollection if spec.pooled else ShardedEmbeddingCollection
             sharded[spec.path] = kind(engine, collection)
+        keep_ties(model, sources, sharded)
     return cast(Model, _swap(model, sources, sharded))
 
 
-def _check_arguments(plan: Plan, output: str, on_bad_id: str) -> None:
+def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -> None:
     check_plan(plan)
     if output not in ("gathered", "sharded"):
         raise InvalidRequestError.at("output", f"is 'gathered' or 'sharded', not {output!r}")
-    if on_bad_id not in ("raise", "zero"):
-        raise InvalidRequestError.at("on_bad_id", f"is 'raise' or 'zero', not {on_bad_id!r}")
+    if on_bad_id not in get_args(OnBadId):
+        problem = f"is 'raise', 'zero' or 'clamp', not {on_bad_id!r}"
+        raise InvalidRequestError.at("on_bad_id", problem)
+    if threads is not None and not (type(threads) is int and threads > 0):
+        raise InvalidRequestError.at("threads", f"is a whole number above 0, not {threads!r}")
+
+
+def _default_threads(plan: Plan) -> int:
+    groups = plan.request.topology.device_groups
+    cpus = [group for group in groups if group.compute_device == "cpu" and not group.remote]
+    cores = sum(group.local_world_size or group.world_size for group in cpus)
+    return max(1, min(cores, torch.get_num_threads()))
 
 
 def _matching_collection(model: nn.Module, spec: Module) -> Any:
@@ -96,6 +118,7 @@ def _matching_collection(model: nn.Module, spec: Module) -> Any:
             "and shard a new model with weights=folder"
         )
     refuse_mismatch(spec, module_spec(spec.path, source), is_float(source))
+    refuse_alterations(spec.path, source)
     return source
 
 

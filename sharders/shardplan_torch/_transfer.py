@@ -2,7 +2,7 @@
 
 import torch
 
-from shardplan import BatchError
+from shardplan import BatchError, ModelError
 
 HOST = torch.device("cpu")
 
@@ -12,8 +12,15 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device == device:
         return tensor
     if device.type == "cuda" and tensor.is_cpu:
-        # A copy from pageable memory waits for the stream.
-        tensor = tensor.pin_memory()
+        if torch.cuda.is_current_stream_capturing():
+            raise ModelError(
+                "a sharded module cannot be captured in a CUDA graph, which would replay this "
+                "batch's ids for ever. Capture only the dense layers, as torch.compile does"
+            )
+        # A copy from pageable memory waits for the stream. `pin_memory()` would not copy a pinned
+        # tensor, which its owner may free or refill before the GPU has read it.
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True)
+        tensor = staged.copy_(tensor)
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 

@@ -1,6 +1,7 @@
 """What a collection should answer, in plain torch. No FBGEMM kernel and no shardplan code runs."""
 
 from collections import Counter
+from copy import copy
 
 import torch
 from torchrec import KeyedTensor
@@ -25,7 +26,8 @@ def decode(rows, data_type, dim):
 class Oracle:
     """A reference lookup, on its own float copy of a quantized collection's tables: `weights`."""
 
-    def __init__(self, collection):
+    def __init__(self, collection, clamp=False):
+        self.clamp = clamp
         self.pooled = hasattr(collection, "embedding_bags")
         self.weighted = self.pooled and collection.is_weighted()
         self.dtype = collection.output_dtype()
@@ -44,7 +46,7 @@ class Oracle:
         }
 
     def __call__(self, batch):
-        """Each key's tensor. An id out of range is a row of zeros."""
+        """Each key's tensor. An id out of range is a row of zeros, or with `clamp` the nearest."""
         uses = Counter(feature for c in self.configs for feature in c.feature_names)
         lengths = batch.lengths_or_none()
         lengths = batch.offsets().diff() if lengths is None else lengths
@@ -63,6 +65,7 @@ class Oracle:
 
     def _look_up(self, config, ids, lengths, factors):
         table = self.weights[config.name]
+        ids = ids.clamp(0, len(table) - 1) if self.clamp else ids
         valid = (ids >= 0) & (ids < len(table))
         rows = table[ids * valid] * valid[:, None]
         if not self.pooled:
@@ -79,6 +82,19 @@ class Oracle:
         assert found.keys() == expected.keys()
         for key, value in expected.items():
             assert_close(found[key], value, key)
+
+    def check_on_cuda(self, result, batch):
+        """The same, but for CUDA's rounding of each integer row, and of INT2's sums, to FP16."""
+        sizes = copy(self)
+        sizes.weights = {name: table.abs() for name, table in self.weights.items()}
+        absolute = copy(batch)
+        absolute._weights = batch.weights().abs()
+        expected, found, bounds = self(batch), tensors(result), sizes(absolute)
+        assert found.keys() == expected.keys()
+        for key, value in expected.items():
+            assert (found[key].shape, found[key].dtype) == (value.shape, value.dtype)
+            allowed = bounds[key].double() * (2**-10 + torch.finfo(self.dtype).eps) + 1e-6
+            assert ((found[key].double() - value).abs() <= allowed).all(), key
 
 
 def tensors(result):

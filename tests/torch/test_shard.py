@@ -74,7 +74,7 @@ def test_a_mismatch_is_named_and_the_model_is_left_as_it_was(plan, tables, optio
     ("options", "message"),
     [
         ({"output": "split"}, "output: is 'gathered' or 'sharded', not 'split'"),
-        ({"on_bad_id": "ignore"}, "on_bad_id: is 'raise' or 'zero', not 'ignore'"),
+        ({"on_bad_id": "ignore"}, "on_bad_id: is 'raise', 'zero' or 'clamp', not 'ignore'"),
         ({"plan": "plan.json"}, "must be a Plan, not a str"),
         ({"model": "model"}, "must be a torch.nn.Module, not str"),
     ],

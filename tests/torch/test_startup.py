@@ -40,7 +40,12 @@ def pretend_installed(folder, name, number):
 def stack(torch="2.13.0+cpu", torchrec="1.8.0", fbgemm=None, missing=(), has_driver=False):
     fbgemm = {"fbgemm-gpu-cpu": "1.8.0"} if fbgemm is None else fbgemm
     return Stack(
-        torch=torch, torchrec=torchrec, fbgemm=fbgemm, missing=missing, has_driver=has_driver
+        numba="0.68.1",
+        torch=torch,
+        torchrec=torchrec,
+        fbgemm=fbgemm,
+        missing=missing,
+        has_driver=has_driver,
     )
 
 

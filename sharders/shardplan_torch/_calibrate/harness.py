@@ -13,10 +13,12 @@ from shardplan import Plan, Request
 from shardplan._schema import Model, RankId
 from shardplan_torch._calibrate.traffic import draw_batch
 from shardplan_torch._layout import RankLayout, lay_out
+from shardplan_torch._lookup.batch import BatchReader
+from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.outputs import Outputs
-from shardplan_torch._lookup.routed import RoutedEngine
-from shardplan_torch._ranks.fbgemm import Kernel
-from shardplan_torch._ranks.local import Deferred, on_huge_pages
+from shardplan_torch._lookup.plan_engine import PlanEngine
+from shardplan_torch._lookup.routing import Router
+from shardplan_torch._ranks.local import Deferred, kernels_of, on_huge_pages
 from shardplan_torch._ranks.protocol import Job
 from shardplan_torch._transfer import HOST
 
@@ -63,10 +65,12 @@ class TimingHarness:
                 layouts, torch.split(weights[: sum(sizes)], sizes), strict=True
             )
         }
-        self._engines = [
-            RoutedEngine(plan.id, Outputs(m, [t.name for t in m.tables]), self._ranks, HOST)
-            for m in plan.request.model.modules
-        ]
+        self._engines, self._routers = [], []
+        for module in plan.request.model.modules:
+            outputs = Outputs(module, [table.name for table in module.tables])
+            kernels = [k for x in layouts for k in x.kernels if k.module.path == module.path]
+            self._engines.append(PlanEngine(plan.id, outputs, self._ranks, HOST, Gate()))
+            self._routers.append((BatchReader(outputs), Router(kernels, outputs, clamp=False)))
 
     def rank_us(self, requests: Sequence[Request]) -> list[dict[RankId, float]]:
         """Each rank's kernel time while it runs alone, as it would on a device of its own."""
@@ -88,7 +92,7 @@ class TimingHarness:
             batches = [draw_batch(m, request.batch_size, self._rng) for m in request.model.modules]
             busy, start = self._busy_s(), _clock()
             for engine, batch in zip(self._engines, batches, strict=True):
-                engine.gathered(engine.reader.read(*batch))
+                engine(*batch)
             whole = _clock() - start
             calls.append((whole, whole - (self._busy_s() - busy)))
         return CallTimes(*(1e6 * np.median(calls, axis=0)).tolist())
@@ -98,9 +102,9 @@ class TimingHarness:
 
     def _route(self, model: Model, batch_size: int) -> dict[RankId, list[Job]]:
         jobs: dict[RankId, list[Job]] = {place: [] for place in self._ranks}
-        for engine, module in zip(self._engines, model.modules, strict=True):
-            batch = engine.reader.read(*draw_batch(module, batch_size, self._rng))
-            for share in engine.router.route(batch, lambda _: True):
+        for (reader, router), module in zip(self._routers, model.modules, strict=True):
+            batch, _ = reader.read(*draw_batch(module, batch_size, self._rng))
+            for share in router.route(batch, lambda _: True)[0]:
                 jobs[share.kernel.place].append(share.job)
         return jobs
 
@@ -114,7 +118,7 @@ class _TimedRank:
     def __init__(self, layout: RankLayout, buffer: torch.Tensor) -> None:
         self.layout = layout
         self.busy_s = 0.0
-        self._kernels = [Kernel(kernel, buffer, layout.compute_device) for kernel in layout.kernels]
+        self._kernels = kernels_of(layout, buffer)
 
     def is_up(self) -> bool:
         return True

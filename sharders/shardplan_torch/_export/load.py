@@ -21,6 +21,7 @@ from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.export_record import FORMAT_VERSION, Record, checksums, spreads_of
 from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._shard import shard
+from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 
 
@@ -99,7 +100,7 @@ def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
     first, *_ = records
     return {
         "output": "sharded" if first.spreads else "gathered",
-        "on_bad_id": "zero" if first.zero_bad_ids else "raise",
+        "on_bad_id": "zero" if first.zero_bad_ids else "clamp" if first.clamp_bad_ids else "raise",
         "emulate": all(record.plan_id == plan.id and not record.on_cuda for record in records),
     }
 
@@ -107,8 +108,12 @@ def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
 def _stand_ins(specs: Iterable[Module], records: dict[str, Record]) -> nn.Module:
     """A model of nothing but the plan's collections, with no weights, for `shard` to swap."""
     root = nn.Module()
+    tied: dict[str, nn.Parameter] = {}
     for spec in specs:
-        collection = _collection(spec, records.get(spec.path))
+        collection = _collection(spec, record := records.get(spec.path))
+        for name, label in record.ties.items() if record else ():
+            table = float_tables(collection)[name]
+            table.weight = tied.setdefault(label, table.weight)
         if not spec.path:
             return collection
         parent, (*steps, name) = root, spec.path.split(".")

@@ -12,7 +12,7 @@ from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._ranks.protocol import Rank
 from shardplan_torch._spmd.sharded import Sharded, Spread
 
-OnBadId = Literal["raise", "zero"]
+OnBadId = Literal["raise", "zero", "clamp"]
 
 
 class LookupResult(NamedTuple):
@@ -49,7 +49,7 @@ class Engine(Protocol):
     ranks: Mapping[RankId, Rank]  # those that hold shards of this module
     sharded_layouts: Sequence[ShardedLayout]  # one per output, or none where they are gathered
     need_indices: bool
-    on_bad_id: OnBadId  # "zero" reads a row of zeros, and adds to the counter `bad_ids`
+    on_bad_id: OnBadId  # an id that is not refused adds to the counter `bad_ids`
     rows: TableRows  # reads and updates the tables; a lookup sees all of an update or none
 
     def __call__(

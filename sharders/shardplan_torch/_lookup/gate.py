@@ -1,36 +1,70 @@
-"""The lock that keeps row updates apart from lookups."""
+"""The lock that keeps a model's row updates apart from its lookups, and from forks."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import Event, Lock
+from contextlib import ExitStack, contextmanager
+from threading import Lock, RLock, local
+from weakref import WeakSet
 
 
 class Gate:
-    """A readers-writer lock: `with gate` for a lookup, and `with gate.alone()` for an update. A
-    waiting update holds new lookups back, so a busy server cannot starve it."""
+    """A readers-writer lock. A waiting update holds new lookups back, so it cannot be starved.
+
+    Each reading thread has a lock of its own, and a writer takes them all. `with` releases a
+    built-in lock wherever Ctrl-C strikes, which no count kept in Python could promise.
+    """
 
     def __init__(self) -> None:
+        self._reset()
+        with _forking:
+            _gates.add(self)
+
+    def _reset(self) -> None:
+        #: Held by every write. Hold it to check, and then write, in one step.
+        self.updating = RLock()
         self._entrance = Lock()
-        self._inside: list[None] = []  # appends and pops are atomic, which a counter is not
-        self._left: Event | None = None
+        self._own = local()
+        self._readers: WeakSet[RLock] = WeakSet()
 
-    def __enter__(self) -> None:
+    def reading(self) -> RLock:
+        """The lock to hold for a lookup."""
         with self._entrance:
-            self._inside.append(None)
-
-    def __exit__(self, *_: object) -> None:
-        self._inside.pop()
-        if (left := self._left) is not None:
-            left.set()
+            lock: RLock | None = getattr(self._own, "lock", None)
+            if lock is None:
+                self._readers.add(lock := RLock())
+                self._own.lock = lock
+            return lock
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        with self._entrance:
-            self._left = left = Event()
-            try:
-                while self._inside:
-                    left.wait()
-                    left.clear()
-                yield
-            finally:
-                self._left = None
+        """For a write, which must be inside `uninterrupted`."""
+        with self.updating, self._entrance, ExitStack() as held:
+            for lock in list(self._readers):
+                held.enter_context(lock)
+            yield
+
+
+_gates: WeakSet[Gate] = WeakSet()
+_forking = Lock()
+_held_for_fork = ExitStack()
+
+
+def _before_fork() -> None:
+    """Waits for the writes under way, of which the child would get a part."""
+    _held_for_fork.enter_context(_forking)
+    for gate in list(_gates):
+        _held_for_fork.enter_context(gate._entrance)
+
+
+def _in_child() -> None:
+    """The threads that held a gate's locks are not in the child."""
+    _held_for_fork.close()
+    for gate in _gates:
+        gate._reset()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _held_for_fork.pop_all().close(),
+    after_in_child=_in_child,
+)

@@ -1,12 +1,12 @@
 """A module's outputs: one for each feature of each table, in the unsharded module's order."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
 from shardplan._schema import Module, Table
-from shardplan_torch._layout import KernelLayout, Stack, StoredShard
+from shardplan_torch._layout import KernelLayout, StoredShard
 
 
 class Output(NamedTuple):
@@ -15,6 +15,17 @@ class Output(NamedTuple):
     key: str
     table: Table
     feature: str
+
+
+class Piece(NamedTuple):
+    """The part of one output that one stack gives: some columns, and perhaps only some rows."""
+
+    output: int
+    first_column: int
+    columns: int
+    by_rows: bool
+    stack: int  # in its kernel
+    shards: list[StoredShard]
 
 
 class Outputs:
@@ -36,15 +47,21 @@ class Outputs:
         self.widths = [output.table.embedding_dim for output in self.all]
         self.first_columns = [0, *accumulate(self.widths)]
 
-    def of_table(self, table: Table) -> range:
-        return self._by_table[table.name]
+    def pieces(self, kernel: KernelLayout) -> list[Piece]:
+        """A kernel's pieces, in the order of its job and of its answer."""
+        pieces = []
+        for index, stack in enumerate(kernel.stacks):
+            held = defaultdict(list)
+            for stored in stack.shards:
+                held[stored.table.name, stored.shard.offsets[1]].append(stored)
+            pieces += [
+                Piece(output, first_column, stack.columns, stack.by_rows, index, shards)
+                for (table, first_column), shards in held.items()
+                for output in self._by_table[table]
+            ]
+        return pieces
 
-    def of_stack(self, stack: Stack) -> list[tuple[int, StoredShard]]:
-        """The outputs that a stack serves, in the order of its part of a job and of the answer."""
-        shards = stack.shards[:1] if self.module.pooled else stack.shards
-        return [(output, stored) for stored in shards for output in self.of_table(stored.table)]
-
-    def unaveraged(self, kernel: KernelLayout) -> list[bool]:
-        """For each output, whether the module's kernels give a sum where a mean is wanted."""
+    def is_unaveraged(self, output: int, kernel: KernelLayout) -> bool:
+        """Whether the kernel gives a sum where this output wants a mean."""
         summed = self.module.pooled and not kernel.averages
-        return [summed and output.table.pooling == "MEAN" for output in self.all]
+        return summed and self.all[output].table.pooling == "MEAN"

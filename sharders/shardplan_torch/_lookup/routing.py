@@ -1,115 +1,120 @@
-"""Turns a batch into one job per kernel. What does not depend on the batch is worked out once."""
+"""The router: it turns a batch into one job for each kernel on a GPU, in a worker, or with outputs
+that stay in pieces. What does not depend on the batch is worked out once."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor, from_numpy
+from torch import from_numpy
 
+from shardplan import BatchError
 from shardplan._schema import RankId
 from shardplan._xla import tile_bounds
-from shardplan_torch._layout import KernelLayout
-from shardplan_torch._lookup.batch import Array, Batch
-from shardplan_torch._lookup.by_even_rows import ByEvenRows
-from shardplan_torch._lookup.by_rows import ByRows
+from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.slots import Array, Bags, Range, Routes, Slot, as_arrays
+from shardplan_torch._layout import INT32_MAX, KernelLayout
+from shardplan_torch._lookup import plain
 from shardplan_torch._lookup.outputs import Outputs
-from shardplan_torch._lookup.parts import Part, cut, join, offsets_of
-from shardplan_torch._ranks.protocol import ZERO_ROW, Job
+from shardplan_torch._ranks.protocol import Job
 
 
 class Share(NamedTuple):
-    """A kernel's job, and what the merge must know to place its answer."""
+    """A kernel's job, and what the merger must know to place its answer."""
 
     kernel: KernelLayout
     job: Job
     samples: slice
-    positions: Array | None  # for sequences: where the rows of its by-rows stacks belong
-
-
-Answers = Iterable[tuple[Share, Tensor]]
-
-
-class Whole:
-    """Routes to stacks that hold all rows of their tables, and so take all ids of a feature."""
-
-    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
-        self._pooled = outputs.module.pooled
-        stacks = [stack for kernel in kernels for stack in kernel.stacks if not stack.by_rows]
-        served = [outputs.of_stack(stack) for stack in stacks]
-        self.outputs = np.array([output for items in served for output, _ in items], np.intp)
-        self._first_rows = np.array([stored.first_row for items in served for _, stored in items])
-        self._stack_bounds = np.cumsum([0, *map(len, served)], dtype=np.intp)
-        slots = (sum(not slot.by_rows for slot in kernel.slots) for kernel in kernels)
-        self._slot_bounds = list(accumulate(slots))
-
-    def route(self, batch: Batch) -> list[Part]:
-        keys = batch.key_of[self.outputs]
-        values, weights, counts, ends = batch.gather(keys)
-        if self._pooled and batch.size > 1:
-            offsets = offsets_of(batch.lengths.take(keys, 0).ravel(), values.dtype)
-            return cut((values, weights, offsets, None), self._slot_bounds, batch.size)
-        offsets = np.zeros(len(ends) + 1, values.dtype if self._pooled else np.int64)
-        offsets[1:] = ends
-        if self._pooled:
-            return cut((values, weights, offsets, None), self._slot_bounds, batch.size)
-        rows = self._first_rows.repeat(counts)
-        rows += values
-        if batch.limits is None:
-            rows[values == ZERO_ROW] = ZERO_ROW
-        return cut((rows, None, offsets[self._stack_bounds], None), self._slot_bounds, 1)
-
-
-class Copies:
-    """Routes to data-parallel tables that share their ranks: each takes a run of the samples."""
-
-    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
-        self.kernels = sorted(kernels, key=lambda kernel: kernel.copies.index(kernel.place))
-        self._whole = Whole(kernels[:1], outputs)
-
-    def route(self, batch: Batch, is_up: Callable[[RankId], bool]) -> list[Share]:
-        # With every copy down, the first is asked all the same, and gives the reason.
-        kernels = [kernel for kernel in self.kernels if is_up(kernel.place)] or self.kernels[:1]
-        shares = []
-        for index, kernel in enumerate(kernels):
-            start, stop = tile_bounds(batch.size, len(kernels), index)
-            if start < stop:
-                parts = self._whole.route(batch.samples(start, stop))
-                shares += _shares([kernel], parts, slice(start, stop))
-        return shares
+    # For sequences: the rows of each piece in the answer, and each row's place in its output.
+    heights: Array
+    positions: Array
 
 
 class Router:
-    """Splits a batch into one `Share` for each of a module's kernels."""
+    """Splits a batch into one `Share` for each of these kernels of a module."""
 
-    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs) -> None:
-        self._kernels = [kernel for kernel in kernels if not kernel.copies]
-        self._whole = Whole(self._kernels, outputs)
-        self.by_rows = ByRows(self._kernels, outputs)
-        by_rows = ByEvenRows.of(self.by_rows, self._kernels, outputs) or self.by_rows
-        self._routes = [route for route in (self._whole, by_rows) if len(route.outputs)]
-        sharing: dict[tuple[tuple[RankId, ...], str], list[KernelLayout]] = {}
+    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs, clamp: bool) -> None:
+        once = [kernel for kernel in kernels if not kernel.copies]
+        self._once = _Sorter(once, outputs, clamp) if once else None
+        # The copies of some data-parallel tables, in the order in which they share the samples.
+        copies = defaultdict(list)
         for kernel in kernels:
             if kernel.copies:
-                first_table = kernel.stacks[0].shards[0].table.name
-                sharing.setdefault((kernel.copies, first_table), []).append(kernel)
-        self.copies = [Copies(group, outputs) for group in sharing.values()]
+                tables = kernel.copies, kernel.stacks[0].shards[0].table.name
+                copies[tables].append((kernel.copies.index(kernel.place), kernel))
+        self._copies = [
+            [(kernel.place, _Sorter([kernel], outputs, clamp)) for _, kernel in sorted(group)]
+            for group in copies.values()
+        ]
 
-    def route(self, batch: Batch, is_up: Callable[[RankId], bool]) -> list[Share]:
-        """The kernels' shares in the order given, then those of data-parallel copies."""
-        parts: list[Part] = []
-        for route in self._routes:
-            parts = list(map(join, parts, route.route(batch))) if parts else route.route(batch)
-        shares = _shares(self._kernels, parts, slice(0, batch.size))
-        for copies in self.copies:
-            shares += copies.route(batch, is_up)
-        return shares
+    def route(self, batch: Bags, is_up: Callable[[RankId], bool]) -> tuple[list[Share], int]:
+        """The shares, and the number of bad ids in them."""
+        shares, bad_ids = self._once(batch, 0, batch.size) if self._once else ([], 0)
+        for copies in self._copies:
+            # With every copy down, the first is asked all the same, and gives the reason.
+            up = [sorter for place, sorter in copies if is_up(place)] or [copies[0][1]]
+            for index, sorter in enumerate(up):
+                first, last = tile_bounds(batch.size, len(up), index)
+                if first < last:
+                    more, bad = sorter(batch, first, last)
+                    shares, bad_ids = shares + more, bad_ids + bad
+        return shares, bad_ids
 
 
-def _shares(kernels: list[KernelLayout], parts: list[Part], samples: slice) -> list[Share]:
-    shares = []
-    for kernel, (rows, weights, offsets, positions) in zip(kernels, parts, strict=True):
-        factors = None if weights is None else from_numpy(weights)
-        job = Job(kernel.index, from_numpy(rows), from_numpy(offsets), factors)
-        shares.append(Share(kernel, job, samples, positions))
-    return shares
+class _Sorter:
+    """Sorts the ids of a run of samples into some kernels' pieces, and cuts them into jobs."""
+
+    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs, clamp: bool) -> None:
+        self._kernels, self._module = kernels, outputs.module
+        own = [outputs.pieces(kernel) for kernel in kernels]
+        self._spans = list(pairwise(accumulate(map(len, own), initial=0)))
+        # A sequence job has one bag for each stack. These are the pieces that the bags start at.
+        self._stack_starts = [
+            np.searchsorted([piece.stack for piece in pieces], range(len(kernel.stacks) + 1))
+            for kernel, pieces in zip(kernels, own, strict=True)
+        ]
+        ranges = defaultdict(list)
+        for number, piece in enumerate(piece for pieces in own for piece in pieces):
+            for stored in piece.shards:
+                top = stored.shard.offsets[0]
+                found = Range(top, stored.rows, stored.first_row - top, 1, number)
+                ranges[piece.output, piece.first_column, piece.columns].append(found)
+        slots, all_ranges = as_arrays([Slot(*where, found) for where, found in ranges.items()])
+        highest = max(stack.rows for kernel in kernels for stack in kernel.stacks)
+        dtype = np.dtype(np.int32 if highest <= INT32_MAX else np.int64)
+        pieces = self._spans[-1][1]
+        self._routes = Routes(slots, all_ranges, pieces, self._module.pooled, clamp, dtype)
+        self._outputs = slots["output"].copy()
+        self._sort = plain.sort
+        if has_numba():
+            from shardplan_torch._fused.batch_loops import compiled_sort
+
+            self._sort = compiled_sort(dtype)
+
+    def __call__(self, batch: Bags, first: int, last: int) -> tuple[list[Share], int]:
+        first_bags, pooled = batch.key_of[self._outputs] * batch.size, self._routes.pooled
+        total = int((batch.offsets[last:][first_bags] - batch.offsets[first:][first_bags]).sum())
+        bags_each = last - first if pooled else 1
+        if max(total, self._routes.pieces * bags_each + 2) > INT32_MAX:
+            raise BatchError(
+                f"this batch has 2^31 or more ids or bags for module {self._module.path!r} to "
+                "route. Split the batch"
+            )
+        rows, offsets, weights, positions, bad = self._sort(self._routes, batch, first, last, total)
+        shares = []
+        for kernel, (low, high), stacks in zip(
+            self._kernels, self._spans, self._stack_starts, strict=True
+        ):
+            mine = offsets[low * bags_each : high * bags_each + 1]
+            ids = slice(mine.item(0), mine.item(-1))
+            mine = mine - ids.start if ids.start else mine
+            job = Job(
+                kernel.index,
+                from_numpy(rows[ids]),
+                from_numpy(mine if pooled else mine[stacks]),
+                None if weights is None else from_numpy(weights[ids]),
+            )
+            heights = mine[:0] if pooled else mine[1:] - mine[:-1]
+            shares.append(Share(kernel, job, slice(first, last), heights, positions[ids]))
+        return shares, bad

@@ -1,31 +1,37 @@
 """Reads and writes a sharded module's rows by their ids, wherever the plan put them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from threading import RLock
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from shardplan import RankDownError
+from shardplan import BatchError, RankDownError
 from shardplan._schema import RankId, Table, row_bytes, scale_bias_bytes
 from shardplan_torch._layout import KernelLayout, StoredShard
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import Rank, RowWrite
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.quantize import copy_columns
+from shardplan_torch._weights.quantize import copy_columns, cuda_fault
+
+
+class Update(NamedTuple):
+    """New rows of one table, checked and cut for its ranks. Nothing has been written yet."""
+
+    writes: Mapping[Rank, list[RowWrite]]
+    copied: bool  # each rank has the whole table
 
 
 class TableRows:
-    """One module's tables as whole rows. `gate` keeps updates apart from the module's lookups."""
+    """One module's tables as whole rows. `gate` keeps updates apart from the model's lookups."""
 
     def __init__(
         self, kernels: Sequence[KernelLayout], ranks: Mapping[RankId, Rank], gate: Gate
     ) -> None:
-        self._gate = gate
-        self.updating = RLock()  # held by every write; hold it to check, then write, in one step
+        self.gate = gate
         self._shards: dict[str, list[tuple[Rank, StoredShard]]] = {}
         for kernel in kernels:
             for stored in (stored for stack in kernel.stacks for stored in stack.shards):
@@ -57,7 +63,7 @@ class TableRows:
         copies: dict[tuple[int, int], list[tuple[Rank, StoredShard]]] = {}
         for rank, stored in self._shards[name]:
             copies.setdefault(stored.shard.offsets, []).append((rank, stored))
-        with self._gate:
+        with self.gate.reading():
             for (top, left), held in copies.items():
                 height, width = held[0][1].shard.sizes
                 first, last = max(start, top), min(stop, top + height)
@@ -69,13 +75,19 @@ class TableRows:
                     target[:, columns] = part[:, header : bytes_of(width)]
         return rows
 
-    def write(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
-        """Writes whole rows at distinct, rising ids, to every shard and copy that holds them."""
+    def prepare(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> Update:
+        """Whole rows at distinct, rising ids, for every shard and copy that holds them."""
         writes: dict[Rank, list[RowWrite]] = {}
         for rank, stored in self._shards[table.name]:
             (top, left), (height, width) = stored.shard.offsets, stored.shard.sizes
             first, last = np.searchsorted(ids.numpy(), [top, top + height]).tolist()
             if first < last:
+                on_cuda = rank.layout.compute_device == "cuda"
+                if on_cuda and (fault := cuda_fault(rows[first:last], table.data_type)):
+                    raise BatchError(
+                        f"the new row for id {int(ids[first + fault[0]])} of table {table.name!r} "
+                        f"of module {stored.shard.module!r} {fault[1]}"
+                    )
                 data = torch.empty(last - first, stored.row_bytes, dtype=torch.uint8, device=HOST)
                 copy_columns(rows[first:last], table.data_type, left, width, data)
                 write = RowWrite(stored.index, ids[first:last] - top, data)
@@ -84,8 +96,16 @@ class TableRows:
         copied = len({stored.shard.offsets for _, stored in shards}) < len(shards)
         # Workers are asked first, so that one which is already down leaves every rank unchanged.
         _write_all([(rank, []) for rank in writes if rank.remote], copied)
-        with self.updating, self._gate.alone():
-            _write_all(writes.items(), copied)
+        return Update(writes, copied)
+
+    def write(self, *updates: Update) -> None:
+        """Writes updates of any of the model's tables, so that a lookup sees all or none of them.
+
+        Call it inside `uninterrupted`.
+        """
+        with self.gate.alone(), ExitStack() as every:  # it goes on after one that raises
+            for writes, copied in updates:
+                every.callback(_write_all, writes.items(), copied)
 
 
 def _read_any(copies: list[tuple[Rank, StoredShard]], start: int, stop: int) -> torch.Tensor:

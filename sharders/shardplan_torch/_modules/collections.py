@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.fx import Proxy
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrec.modules.embedding_configs import DataType
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
@@ -15,6 +17,7 @@ from shardplan._schema import Module
 from shardplan_torch._lookup.engine import Engine, LookupResult
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._modules.custom_op import TracedLookup
+from shardplan_torch._modules.ties import Tie
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._torchrec.internals import jagged_tensor
 
@@ -30,6 +33,7 @@ class ShardedCollection(nn.Module):
         super().__init__()
         self.engine = engine
         self.spec = engine.outputs.module
+        self.ties: dict[str, Tie] = {}  # by table name
         self.traced = TracedLookup(self)
         self.training = source.training
         self._take_hooks(source)
@@ -53,6 +57,15 @@ class ShardedCollection(nn.Module):
         raise ModelError(
             f"sharded module {self.spec.path!r} cannot be copied or pickled. Threads may share "
             "it; for another process, use save_weights() and shard(..., weights=folder)"
+        )
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise self._untraceable("torch.jit.script")
+
+    def _untraceable(self, tool: str, cure: str = "") -> ModelError:
+        return ModelError(
+            f"{tool} cannot follow the ids through sharded module {self.spec.path!r}. "
+            f"Use torch.compile or torch.export, or apply it to the dense layers only{cure}"
         )
 
     def _take_hooks(self, source: nn.Module) -> None:
@@ -79,14 +92,20 @@ class ShardedCollection(nn.Module):
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         if not isinstance(features, KeyedJaggedTensor):
+            if isinstance(features, Proxy):
+                leaf = f"torchrec.fx.symbolic_trace(model, leaf_modules=[{type(self).__name__!r}])"
+                raise self._untraceable("torch.fx", f", or keep it whole with {leaf}")
             raise BatchError(f"a batch is a KeyedJaggedTensor, not a {type(features).__name__}")
         if features.variable_stride_per_key() and (
             len(set(features.stride_per_key())) > 1 or features.inverse_indices_or_none()
         ):
             raise BatchError("a batch with a variable stride per key is not supported")
         keys, values, weights = features.keys(), features.values(), features.weights_or_none()
-        if torch.compiler.is_compiling():
+        # A tracer cannot see what the engine does, and would take its answer for a constant.
+        if torch.compiler.is_compiling() or get_proxy_mode() is not None:
             return self.traced(self, keys, values, lengths_of(features), weights)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise self._untraceable("torch.jit.trace")
         engine = self.engine
         return _torchrec_output(engine.outputs, engine(keys, values, lengths_of(features), weights))
 

@@ -13,17 +13,20 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from shardplan import ModelError
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.export_record import record_of
 from shardplan_torch._modules.flat_outputs import SAMPLES, FlatOutputs, Form, flatten, forms_of
+from shardplan_torch._modules.ties import Tie
 
 
 class HasEngine(Protocol):
     """A sharded module, as the op sees it. The op reads `engine` anew in each call."""
 
     engine: Engine
+    ties: dict[str, Tie]
 
 
 _modules: WeakValueDictionary[int, HasEngine] = WeakValueDictionary()
@@ -51,7 +54,7 @@ class TracedLookup:
     ) -> Any:
         weights = weights.detach() if self._weighted and weights is not None else None
         record = _record(module, self.number) if torch.compiler.is_exporting() else ""
-        tensors = _lookup(self.handle, _encode(keys), values, lengths, weights, self.forms, record)
+        tensors = _LOOKUP(self.handle, _encode(keys), values, lengths, weights, self.forms, record)
         return self._outputs.unflatten(tensors)
 
 
@@ -67,11 +70,21 @@ def _decode(keys: str) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _record(module: HasEngine, handle: int) -> str:
-    return record_of(module.engine, handle).model_dump_json()
+    return record_of(module.engine, module.ties, handle).model_dump_json()
 
 
-# Routing reads the ids on the host, which a CUDA graph could not replay.
-@torch.library.custom_op("shardplan::lookup", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+# Not `torch.library.custom_op`, whose wrappers take longer than a small lookup. The lookup reads
+# the ids on the host, which a CUDA graph could not replay.
+torch.library.define(
+    "shardplan::lookup",
+    "(Tensor handle, str keys, Tensor values, Tensor lengths, Tensor? weights, str forms,"
+    " str record) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
+)
+_LOOKUP = torch.ops.shardplan.lookup.default
+
+
+@torch.library.impl("shardplan::lookup", "default")
 def _lookup(
     handle: Tensor,
     keys: str,
@@ -92,22 +105,18 @@ def _lookup(
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:
-    """An op's results must each own their memory, and a lookup's may be views of one answer."""
-    seen: set[int] = set()
-    owned = []
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
-        address = storage.data_ptr()
-        is_all = tensor.is_contiguous() and 0 < tensor.nbytes == storage.nbytes()
-        # Inductor takes every result to be aligned to 16 bytes.
-        if not is_all or address % 16 or address in seen:
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-        seen.add(address)
-        owned.append(tensor)
-    return owned
+    """An op's results may not share a storage, and a lookup's may be parts of one answer. No two
+    of those overlap, so each is given a storage of its own over the same memory."""
+    # Inductor takes every result to be contiguous, and aligned to 16 bytes.
+    return [
+        from_dlpack(to_dlpack(tensor))
+        if tensor.is_contiguous() and tensor.numel() and not tensor.data_ptr() % 16
+        else tensor.clone(memory_format=torch.contiguous_format)
+        for tensor in tensors
+    ]
 
 
-@_lookup.register_fake
+@torch.library.register_fake("shardplan::lookup")
 def _(*arguments: Any) -> list[Tensor]:
     _, keys, values, lengths, _, forms, record = arguments
     key_count = max(len(_decode(keys)), 1)

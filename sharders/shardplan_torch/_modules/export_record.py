@@ -1,6 +1,7 @@
 """What an export notes of each sharded module, so that it can be rebuilt and checked."""
 
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import BaseModel
@@ -8,39 +9,46 @@ from pydantic import BaseModel
 from shardplan._schema import Module, Table
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.flat_outputs import forms_of
+from shardplan_torch._modules.ties import Tie
 from shardplan_torch._weights.source import chunks
 
-FORMAT_VERSION = 1
+# Format 2 adds `clamp_bad_ids`, and is written only where that is set.
+FORMAT_VERSION = 2
 
 
 class Record(BaseModel):
     """One sharded module in a saved program. Its JSON is an argument of the lookup op."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int
     handle: int
     plan_id: str
     spec: Module
     table_order: list[str]
     need_indices: bool
     zero_bad_ids: bool
+    clamp_bad_ids: bool = False
+    ties: dict[str, str] = {}  # by table name: a label that tied tables share
     on_cuda: bool
     forms: str
     spreads: list[str]  # empty where the outputs are gathered
     checksums: dict[str, int]
 
 
-def record_of(engine: Engine, handle: int) -> Record:
+def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
     devices = [engine.device, *(rank.device for rank in engine.ranks.values())]
     # Tracing makes every tensor in its thread a fake one, and these must be read.
     with ThreadPoolExecutor(1) as untraced:
         sums = untraced.submit(checksums, engine).result()
     return Record(
+        format_version=2 if engine.on_bad_id == "clamp" else 1,
         handle=handle,
         plan_id=engine.plan_id,
         spec=engine.outputs.module,
         table_order=list(dict.fromkeys(output.table.name for output in engine.outputs.all)),
         need_indices=engine.need_indices,
         zero_bad_ids=engine.on_bad_id == "zero",
+        clamp_bad_ids=engine.on_bad_id == "clamp",
+        ties={name: tie.label for name, tie in ties.items()},
         on_cuda=any(device.type == "cuda" for device in devices),
         forms=forms_of(engine),
         spreads=spreads_of(engine),

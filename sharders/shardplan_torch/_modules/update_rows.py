@@ -1,39 +1,65 @@
 """Writes new rows into a model while it serves."""
 
+from functools import partial
 from typing import Any
+from weakref import ref
 
 import numpy as np
 import torch
 from torch import nn
 
 from shardplan import BatchError, InvalidRequestError, ModelError
-from shardplan._schema import DataType, Table, find_table, scale_bias_bytes
+from shardplan._schema import Table, find_table
 from shardplan_torch._arguments import check_model
 from shardplan_torch._modules.collections import ShardedCollection
-from shardplan_torch._weights.quantize import quantize_rows
+from shardplan_torch._uninterrupted import uninterrupted
+from shardplan_torch._weights.quantize import first_garbled, quantize_rows
 
 
 def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
     """Quantizes float `values` of shape `[len(ids), embedding_dim]` and writes them at `ids`.
 
     `table` is a name, or `module.path:name`. Lookups may go on in other threads: each sees the
-    whole update or none of it. Where an id is given twice, its last row wins. Bad ids, shapes or
-    values change nothing, and no checkpoint is ever changed.
+    whole update or none of it, also after Ctrl-C. Where an id is given twice, its last row wins.
+    Whatever was tied to the table in the source model changes with it. Bad ids, shapes or values
+    change nothing, and no checkpoint is ever changed.
     """
     module, spec = _find(model, table)
-    rows = _checked_ids(_tensor(ids, "ids"), spec)
-    floats = _checked_values(_tensor(values, "values"), len(rows), spec)
-    if not len(rows):
+    uninterrupted(partial(_update, module, spec, _tensor(ids, "ids"), _tensor(values, "values")))
+
+
+def _update(
+    module: ShardedCollection, spec: Table, ids: torch.Tensor, values: torch.Tensor
+) -> None:
+    ids = _checked_ids(ids, spec)
+    values = _checked_values(values, len(ids), spec)
+    if not len(ids):
         return
-    distinct, from_end = np.unique(rows.numpy()[::-1], return_index=True)
-    floats = floats[torch.from_numpy(len(rows) - 1 - from_end)]
-    data = quantize_rows(floats, spec.data_type)
-    if (bad := _not_finite(floats, data, spec.data_type)).any():
+    distinct, from_end = np.unique(ids.numpy()[::-1], return_index=True)
+    ids, values = torch.from_numpy(distinct), values[torch.from_numpy(len(ids) - 1 - from_end)]
+    tied, parameters = module.ties.get(spec.name, ([(ref(module), spec)], []))
+    updates = [
+        holder.engine.rows.prepare(table, ids, _quantized(ids, values, table))
+        for reference, table in tied
+        if (holder := reference()) is not None
+    ]
+    with module.engine.rows.gate.updating:
+        module.engine.rows.write(*updates)
+        with torch.inference_mode():
+            for parameter in parameters:
+                parameter[ids.to(parameter.device)] = values.to(parameter)
+
+
+def _quantized(ids: torch.Tensor, values: torch.Tensor, table: Table) -> torch.Tensor:
+    rows = quantize_rows(values, table.data_type)
+    not_finite = (~values.isfinite().all(1)).nonzero()
+    bad = int(not_finite[0]) if len(not_finite) else first_garbled(values, rows, table.data_type)
+    if bad is not None:
         raise BatchError(
-            f"the new row for id {distinct[bad.numpy().argmax()]} of table {spec.name!r} has a "
-            f"value that is not finite, or is beyond the range of {spec.data_type}"
+            f"the new row for id {int(ids[bad])} of table {table.name!r} has a value that is not "
+            f"finite, or is beyond the range of {table.data_type}"
         )
-    module.engine.rows.write(spec, torch.from_numpy(distinct), data)
+    return rows
 
 
 def _find(model: nn.Module, name: str) -> tuple[ShardedCollection, Table]:
@@ -79,12 +105,3 @@ def _checked_values(values: torch.Tensor, count: int, table: Table) -> torch.Ten
     if not values.is_floating_point():
         raise BatchError(f"values must be floats, not {values.dtype}")
     return values.float()
-
-
-def _not_finite(floats: torch.Tensor, data: torch.Tensor, data_type: DataType) -> torch.Tensor:
-    """Which rows are not finite as stored: FP16 values, scales and biases may overflow."""
-    bad = ~floats.isfinite().all(1)
-    if data_type != DataType.FP32:
-        halves = data[:, : scale_bias_bytes(data_type) or None].flatten().view(torch.float16)
-        bad |= ~halves.view(len(data), -1).isfinite().all(1)
-    return bad

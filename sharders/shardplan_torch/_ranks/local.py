@@ -9,9 +9,10 @@ import torch
 
 from shardplan import DeviceError, Plan
 from shardplan._schema import DeviceGroup, RankId, format_bytes
-from shardplan_torch._layout import INT32_ROWS, RankLayout
-from shardplan_torch._ranks.fbgemm import Kernel
-from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
+from shardplan_torch._fused import has_numba
+from shardplan_torch._layout import INT32_MAX, RankLayout
+from shardplan_torch._ranks.fbgemm import FbgemmKernel, gpu_fault
+from shardplan_torch._ranks.protocol import Job, Kernel, Pending, RowWrite
 from shardplan_torch._transfer import HOST, move
 from shardplan_torch._weights.source import Advance, WeightSource, progress_bar
 
@@ -36,22 +37,36 @@ def device_of(group: DeviceGroup, rank: int, emulate: bool) -> torch.device:
     return torch.device("cuda", index)
 
 
+def kernels_of(layout: RankLayout, buffer: torch.Tensor, threads: int = 1) -> list[Kernel]:
+    """A rank's kernels: the fused one on a cpu group, and FBGEMM's on a cuda group."""
+    if layout.compute_device == "cuda" or not has_numba():
+        return [FbgemmKernel(kernel, buffer, layout.compute_device) for kernel in layout.kernels]
+    from shardplan_torch._ranks.fused import FusedKernel
+
+    return [FusedKernel(kernel, buffer, threads) for kernel in layout.kernels]
+
+
 class LocalRank:
     """A `Rank` in this process, on a CPU or a GPU."""
 
     remote = False
 
     def __init__(
-        self, layout: RankLayout, device: torch.device, source: WeightSource, advance: Advance
+        self,
+        layout: RankLayout,
+        device: torch.device,
+        source: WeightSource,
+        advance: Advance,
+        threads: int,
     ) -> None:
         self.layout = layout
         self.device = device
-        self._buffer = _allocate(layout, device)
+        self.buffer = _allocate(layout, device)
         for stored in layout.shards:
-            source.fill(stored.table, stored.shard, self.view(stored.index), advance=advance)
-        self._kernels = [Kernel(k, self._buffer, layout.compute_device) for k in layout.kernels]
+            view = self.view(stored.index)
+            source.fill(stored.table, stored.shard, layout.compute_device, view, advance=advance)
+        self._kernels = kernels_of(layout, self.buffer, threads)
         self._on_cuda = device.type == "cuda"
-        self._narrow = [all(s.rows <= INT32_ROWS for s in k.stacks) for k in layout.kernels]
         self._settle()
 
     def is_up(self) -> bool:
@@ -81,9 +96,8 @@ class LocalRank:
     def view(self, shard: int) -> torch.Tensor:
         """A shard's padded rows, as uint8."""
         stored = self.layout.shards[shard]
-        rows = stored.shard.sizes[0]
-        flat = self._buffer.narrow(0, stored.byte_offset, rows * stored.row_bytes)
-        return flat.view(rows, stored.row_bytes)
+        flat = self.buffer.narrow(0, stored.byte_offset, stored.rows * stored.row_bytes)
+        return flat.view(stored.rows, stored.row_bytes)
 
     def _run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
         return [self._kernels[k](ids, offsets, weights) for k, ids, offsets, weights in jobs]
@@ -92,9 +106,7 @@ class LocalRank:
         kernel, ids, offsets, weights = job
         if not self.layout.kernels[kernel].module.pooled:
             offsets = _short_bags(offsets)
-        if self._narrow[kernel]:
-            ids, offsets = ids.int(), offsets.int()
-        return Job(kernel, ids, offsets, weights)
+        return Job(kernel, ids.int(), offsets.int(), weights)
 
     def _settle(self) -> None:
         """Orders a write against the lookups of every stream."""
@@ -103,18 +115,32 @@ class LocalRank:
 
 
 def load_ranks(
-    plan: Plan, layouts: Sequence[RankLayout], source: WeightSource, emulate: bool
+    plan: Plan, layouts: Sequence[RankLayout], source: WeightSource, emulate: bool, threads: int = 1
 ) -> dict[RankId, LocalRank]:
     """Loads these ranks' shards, once their devices and all of the plan's tables are found."""
     group = plan.request.topology.group
     devices = [device_of(group(x.place.device_group), x.place.rank, emulate) for x in layouts]
+    for layout, device in zip(layouts, devices, strict=True):
+        _check_runnable(layout, device)
     for module in plan.request.model.modules:
         source.check(module)
     with progress_bar("Loading weights", sum(x.size_bytes for x in layouts)) as advance:
         return {
-            layout.place: LocalRank(layout, device, source, advance)
+            layout.place: LocalRank(layout, device, source, advance, threads)
             for layout, device in zip(layouts, devices, strict=True)
         }
+
+
+def _check_runnable(layout: RankLayout, device: torch.device) -> None:
+    if device.type == "cuda" and (fault := gpu_fault(device)):
+        raise DeviceError(f"{layout.place} cannot run: {fault}")
+    for stored in layout.shards:
+        if layout.compute_device == "cuda" and stored.rows > INT32_MAX:
+            raise DeviceError(
+                f"table {stored.table.name!r} of module {stored.shard.module!r} has "
+                f"{stored.rows:,} rows on {layout.place}, but CUDA kernels cut ids to 32 bits. "
+                "Plan again, which gives smaller shards"
+            )
 
 
 class Deferred(NamedTuple):

@@ -1,14 +1,11 @@
 """What a lookup needs of a rank, in this process or in another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
 from shardplan_torch._layout import RankLayout
-
-# The id that FBGEMM reads as a row of zeros. It still counts in a bag's length.
-ZERO_ROW = -1
 
 
 class Job(NamedTuple):
@@ -24,6 +21,10 @@ class Job(NamedTuple):
     ids: torch.Tensor
     offsets: torch.Tensor
     weights: torch.Tensor | None
+
+
+#: What answers a job: it takes the ids, the offsets and the weights.
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 class RowWrite(NamedTuple):

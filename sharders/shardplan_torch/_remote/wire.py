@@ -19,7 +19,7 @@ import torch
 
 from shardplan import Plan
 from shardplan._schema import RankId
-from shardplan_torch._lookup.batch import Array
+from shardplan_torch._fused.slots import Array
 
 MAGIC = int.from_bytes(b"shardpl1", "little")
 HEADER = struct.Struct("<7q")

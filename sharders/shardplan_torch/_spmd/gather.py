@@ -10,6 +10,7 @@ from torch import Tensor
 from shardplan._xla import coordinates
 from shardplan_torch._counters import count
 from shardplan_torch._transfer import move
+from shardplan_torch._weights.quantize import rounded
 
 # Pieces are tiles of a grid; or partial sums, added in order in FP32 and divided by any divisor;
 # or some rows each, with their positions.
@@ -52,7 +53,7 @@ def gather(
     """A new tensor on `device`, made of tiles, of partial sums, or of rows with their positions."""
     count(gathers=1, gathered_bytes=sum(piece.nbytes for piece in pieces))
     if kind == SUMS:
-        return _add(pieces, divisor, device).to(dtype)
+        return rounded(_add(pieces, divisor, device), dtype)
     if kind == ROWS:
         whole = torch.zeros(shape, dtype=dtype, device=device)
         for piece, rows in zip(pieces, positions, strict=True):

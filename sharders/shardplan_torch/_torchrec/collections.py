@@ -39,12 +39,15 @@ _OUTPUT_TYPES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "
 
 
 def find_collections(model: nn.Module) -> dict[str, nn.Module]:
-    """Every outermost collection by its path, those that `module_spec` refuses included."""
+    """Every outermost collection by its path, those that `module_spec` refuses included.
+
+    One with no tables is left out, since it has nothing to place.
+    """
     check_model(model)
     found: dict[str, nn.Module] = {}
     inside: set[nn.Module] = set()
     for path, module in model.named_modules():
-        if _is_collection(module) and module not in inside:
+        if _is_collection(module) and module not in inside and not _is_empty(module):
             found[path] = module
             inside.update(module.modules())
     return found
@@ -88,16 +91,20 @@ def module_spec(path: str, module: nn.Module) -> Module:
         # Where the outputs go belongs to the old plan's topology.
         return validated(source.spec.model_dump(exclude={"output_device"}) | {"path": path})
     pooled = isinstance(module, floats.EmbeddingBagCollectionInterface)
-    configs = source.embedding_bag_configs() if pooled else source.embedding_configs()
     return validated(
         {
             "path": path,
             "kind": "embedding_bag" if pooled else "embedding",
             "is_weighted": pooled and source.is_weighted(),
             "output_dtype": _output_type(path, module),
-            "tables": [_table(path, module, config) for config in configs],
+            "tables": [_table(path, module, config) for config in configs_of(module)],
         }
     )
+
+
+def configs_of(module: Any) -> list[Any]:
+    pooled = isinstance(module, floats.EmbeddingBagCollectionInterface)
+    return list(module.embedding_bag_configs() if pooled else module.embedding_configs())
 
 
 def validated(fields: dict[str, Any]) -> Module:
@@ -116,22 +123,27 @@ def validated(fields: dict[str, Any]) -> Module:
 def table_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Each table of an unsharded collection: its float weights, or its quantized rows."""
     if is_float(module):
-        return {name: table.weight for name, table in _float_tables(module).items()}
+        return {name: table.weight for name, table in float_tables(module).items()}
     return quantized_rows(module)
 
 
 def table_order(module: nn.Module) -> list[str]:
     """The order of a collection's outputs, on which the layers after it were trained."""
-    return list(_float_tables(module)) if is_float(module) else quantized_table_order(module)
+    return list(float_tables(module)) if is_float(module) else quantized_table_order(module)
 
 
-def _float_tables(module: Any) -> Any:
+def float_tables(module: Any) -> Any:
     pooled = isinstance(module, floats.EmbeddingBagCollection)
     return module.embedding_bags if pooled else module.embeddings
 
 
 def _is_collection(module: nn.Module) -> bool:
     return isinstance(module, (*_COLLECTIONS, *_UNSUPPORTED)) or is_sharded(module)
+
+
+def _is_empty(module: nn.Module) -> bool:
+    inner = [m for m in module.modules() if isinstance(m, (*_FLOAT, *_QUANTIZED))]
+    return bool(inner) and not any(map(configs_of, inner))
 
 
 def _refuse_unsupported(path: str, module: nn.Module) -> None:
@@ -180,6 +192,6 @@ def _data_type(module: nn.Module, config: Any) -> str:
     name: str = config.data_type.name
     if is_float(module) and not name.startswith("INT"):
         # `.half()` and `.float()` change the weights and leave the config behind.
-        dtype = _float_tables(module)[config.name].weight.dtype
+        dtype = float_tables(module)[config.name].weight.dtype
         return "FP16" if dtype == torch.float16 else "FP32"
     return name

@@ -1,8 +1,10 @@
 """Every use of TorchRec's private attributes. Check these first when TorchRec is upgraded."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+from torch import Tensor, nn
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
 
@@ -24,6 +26,28 @@ def quantized_rows(collection: Any) -> dict[str, Tensor]:
 def quantized_table_order(collection: Any) -> list[str]:
     """A quantized collection regroups its tables: bags by pooling, and sequences by type."""
     return [table.name for tables in collection._key_to_tables.values() for table in tables]
+
+
+def kernel_tables(collection: Any) -> Iterator[tuple[nn.Module, str, tuple[object, ...], bool]]:
+    """What a quantized collection's kernels hold of each table: the kernel, the table's name, its
+    rows, columns, data type and pooling, and whether its ids are remapped."""
+    for kernel in collection._emb_modules:
+        remapped = bool(
+            kernel.index_remappings_array.numel() + kernel.index_remapping_hash_table.numel()
+        )
+        for name, rows, columns, data_type, _ in kernel.embedding_specs:
+            pooling = PoolingMode(kernel.pooling_mode).name
+            yield kernel, name, (rows, columns, data_type.name, pooling), remapped
+
+
+def looked_up_features(collection: Any) -> list[str]:
+    """The features that `forward` reads. A float collection lists them by table."""
+    names = collection._feature_names
+    return [name for item in names for name in ([item] if isinstance(item, str) else item)]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def jagged_tensor(values: Tensor, weights: Tensor | None, lengths: Tensor) -> JaggedTensor:

@@ -13,7 +13,7 @@ from shardplan import WeightsError
 from shardplan._schema import Module, Table
 from shardplan_torch._weights import file_format
 from shardplan_torch._weights.file_format import BLOCK_BYTES, CHECKSUM_BYTES, LENGTH_BYTES, Extent
-from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_rows
+from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_table
 from shardplan_torch._weights.source import WeightSource
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
@@ -53,7 +53,7 @@ class Checkpoint(WeightSource):
         rows = data.view(stop - start, stored.row_bytes)
         if stored.data_type == table.data_type:
             return rows
-        return quantize_rows(rows.view(FLOAT_DTYPES[stored.data_type]), table.data_type)
+        return quantize_table(rows.view(FLOAT_DTYPES[stored.data_type]), module_path, table, start)
 
     def close(self) -> None:
         self._closer()

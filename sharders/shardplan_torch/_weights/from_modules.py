@@ -9,7 +9,7 @@ from torch import nn
 from shardplan import WeightsError
 from shardplan._schema import Module, Table, row_bytes
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
-from shardplan_torch._weights.quantize import quantize_rows
+from shardplan_torch._weights.quantize import quantize_table
 from shardplan_torch._weights.source import WeightSource
 
 
@@ -43,5 +43,5 @@ class ModuleWeights(WeightSource):
             return joined
         rows = self._weights[module_path][table.name][start:stop]
         if rows.is_floating_point():
-            return quantize_rows(rows, table.data_type)
+            return quantize_table(rows, module_path, table, start)
         return rows[:, : row_bytes(table.data_type, table.embedding_dim, "cpu")]

@@ -9,8 +9,9 @@ import torch
 from rich import progress
 from rich.console import Console
 
+from shardplan import WeightsError
 from shardplan._schema import Module, Shard, Table
-from shardplan_torch._weights.quantize import copy_columns
+from shardplan_torch._weights.quantize import copy_columns, cuda_fault
 
 # Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
 _CHUNK_BYTES = 2 << 20
@@ -36,6 +37,7 @@ class WeightSource(ABC):
         self,
         table: Table,
         shard: Shard,
+        compute_device: str,
         out: torch.Tensor,
         first_row: int = 0,
         advance: Advance | None = None,
@@ -44,6 +46,9 @@ class WeightSource(ABC):
         first = shard.offsets[0] + first_row
         for start, stop in chunks(table, first, first + len(out)):
             rows = self.read(shard.module, table, start, stop)
+            if compute_device == "cuda" and (fault := cuda_fault(rows, table.data_type)):
+                where = f"table {table.name!r} of module {shard.module!r}"
+                raise WeightsError(f"row {start + fault[0]} of {where} {fault[1]}")
             target = out[start - first : stop - first]
             copy_columns(rows, table.data_type, shard.offsets[1], shard.sizes[1], target)
             if advance:

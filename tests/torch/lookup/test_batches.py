@@ -1,16 +1,18 @@
 """The forms that a batch may take, those that it may not, and what a lookup costs in calls."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardplan import ShardplanError
-from shardplan_torch import counters
+from shardplan import BatchError, ShardplanError
+from shardplan_torch import counters, shard
 from tests.support import builders as b
 from tests.support.builders import torchrec
 from tests.support.oracle import Oracle
+from tests.support.plain_path import without_numba
 
 TABLES = [
     b.Table("a", 10),
@@ -25,9 +27,10 @@ def sharded(pooled=True, tables=TABLES, placements=PLACEMENTS, on_bad_id="raise"
     return b.sharded(source, placements, on_bad_id=on_bad_id), Oracle(source)
 
 
-@pytest.fixture(scope="module", params=["bags", "sequences"])
+@pytest.fixture(scope="module", params=["bags", "sequences", "plain bags", "plain sequences"])
 def pair(request):
-    return sharded(request.param == "bags", weighted=True, need_indices=True)
+    with without_numba() if "plain" in request.param else nullcontext():
+        return sharded("bags" in request.param, weighted=True, need_indices=True)
 
 
 def batch_of(values=(1, 2, 3), lengths=(1, 1, 1), keys="abc", **fields):
@@ -147,59 +150,40 @@ def test_threads_with_their_own_key_orders_and_sizes(pair):
         oracle.check(result, batch)
 
 
-@pytest.mark.parametrize("size", [1, 40, 1500])
 @pytest.mark.parametrize("pooled", [True, False])
-@pytest.mark.parametrize("cut", [False, True])
-def test_many_scattered_tables_beside_a_huge_and_a_tiny_one(size, pooled, cut):
-    tables = [b.Table(f"t{i}", 30) for i in range(12)]
-    placements = {table.name: b.table_wise(i % 3) for i, table in enumerate(tables)}
-    if cut:
-        tables += [b.Table("huge", 300_000, data_type="INT2"), b.Table("tiny", 3)]
-        placements |= {
-            "huge": b.row_wise(2, 0, 2, sizes=[1, 7, 299_992]),
-            "tiny": b.row_wise(1, 0, 3),
-        }
-    model, oracle = sharded(pooled, tables, placements)
-    batch = b.random_batch(tables, size, longest=2)
+@pytest.mark.parametrize("data_type", ["FP32", "FP16"])
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_bad_id_in_a_table_of_one_column_spoils_no_later_row(pooled, data_type, plain):
+    with without_numba() if plain else nullcontext():
+        model, oracle = sharded(
+            pooled, [b.Table("a", 9, 1, data_type)], {"a": b.table_wise(0)}, "zero"
+        )
+    batch = b.make_batch({"a": [[2], [-1], [4]]})
     oracle.check(model(batch), batch)
 
 
-@pytest.mark.parametrize("pooling", ["SUM", "MEAN"])
-@pytest.mark.parametrize("placement", [b.table_wise(0), b.row_wise(0, 1), b.data_parallel(0, 1)])
-def test_one_sample_over_many_tables_that_are_alike(pooling, placement):
-    tables = [
-        b.Table(f"t{i}", 5 + i, features=[f"f{i}_{j}" for j in range(10)], pooling=pooling)
-        for i in range(7)
-    ]
-    placements = {table.name: placement for table in tables}
-    model, oracle = sharded(True, tables, placements, "zero", weighted=True)
-    for size, dtype in [(1, torch.int32), (1, torch.int64), (2, torch.int64)]:
-        batch = b.random_batch(tables, size, dtype=dtype)
-        batch.values()[::9] = 12
-        oracle.check(model(batch), batch)
+@pytest.mark.parametrize("placement", [b.table_wise(0), b.row_wise(("gpu", 0), 0)])
+def test_a_bad_ids_weight_is_not_read(placement):
+    source = b.collection([b.Table("a")], weighted=True)
+    plan = b.plan_for(source, {"a": placement}, b.MIXED_TOPOLOGY)
+    result = shard(source, plan, emulate=True, on_bad_id="zero")(
+        b.make_batch({"a": [[3, -1]]}, [1, torch.nan])
+    )
+    assert torch.equal(result.values(), source(b.make_batch({"a": [[3]]}, [1.0])).values())
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize(
-    "second",
-    [
-        b.row_wise(2, 0, 1, sizes=[17, 17, 16]),
-        b.row_wise(0, 2, 1, sizes=[17, 17, 16]),
-        b.row_wise(2, 0, 1, sizes=[17, 16, 17]),
-        b.row_wise(2, 0, sizes=[17, 33]),
-        b.table_wise(3),
-    ],
-    ids=["even", "other order", "other cut", "fewer ranks", "whole"],
-)
-def test_even_row_cuts_and_their_near_misses(second, dtype):
-    tables = [b.Table("a", 10, features=("a", "z")), TABLES[1], b.Table("c")]
-    placements = {"a": b.row_wise(2, 0, 1, sizes=[4, 4, 2]), "b": second, "c": b.column_wise(0, 3)}
-    model, oracle = sharded(True, tables, placements, "zero", weighted=True)
-    for size, longest in [(0, 4), (3, 0), (1, 4), (400, 4)]:
-        batch = b.random_batch(tables, size, longest=longest, shuffle=True, dtype=dtype)
-        oracle.check(model(batch), batch)
-    batch.values()[::5] = 60
-    oracle.check(model(batch), batch)
+@pytest.mark.parametrize("plain", [False, True])
+def test_an_answer_of_two_billion_elements_from_fbgemm_is_refused(plain):
+    tables = [b.Table("a", 2, 2048), b.Table("b", 2, 2048, "FP16")]
+    source = b.collection(tables, pooled=False)
+    place = b.table_wise(0 if plain else ("gpu", 0))
+    with without_numba() if plain else nullcontext():
+        model = shard(
+            source, b.plan_for(source, {"a": place, "b": place}, b.MIXED_TOPOLOGY), emulate=True
+        )
+    batch = batch_of(torch.zeros(2**20 + 1, dtype=torch.int32), [2**20, 1], "ab")
+    with pytest.raises(BatchError, match=r"module '' .* 1,048,577 x 2048 .* table 'a'.* split the"):
+        model(batch)
 
 
 class KernelCalls(TorchDispatchMode):
@@ -214,13 +198,14 @@ class KernelCalls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("pooled", [True, False])
-def test_one_kernel_call_per_rank_whatever_the_types_and_poolings(pooled):
+def test_one_call_of_fbgemm_per_rank_whatever_the_types_and_poolings(pooled):
     tables = [
         b.Table(f"t{i}", data_type=b.DATA_TYPES[i % 5], pooling=["SUM", "MEAN"][i % 2])
         for i in range(10)
     ]
     placements = {t.name: b.table_wise(i % 3) for i, t in enumerate(tables)}
-    model, _ = sharded(pooled, tables, placements | {"t4": b.row_wise(0, 1, 2, 0)})
+    with without_numba():
+        model, _ = sharded(pooled, tables, placements | {"t4": b.row_wise(0, 1, 2, 0)})
     with KernelCalls() as calls:
         model(b.random_batch(tables, 50))
     assert len(calls.buffers) == len(set(calls.buffers)) == 3

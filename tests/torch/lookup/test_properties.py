@@ -5,12 +5,15 @@ import random
 import pytest
 import torch
 
-from shardplan_torch import shard
+from shardplan_torch import counters, shard
 from tests.support import builders as b
-from tests.support.oracle import Oracle, assert_close, tensors
+from tests.support.oracle import Oracle, assert_close, assert_identical, tensors
+from tests.support.plain_path import without_numba
+
+GPUS = [("gpu", 0), ("gpu", 1)]
 
 
-def random_case(seed):
+def random_case(seed, topology=b.MIXED_TOPOLOGY):
     rng = random.Random(seed)
     pooled = seed % 2 == 0
     tables = b.random_tables(rng, pooled)
@@ -22,12 +25,12 @@ def random_case(seed):
         output_dtype=rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16]),
         seed=seed,
     )
-    plan = b.plan_for(source, b.random_placements(rng, tables, b.MIXED_TOPOLOGY), b.MIXED_TOPOLOGY)
+    plan = b.plan_for(source, b.random_placements(rng, tables, topology), topology)
     return tables, source, plan
 
 
 def random_batches(tables, seed):
-    """Small and large ones, since routing and merging change their methods with the size."""
+    """Small and large ones, which are cut into several tiles and parts."""
     rng = random.Random(seed)
     for size in (0, 1, rng.randint(2, 9), rng.choice([70, 400])):
         yield b.random_batch(
@@ -41,23 +44,30 @@ def random_batches(tables, seed):
         )
 
 
+def bad_ids_in(batch, tables):
+    counts = batch.lengths().view(len(batch.keys()), batch.stride()).sum(1).tolist()
+    ids = dict(zip(batch.keys(), batch.values().split(counts), strict=True))
+    reads = [(ids[feature], table.rows) for table in tables for feature in table.features]
+    return sum(int(((mine < 0) | (mine >= rows)).sum()) for mine, rows in reads)
+
+
 @pytest.mark.parametrize("seed", range(80))
 def test_any_placement_gives_the_oracles_answer(seed):
     tables, source, plan = random_case(seed)
-    oracle = Oracle(source)
-    gathered = shard(source, plan, emulate=True, on_bad_id="zero" if seed % 3 else "raise")
-    in_pieces = shard(source, plan, emulate=True, on_bad_id="zero", output="sharded")
+    on_bad_id = ["raise", "zero", "clamp"][seed % 3]
+    oracle = Oracle(source, clamp=on_bad_id == "clamp")
+    gathered = shard(source, plan, emulate=True, on_bad_id=on_bad_id)
+    in_pieces = shard(source, plan, emulate=True, on_bad_id=on_bad_id, output="sharded")
     for batch in random_batches(tables, seed):
         if seed % 3 and len(batch.values()):
             batch.values()[:: 7 + seed % 5] = [-1, -5, 3, 50, 200, 2**31 - 1][seed % 6]
         before = [batch.values().clone(), batch.lengths().clone(), batch.weights().clone()]
-        result = gathered(batch)
-        oracle.check(result, batch)
-        joined = tensors(in_pieces(batch))
-        assert list(joined) == list(result.keys())
-        for key, value in tensors(result).items():
-            assert joined[key].dtype == value.dtype
-            assert torch.equal(joined[key], value), key
+        for model in (gathered, in_pieces):
+            counted = counters()["bad_ids"]
+            result = model(batch)
+            assert counters()["bad_ids"] - counted == bad_ids_in(batch, tables)
+            oracle.check(result, batch)
+        assert list(result) == list(gathered(batch).keys())
         assert all(map(torch.equal, before, [batch.values(), batch.lengths(), batch.weights()]))
 
 
@@ -81,25 +91,67 @@ def test_any_placement_gives_the_unsharded_modules_answer_in_its_order(seed):
         assert ids == [None, None] if not source.need_indices() else torch.equal(*ids)
 
 
+@pytest.mark.parametrize("seed", range(300, 360))
+def test_on_local_cpus_any_plan_and_any_threads_give_the_unsharded_modules_bits(seed):
+    tables, source, plan = random_case(seed, b.TOPOLOGY)
+    model = shard(source, plan, threads=1 + seed % 4)
+    for size in (1, 7, 1500 if seed % 5 == 0 else 130):
+        batch = b.random_batch(tables, size, seed, longest=8, shuffle=True)
+        expected, found = tensors(source(batch)), tensors(model(batch))
+        # The unsharded sequence module names a shared feature wrongly, as above.
+        assert seed % 2 or found.keys() == expected.keys()
+        assert all(torch.equal(found[key], expected[key]) for key in found.keys() & expected.keys())
+
+
+@pytest.mark.parametrize("seed", range(400, 440))
+def test_without_numba_the_routed_answers_are_the_same_bits(seed):
+    tables, source, plan = random_case(seed)
+    options = {"emulate": True, "on_bad_id": ["zero", "clamp"][seed % 3 == 0]}
+    compiled = shard(source, plan, output="sharded", **options)
+    with without_numba():
+        plain, gathered = (
+            shard(source, plan, output="sharded", **options),
+            shard(source, plan, **options),
+        )
+    for batch in random_batches(tables, seed):
+        batch.values()[::9] = [-1, 50, 2**31 - 1][seed % 3]
+        counted = counters()["bad_ids"]
+        expected = plain(batch)
+        assert counters()["bad_ids"] - counted == bad_ids_in(batch, tables)
+        assert_identical(compiled(batch), expected)
+        torch.testing.assert_close(tensors(gathered(batch)), tensors(expected), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("pooled", [True, False])
-@pytest.mark.parametrize("output_dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("mean", ["MEAN", "SUM"])
-def test_without_partial_sums_the_numbers_are_the_unsharded_modules_bit_for_bit(
-    pooled, output_dtype, mean
+@pytest.mark.parametrize("output_dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("output", ["gathered", "sharded"])
+@pytest.mark.parametrize("other", [b.table_wise(GPUS[0]), b.row_wise(GPUS[0], 0)])
+def test_routed_tables_that_are_not_cut_by_rows_keep_their_bits_whatever_the_others_do(
+    pooled, output_dtype, output, other
 ):
-    tables = [b.Table(kind, dim=64, data_type=kind, pooling=mean) for kind in b.DATA_TYPES]
-    tables.append(b.Table("other", dim=64, pooling="MEAN"))
-    kinds = [b.column_wise(0, 1), b.data_parallel(1, 2), b.table_wise(1)]
-    placements = {table.name: kinds[i % 3] for i, table in enumerate(tables)}
-    source, batch = (
-        b.collection(tables, pooled, output_dtype=output_dtype),
-        b.random_batch(tables, 40),
+    tables = [b.Table(kind, dim=64, data_type=kind, pooling="MEAN") for kind in b.DATA_TYPES]
+    kinds = [b.column_wise(*GPUS), b.data_parallel(*GPUS), b.table_wise(GPUS[1]), b.table_wise(1)]
+    placements = {table.name: kinds[i % 4] for i, table in enumerate(tables)} | {"other": other}
+    tables.append(b.Table("other", dim=64, data_type="FP16", pooling="MEAN"))
+    source = b.collection(tables, pooled, output_dtype=output_dtype)
+    model = shard(
+        source, b.plan_for(source, placements, b.MIXED_TOPOLOGY), emulate=True, output=output
     )
-    expected, found = (
-        tensors(source(batch)),
-        tensors(b.sharded(source, placements)(batch)),
-    )
-    assert all(torch.equal(found[key], expected[key]) for key in expected)
+    # Sums of so few FP16 rows are exact in any order, so even the row-wise table keeps its bits.
+    batch = b.random_batch(tables, 40)
+    torch.testing.assert_close(tensors(model(batch)), tensors(source(batch)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("data_type", b.DATA_TYPES)
+def test_every_width_has_the_unsharded_modules_bits(pooled, data_type):
+    step = {"INT4": 4, "INT2": 8, "INT8": 2}.get(data_type, 1)  # what the quantizer takes
+    widths = [*range(step, 20 * step, step), 256 - step, 256 + step, 1000]
+    for group in [widths] if pooled else [[width] for width in widths[::3]]:
+        tables = [b.Table(f"w{width}", 9, width, data_type) for width in group]
+        source, batch = b.collection(tables, pooled), b.random_batch(tables, 5)
+        model = b.sharded(source, {table.name: b.row_wise(1, 0) for table in tables})
+        torch.testing.assert_close(tensors(model(batch)), tensors(source(batch)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("size", [2, 9000])

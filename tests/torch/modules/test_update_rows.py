@@ -124,3 +124,42 @@ def test_a_lookup_sees_all_of_an_update_or_none(placement):
         assert all(low == high for low, high in reader.result())
         assert reader.result() == sorted(reader.result())
     assert (tensors(model(batch))["a"] == 59).all()
+
+
+def tied_model(device="cpu"):
+    """Table "a" of "bags", table "b" of "sequences", and the weight of "scores" are one tensor."""
+    model = nn.ModuleDict(
+        {
+            "bags": b.float_collection(TABLES),
+            "sequences": b.float_collection(TABLES, pooled=False, seed=1),
+            "scores": nn.Linear(16, 10),
+        }
+    ).to(device)
+    weight = model["bags"].embedding_bags["a"].weight
+    model["sequences"].embeddings["b"].weight = model["scores"].weight = weight
+    return model
+
+
+@pytest.mark.parametrize("through", ["bags:a", "sequences:b"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_update_changes_everything_that_was_tied_to_the_table(through, device, tmp_path):
+    types = {"bags:a": "INT8", "sequences:b": "FP16"}
+    save_weights(tied_model(), tmp_path)
+    source = tied_model(device)
+    model = shard(source, b.plan_for(source, PLACEMENTS, data_type=types), weights=tmp_path)
+    update_rows(model[through.split(":")[0]], through, [3], torch.full((1, 16), 5.0))
+    rows = {
+        f"{path}:{key}": bool((value[3] == 5).all())
+        for path in ("bags", "sequences")
+        for key, value in tensors(model[path](EVERY_ROW)).items()
+    }
+    assert rows == {"bags:a": True, "bags:b": False, "sequences:a": False, "sequences:b": True}
+    assert device == "meta" or model["scores"].weight[:, 0].eq(5).nonzero().tolist() == [[3]]
+
+
+def test_one_collection_planned_under_two_paths_stays_one():
+    source = b.collection(TABLES)
+    model = nn.ModuleDict({"x": source, "y": source})
+    shard(model, b.plan_for(model, PLACEMENTS, paths=["x", "y"]))
+    update_rows(model, "x:b", [0], torch.ones(1, 16))
+    assert model["y"](EVERY_ROW)["b"][0].eq(1).all()

@@ -1,14 +1,19 @@
 """The path that cuda groups take without `emulate`: on real GPUs, and on simulated ones."""
 
 import random
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import typer
 
-from shardplan import Request
+from shardplan import BatchError, DeviceError, ModelError, Plan, Request, WeightsError
+from shardplan_api._cli.doctor import doctor
 from shardplan_torch import describe, shard, update_rows
+from tests.release.surface import KEPT
 from tests.support import builders as b
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, tensors
 from tests.support.simulated_cuda import SimulatedCuda
 
 needs_gpu = [
@@ -63,15 +68,16 @@ def test_any_placement_over_gpus_and_cpus(cuda, seed):
         result = gathered(batch)
         first = result.values() if pooled else next(iter(result.values())).values()
         assert first.device.type == {"gpu": "cuda", "host": "cpu"}[output_group]
-        oracle.check(result, batch)
-        oracle.check(gathered(on_gpu(batch)), batch)
-        oracle.check(pieces(batch), batch)
+        oracle.check_on_cuda(result, batch)
+        oracle.check_on_cuda(gathered(on_gpu(batch)), batch)
+        oracle.check_on_cuda(pieces(batch), batch)
 
 
 def test_shards_and_pieces_are_on_their_devices_and_take_updates(cuda):
     source = b.collection([b.Table("a", 10, 16, "FP16")])
     plan = plan_for(source, {"a": b.row_wise(("gpu", 0), 0)}, "gpu")
-    with cuda:
+
+    def serve():
         model = shard(source, plan, output="sharded")
         devices = [rows.device.type for rows in model.state_dict().values()]
         update_rows(model, "a", [0, 9], torch.ones(2, 16).to(FIRST_GPU))
@@ -80,8 +86,96 @@ def test_shards_and_pieces_are_on_their_devices_and_take_updates(cuda):
         assert result.full().cpu().tolist() == [[2] * 16]
         assert model.read_rows("a", 0, 1).view(torch.float16).tolist() == [[1] * 16]
 
+    # The pretend GPUs exist in one thread, and the main thread hands its updates to another.
+    with ThreadPoolExecutor(1, initializer=cuda.__enter__) as thread:
+        thread.submit(serve).result()
 
-KERNELS = [("kernel", "cuda:1"), ("kernel", "cuda:0"), ("kernel", "cpu")]
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_int2_beside_other_types_with_any_output(cuda, pooled, dtype):
+    tables = [b.Table(kind, data_type=kind) for kind in ("INT8", "INT2", "FP16")]
+    source, batch = b.collection(tables, pooled, output_dtype=dtype), b.random_batch(tables, 9)
+    plan = plan_for(source, {table.name: b.table_wise(("gpu", 0)) for table in tables}, "gpu")
+    with cuda:
+        Oracle(source).check_on_cuda(shard(source, plan)(batch), batch)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_gpu_rounds_to_bf16_as_a_cpu_does(cuda, pooled):
+    tables = [b.Table("a", data_type="FP16")]
+    source = b.collection(tables, pooled, output_dtype=torch.bfloat16)
+    plan = plan_for(source, {"a": b.table_wise(("gpu", 0))}, "gpu")
+    batch = b.random_batch(tables, 200, longest=1)
+    expected = source(batch)
+    with cuda:
+        assert torch.equal(tensors(shard(source, plan)(batch))["a"], tensors(expected)["a"])
+
+
+def test_a_pinned_tensor_may_be_refilled_as_soon_as_the_call_returns(simulated):
+    source = b.collection(TABLES, weighted=True)
+    plan = plan_for(source, {table.name: b.table_wise(("gpu", 0)) for table in TABLES}, "gpu")
+    on_host, given = {table.name: b.table_wise(0) for table in TABLES}, b.random_batch(TABLES, 900)
+    with simulated:
+        fields = [x.pin_memory() for x in (given.values(), given.weights(), given.lengths())]
+        shard(source, plan)(b.torchrec.KeyedJaggedTensor(given.keys(), *fields))
+        # `full()` copies a piece that the caller owns.
+        pieces = shard(source, plan_for(source, on_host, "gpu"), output="sharded")(given)["a"]
+        pieces.partial([term := pieces.pieces[0].pin_memory()]).full()
+        for field in (*fields, term):
+            field.zero_()
+        simulated.wait(FIRST_GPU)
+        # And the pretend GPU does notice it.
+        fields[0].to(FIRST_GPU, non_blocking=True)
+        fields[0].add_(1)
+        with pytest.raises(AssertionError, match="changed before its copy"):
+            simulated.wait(FIRST_GPU)
+
+
+def test_a_gpu_with_no_kernels_and_a_cuda_graph_are_refused(simulated, capsys):
+    source = b.collection(TABLES)
+    plan = plan_for(source, {table.name: b.table_wise(("gpu", 0)) for table in TABLES}, "gpu")
+    with simulated:
+        model, simulated.capturing = shard(source, plan), True
+        with pytest.raises(ModelError, match="cannot be captured in a CUDA graph"):
+            model(b.random_batch(TABLES, 2))
+        simulated.capability = (7, 5)
+        cause = r"cuda:0 \(Pretend GPU, sm_75\): .* no kernel image .* only from sm_80 on"
+        with pytest.raises(DeviceError, match=cause):
+            shard(source, plan)
+        with pytest.raises(typer.Exit):
+            doctor()
+    assert re.search(cause, " ".join(capsys.readouterr().err.split()))
+
+
+@pytest.mark.parametrize(
+    ("data_type", "low", "high"),
+    [("INT8", 0, 32_640), ("INT4", -960, 960), ("INT2", 0, 384), ("INT8", 60_000, 70_000)],
+)
+def test_a_row_that_cuda_would_misread_never_reaches_a_cuda_rank(data_type, low, high):
+    source = b.float_collection([b.Table("a", 10)])
+    row = torch.linspace(low, high, 16)
+    split = {"a": b.row_wise(("gpu", 0), 0)}
+    plan = b.plan_for(source, split, b.MIXED_TOPOLOGY, data_type=data_type)
+    source.embedding_bags["a"].weight.data[7] = row
+    model = shard(source, plan, emulate=True)
+    update_rows(model, "a", [8], row[None])
+    with pytest.raises(BatchError, match=r"id 2 of table 'a' of module '' spans .* a cpu group"):
+        update_rows(model, "a", [9, 2], row.expand(2, 16))
+    assert model(b.make_batch({"a": [[7], [8], [9]]}))["a"][:, -1].gt(300).tolist() == [1, 1, 0]
+    source.embedding_bags["a"].weight.data[3] = row
+    with pytest.raises(WeightsError, match=r"row 3 of table 'a' of module '' spans .* as NaN"):
+        shard(source, plan, emulate=True)
+
+
+def test_a_stored_plan_with_more_rows_on_a_gpu_than_its_ids_reach_is_refused():
+    config = b.Table("a", 3 * 10**9, 4, "FP32").config(pooled=True)
+    source = b.torchrec.EmbeddingBagCollection([config], device=torch.device("meta"))
+    with pytest.raises(DeviceError, match=r"table 'a' .* 3,000,000,000 rows .* Plan again"):
+        shard(source, Plan.load(KEPT / "tall_plan.json"), emulate=True)
+
+
+KERNELS = [("kernel", "cuda:1"), ("kernel", "cuda:0")]
 
 
 @pytest.mark.parametrize("pooled", [True, False])
@@ -125,4 +219,4 @@ def test_a_real_gpu_is_not_waited_for(pooled):
         result = model(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    Oracle(source).check(result, batch)
+    Oracle(source).check_on_cuda(result, batch)

@@ -181,7 +181,7 @@ def test_an_update_that_a_rank_dies_in_is_reported_and_owed(running):
     with ThreadPoolExecutor(2) as threads:
         # The lookup waits for the hung copy, and the update, past its checks, for the lookup.
         lookup = threads.submit(model, random_batch(TABLES, 8))
-        wait_for(lambda: model.engine._gate._inside)
+        wait_for(lambda: any("owner=0" not in repr(lock) for lock in model.engine._gate._readers))
         writing = threads.submit(update, model, running.oracle, "columns", [4, 5])
         wait_for(model.engine._gate._entrance.locked)
         running.workers[0].kill()

@@ -139,7 +139,7 @@ def test_only_the_slice_is_read_and_nothing_is_mapped(tmp_path):
     # Only a worker loads less than a whole table, so this goes to the reader itself.
     process, out = psutil.Process(), torch.empty(10_000, 132, dtype=torch.uint8)
     before, source = process.io_counters().read_chars, Checkpoint(tmp_path)
-    source.fill(table, plan.groups[0].shards[1], out)
+    source.fill(table, plan.groups[0].shards[1], "cpu", out)
     assert out.numel() <= process.io_counters().read_chars - before < 1.3 * out.numel()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 

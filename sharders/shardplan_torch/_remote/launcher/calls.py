@@ -11,7 +11,7 @@ import torch
 
 from shardplan import BatchError, RankDownError
 from shardplan._schema import RankId, format_bytes
-from shardplan_torch._lookup.batch import Array
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._remote import wire
 from shardplan_torch._remote.link import Link, cause_of
 from shardplan_torch._remote.wire import HEADER, RECEIPT, Kind

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from shardplan import ModelError, RankDownError
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout, StoredShard
-from shardplan_torch._lookup.batch import Array
 from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
 from shardplan_torch._remote.launcher.calls import Caller
 from shardplan_torch._remote.launcher.row_set import RowSet

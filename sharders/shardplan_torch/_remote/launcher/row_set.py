@@ -5,8 +5,8 @@ from copy import deepcopy
 
 import numpy as np
 
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout, StoredShard
-from shardplan_torch._lookup.batch import Array
 
 
 class RowSet:

@@ -11,11 +11,12 @@ from torch import nn
 from shardplan import InvalidRequestError, ModelError
 from shardplan._documents.messages import shown
 from shardplan._schema import Table
-from shardplan_torch._lookup.batch import Array
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
+from shardplan_torch._uninterrupted import uninterrupted
 from shardplan_torch._weights.checkpoint import Checkpoint
 
 _LONGEST_S = 1e6  # gloo's clock overflows on much more
@@ -67,24 +68,28 @@ class Workers:
 
         Every copy and column of such a row is set back, so that it has one value under any plan.
         """
-        lost = {}
-        for name in self.missed_rows():
-            with self._tables[name][2].updating:
-                # Asked again, since a row that was written meanwhile is no longer lost.
-                if (ids := self.missed_rows().get(name)) is not None:
-                    self._restore(*self._tables[name], ids.numpy())
-                    lost[name] = ids
-        return lost
+        return uninterrupted(self._accept_loss)
 
     def close(self) -> None:
         """Frees the rendezvous. The workers stay up, and wait for the next launcher."""
         self._close()
         self._checkpoint.close()
 
+    def _accept_loss(self) -> dict[str, torch.Tensor]:
+        lost = {}
+        for name in self.missed_rows():
+            with self._tables[name][2].gate.updating:
+                # Asked again, since a row that was written meanwhile is no longer lost.
+                if (ids := self.missed_rows().get(name)) is not None:
+                    self._restore(*self._tables[name], ids.numpy())
+                    lost[name] = ids
+        return lost
+
     def _restore(self, module: str, table: Table, rows: TableRows, ids: Array) -> None:
         for run in np.split(ids, np.flatnonzero(np.diff(ids // _RESTORE_ROWS)) + 1):
             stored = self._checkpoint.read(module, table, int(run[0]), int(run[-1]) + 1)
-            rows.write(table, torch.from_numpy(run), stored[torch.from_numpy(run - run[0])])
+            chosen = stored[torch.from_numpy(run - run[0])]
+            rows.write(rows.prepare(table, torch.from_numpy(run), chosen))
             for rank in self._rendezvous.ranks:
                 rank.mark_restored(module, table.name, run)
 

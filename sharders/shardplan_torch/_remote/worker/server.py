@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardplan_torch._lookup.batch import Array
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._remote import wire
 from shardplan_torch._remote.link import Link
 from shardplan_torch._remote.wire import HEADER, RECEIPT, Header, Kind, RefusedError

@@ -1,6 +1,6 @@
 """A worker's shards, and the checks that stand between a request and their kernels.
 
-FBGEMM trusts its arguments, so nothing reaches it that could read or write out of bounds.
+The kernels trust their arguments, so nothing reaches them that could read or write out of bounds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,10 @@ from time import monotonic
 import numpy as np
 import torch
 
-from shardplan_torch._layout import INT32_ROWS, KernelLayout, StoredShard
-from shardplan_torch._lookup.batch import UNSIGNED, Array
+from shardplan_torch._fused.slots import ZERO_ROW, Array
+from shardplan_torch._layout import INT32_MAX, KernelLayout, StoredShard
 from shardplan_torch._ranks.local import LocalRank
-from shardplan_torch._ranks.protocol import ZERO_ROW, Job, RowWrite
+from shardplan_torch._ranks.protocol import Job, RowWrite
 from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._weights.source import WeightSource
 
@@ -28,7 +28,7 @@ class Shards:
         self._layout = rank.layout
         self._checkpoint = checkpoint
         self._heights = [np.array([slot.rows for slot in k.slots]) for k in rank.layout.kernels]
-        self._least_heights = [min(int(heights.min()), INT32_ROWS) for heights in self._heights]
+        self._least_heights = [min(int(heights.min()), INT32_MAX) for heights in self._heights]
         self.updated_runs: set[tuple[int, int]] = set()
 
     def look_up(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
@@ -74,7 +74,9 @@ class Shards:
         for index, run in list(self.updated_runs):
             stored, first = self._layout.shards[index], run * _RUN_ROWS
             out = self._rank.view(index)[first : first + _RUN_ROWS]
-            self._checkpoint.fill(stored.table, stored.shard, out, first)
+            self._checkpoint.fill(
+                stored.table, stored.shard, self._layout.compute_device, out, first
+            )
             self.updated_runs.remove((index, run))
             if monotonic() > deadline:
                 break
@@ -82,7 +84,7 @@ class Shards:
 
     def _check_ids(self, kernel: int, ids: Array, offsets: Array) -> None:
         # Read as unsigned, a negative id is too large, so one pass clears most requests.
-        if not len(ids) or ids.view(UNSIGNED[ids.itemsize]).max() < self._least_heights[kernel]:
+        if not len(ids) or ids.view(f"u{ids.itemsize}").max() < self._least_heights[kernel]:
             return
         if (least := ids.min()) < ZERO_ROW:
             raise RefusedError(f"id {least} is out of range")

@@ -1,0 +1,144 @@
+"""The fused lookup's loop, which cuts a batch into parts and looks the parts up.
+
+An item is what gives one row of the output: a bag, or one id of a sequence. A run is some of one
+slot's items, and a part is some runs. Every thread makes the same cut, and then takes parts in
+turn until none is left.
+"""
+
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import uint64
+
+from shardplan._schema import DataType
+from shardplan_torch._fused import jit
+from shardplan_torch._fused.jit import BOOL, EITHER, FLOATS, INT, INTS, RANGES, SLOTS
+from shardplan_torch._fused.locate import Either, item, locate
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._fused.vectors import LOOKAHEAD, pointer_to, pool_bag, prefetch, take_next
+
+# Work is counted in columns read or written. An id or an item costs as much as this many more.
+_OVERHEAD_COLUMNS = 64
+# The work of one part: some 30 µs, with few enough addresses to stay in the nearest cache.
+_PART_WORK = 256 << 10
+# All slots of this many samples are done before the next, so that their output stays in the cache.
+_TILE_SAMPLES = 128
+
+_RUN = np.dtype([(name, np.int64) for name in ("slot", "first", "last", "start", "stop", "at")])
+
+
+@jit.called
+def _cut(
+    slots: Array, key_of: Array, offsets: Array, size: int, firsts: Array, stride: int, pooled: bool
+) -> tuple[Array, Array, int]:
+    """The runs; where each part's runs start and the last one's end; and a part's most ids.
+
+    A run has items `first` to `last`, ids `start` to `stop`, and output from element `at` on.
+    """
+    tile = _TILE_SAMPLES if pooled else max(size, 1)
+    most_runs = 0
+    for slot in slots:
+        bag = key_of[slot.output] * size
+        ids = offsets[bag + size] - offsets[bag]
+        work = (2 * ids + size) * (slot.columns + _OVERHEAD_COLUMNS)
+        most_runs += size // tile + 2 + work // _PART_WORK
+    runs, parts = np.empty(most_runs, _RUN), np.empty(most_runs + 2, np.int64)
+    parts[0] = run_count = part_count = part_work = part_ids = most_ids = 0
+    for sample in range(0, size, tile):
+        for index in range(len(slots)):
+            slot = slots[index]
+            bag = key_of[slot.output] * size + sample
+            end = bag + min(tile, size - sample)
+            first, items = (
+                (bag, end - bag) if pooled else (offsets[bag], offsets[end] - offsets[bag])
+            )
+            cost = slot.columns + _OVERHEAD_COLUMNS
+            cuts = min(items, (offsets[end] - offsets[bag] + items) * cost // _PART_WORK + 1)
+            for cut in range(cuts):
+                run, before = runs[run_count], items * cut // cuts
+                run.slot, run.first, run.last = (
+                    index,
+                    first + before,
+                    first + items * (cut + 1) // cuts,
+                )
+                run.start = offsets[run.first] if pooled else run.first
+                run.stop = offsets[run.last] if pooled else run.last
+                run.at = firsts[slot.output] + slot.first_column + (sample + before) * stride
+                run_count += 1
+                part_ids += run.stop - run.start
+                part_work += (run.stop - run.start + run.last - run.first) * cost
+                most_ids = max(most_ids, part_ids)
+                parts[part_count + 1] = run_count
+                if part_work >= _PART_WORK // 2:
+                    part_count, part_work, part_ids = part_count + 1, 0, 0
+    return runs, parts[: part_count + 1 + (part_work > 0)], most_ids
+
+
+@cache
+def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
+    """The loop for one type of row and one kind of module. It gives the number of bad ids, and 0.
+    If there are more than `most_parts` parts it does nothing, and gives 0 and their number."""
+    stored = str(data_type)
+
+    def look_up(
+        next_part: Array,
+        most_parts: int,
+        slots: Array,
+        ranges: Array,
+        zero_row: int,
+        clamp: bool,
+        size: int,
+        ids: Either,
+        weights: Array,
+        offsets: Array,
+        key_of: Array,
+        firsts: Array,
+        out_address: int,
+        out_bytes: int,
+        stride: int,
+        output_type: int,
+    ) -> tuple[int, int]:
+        runs, parts, most_ids = _cut(slots, key_of, offsets, size, firsts, stride, pooled)
+        if len(parts) - 1 > most_parts:
+            return 0, len(parts) - 1
+        out = numba.carray(pointer_to(out_address), out_bytes)
+        rows = np.empty(most_ids + LOOKAHEAD, np.int64)
+        factors = np.empty(most_ids, np.float32) if weighted else None
+        bad_ids = 0
+        while True:
+            part = take_next(next_part)
+            if part >= len(parts) - 1:
+                return bad_ids, 0
+            # First all of the part's addresses, so that the second loop can fetch rows ahead.
+            count = 0
+            for index in range(parts[part], parts[part + 1]):
+                run = runs[index]
+                slot = slots[run.slot]
+                for position in range(run.start, run.stop):
+                    address, _, bad = locate(item(ids, position), slot, ranges)
+                    rows[uint64(count)] = zero_row if bad and not clamp else address
+                    if weighted:
+                        factor = np.float32(0) if bad and not clamp else weights[uint64(position)]
+                        factors[uint64(count)] = factor  # type: ignore[index]
+                    bad_ids += bad and slot.first_column == 0
+                    count += 1
+            for index in range(LOOKAHEAD):
+                rows[count + index] = zero_row
+                prefetch(rows[index])
+            start = 0
+            for index in range(parts[part], parts[part + 1]):
+                run = runs[index]
+                at, width, mean = run.at, slots[run.slot].columns, slots[run.slot].mean
+                for bag in range(uint64(run.first), uint64(run.last)):
+                    length = offsets[bag + uint64(1)] - offsets[bag] if pooled else 1
+                    scale = np.float32(1)
+                    if pooled and mean:
+                        scale /= np.float32(max(length, 1))
+                    stop = start + length
+                    pool_bag(stored, rows, factors, start, stop, scale, width, out, at, output_type)
+                    start, at = stop, at + stride
+
+    plan, batch = (SLOTS, RANGES, INT, BOOL), (INT, EITHER, FLOATS, INTS, INTS)
+    return jit.compiled(look_up, INTS, INT, *plan, *batch, INTS, INT, INT, INT, INT)

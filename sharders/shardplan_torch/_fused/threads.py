@@ -1,0 +1,83 @@
+"""The threads that help a caller with a large lookup, shared by all models of a process.
+
+Only bare locks and a `SimpleQueue` are used, which Ctrl-C cannot leave half taken.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from threading import Lock, Thread, get_ident
+
+
+class _Offer:
+    """Work that a helper may join, unless the caller has finished it first and taken the lock."""
+
+    def __init__(self, work: Callable[[], int]) -> None:
+        self.work = work
+        self.lock = Lock()
+        self.outcome: int | Exception = 0
+
+
+class _Team:
+    """The helper threads, which start when they are first needed."""
+
+    def __init__(self) -> None:
+        self.offers: SimpleQueue[_Offer] = SimpleQueue()
+        self.helpers = 0
+        #: For each thread that is in a large lookup, how many threads work on that lookup.
+        self.busy: dict[int, int] = {}
+
+
+_team = _Team()
+os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]
+
+
+def cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share(work: Callable[[], int], threads: int) -> int:
+    """Runs `work` in this thread and in helpers, and adds up what it returns.
+
+    Each run of `work` takes parts of one job until none is left, so it is done however few helpers
+    join in. Helpers get only the cores that other callers leave idle.
+    """
+    me, busy = get_ident(), _team.busy
+    try:
+        busy[me] = 1
+        helpers = max(0, min(threads - 1, cores() - sum(list(busy.values()))))
+        busy[me] += helpers
+        _hire(sum(list(busy.values())) - len(busy))
+        offers = [_Offer(work) for _ in range(helpers)]
+        for offer in offers:
+            _team.offers.put(offer)
+        total = work()
+        for offer in offers:
+            offer.lock.acquire()
+            if isinstance(offer.outcome, Exception):
+                raise offer.outcome
+            total += offer.outcome
+        return total
+    finally:
+        busy.pop(me, None)
+
+
+def _hire(helpers: int) -> None:
+    with suppress(RuntimeError):  # the system allows no more threads, or Python is shutting down
+        while _team.helpers < helpers:
+            Thread(target=_help, args=[_team.offers], name="shardplan lookup", daemon=True).start()
+            _team.helpers += 1
+
+
+def _help(offers: SimpleQueue[_Offer]) -> None:
+    while True:
+        offer = offers.get()
+        if offer.lock.acquire(blocking=False):
+            try:
+                offer.outcome = offer.work()
+            except Exception as error:
+                offer.outcome = error
+            offer.lock.release()
+        del offer  # it holds the lookup's output and tables

@@ -1,0 +1,61 @@
+"""The direct lookup: tables that are wholly on this process's cpu groups, read with no routing."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from shardplan._schema import DataType, RankId
+from shardplan_torch._fused.slots import Array, Bags, Range, Slot
+from shardplan_torch._layout import KernelLayout
+from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._transfer import HOST
+
+
+class DirectLookup:
+    """One fused pass over these kernels' shards, whichever ranks they are on.
+
+    A bag is added up in the order of its ids, across shards, so it has the unsharded module's bits.
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[KernelLayout],
+        buffers: Mapping[RankId, torch.Tensor],
+        outputs: Outputs,
+        clamp: bool,
+        threads: int,
+    ) -> None:
+        from shardplan_torch._fused.fused_pass import FusedPass
+
+        ranges = defaultdict(list)
+        for kernel in kernels:
+            if kernel.copies and kernel.place != kernel.copies[0]:
+                continue  # one copy is enough, and leaves more of the cache to the other tables
+            for piece in outputs.pieces(kernel):
+                for stored in piece.shards:
+                    top, step = stored.shard.offsets[0], stored.row_bytes
+                    address = buffers[kernel.place].data_ptr() + stored.byte_offset
+                    found = Range(top, stored.rows, address - top * step, step)
+                    ranges[piece.output, piece.first_column, piece.columns].append(found)
+        slots: dict[DataType, list[Slot]] = defaultdict(list)
+        for (output, first_column, columns), own in sorted(ranges.items()):
+            table = outputs.all[output].table
+            mean = outputs.module.pooled and table.pooling == "MEAN"
+            slots[table.data_type].append(Slot(output, first_column, columns, own, mean))
+        self._pass = FusedPass(outputs.module, slots, list(buffers.values()), clamp, threads)
+        self._width = outputs.widths[0]
+        #: The outputs that it makes, in rising order.
+        self.outputs = np.unique([output for output, _, _ in ranges])
+
+    def bags(self, batch: Bags, first_columns: Array, out: torch.Tensor) -> int:
+        """Writes each output's columns of `out`, and gives the number of bad ids."""
+        return self._pass(batch, first_columns, out)
+
+    def sequences(self, batch: Bags, counts: Array, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+        """Its outputs' rows, one below the other, and the number of bad ids. `counts` has the
+        rows of each output, and zero for those that it does not make."""
+        ends = counts.cumsum()
+        out = torch.empty(ends.item(-1), self._width, dtype=dtype, device=HOST)
+        return out, self._pass(batch, (ends - counts) * self._width, out)

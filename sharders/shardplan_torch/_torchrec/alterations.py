@@ -1,0 +1,89 @@
+"""Changes made by hand to a collection, so that it answers other than its class and configs say.
+
+A sharded module is built from those two alone, and would drop such a change without a word.
+"""
+
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from shardplan import ModelError
+from shardplan_torch._torchrec.collections import configs_of, float_tables, is_float
+from shardplan_torch._torchrec.internals import has_forward_hooks, kernel_tables, looked_up_features
+
+
+def refuse_alterations(path: str, collection: nn.Module) -> None:
+    for alteration in _alterations(collection):
+        raise ModelError(f"module {path!r} cannot be sharded: {alteration}")
+
+
+def _alterations(collection: Any) -> Iterator[str]:
+    yield from _replaced_methods("it", collection)
+    configs = {config.name: config for config in configs_of(collection)}
+    if sorted(looked_up_features(collection)) != sorted(
+        feature for config in configs.values() for feature in config.feature_names
+    ):
+        yield "its configs' feature names were changed after it was built. Build it from them again"
+    if is_float(collection):
+        for name, table in float_tables(collection).items():
+            yield from _inner(f"table {name!r}", table)
+            yield from _float_table(f"table {name!r}", table, configs.get(name))
+        return
+    for kernel, name, built, pruned in kernel_tables(collection):
+        yield from _inner(f"the kernel of table {name!r}", kernel)
+        if pruned:
+            yield f"table {name!r} has an index remapping. Pruned tables are not supported"
+        config = configs[name]
+        pooling = config.pooling.name if hasattr(config, "pooling") else "NONE"
+        said = config.num_embeddings, config.embedding_dim, config.data_type.name, pooling
+        if built != said:
+            yield f"table {name!r} is looked up as {built}, but its config says {said}. Mend either"
+
+
+def _replaced_methods(what: str, module: nn.Module) -> Iterator[str]:
+    for name, value in vars(module).items():
+        method = getattr(type(module), name, None)
+        # Some libraries undo a patch by assigning the bound method.
+        if isinstance(method, FunctionType) and value != MethodType(method, module):
+            yield (
+                f"{what} has its own {name}(), set on the instance, which would be lost. Move that "
+                "into a forward hook of the collection, which is kept. To clamp ids, remove it and "
+                'pass on_bad_id="clamp"'
+            )
+
+
+def _inner(what: str, module: nn.Module) -> Iterator[str]:
+    yield from _replaced_methods(what, module)
+    if has_forward_hooks(module):
+        yield f"{what} has a forward hook, which would be lost. Remove it, or hook the collection"
+
+
+def _float_table(what: str, table: Any, config: Any) -> Iterator[str]:
+    if config is None:
+        yield f"{what} has no config. Build the collection again, with one"
+        return
+    pooled = hasattr(config, "pooling")
+    if not isinstance(table, kind := nn.EmbeddingBag if pooled else nn.Embedding) or (
+        type(table).forward is not kind.forward
+    ):
+        yield f"{what} is a {type(table).__name__}. Copy its rows into a plain {kind.__name__}"
+        return
+    if table.max_norm is not None:
+        yield f"{what} has a max_norm. Renormalize its rows once, and set max_norm to None"
+    if not pooled:
+        return
+    if table.mode != config.pooling.name.lower() or not table.include_last_offset:
+        yield (
+            f"{what} has mode={table.mode!r} and include_last_offset={table.include_last_offset}, "
+            f"but its config says {config.pooling.name}. Build the collection from the right config"
+        )
+    if (padding := table.padding_idx) is not None and (
+        table.mode != "sum" or table.weight.is_meta or table.weight[padding].any()
+    ):
+        yield (
+            f"{what} has padding_idx={padding}, which a sharded lookup would not skip. Leave that "
+            "id out of the batches, and set padding_idx to None. With SUM pooling it is enough to "
+            "set that row to zeros"
+        )
