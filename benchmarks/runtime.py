@@ -1,15 +1,17 @@
 """Lookups beside stock TorchRec's sharded modules: `python -m benchmarks.runtime [--help]`.
 
-Both run the same plan over four CPU ranks in this process, by default on one thread, from the same
-INT8 weights, and their answers are compared before any timing. Table-wise plans deal the tables to
-the ranks in turn, so every rank's columns are scattered over the output, and stock is not charged
-for leaving them in the plan's order. The other types cut every table evenly over all ranks.
+Each case runs over four CPU ranks in this process, on one thread, from the same weights. Before
+anything is timed, our answers must equal the unsharded module's bit for bit, and stock's closely.
 
-Bags have 1 to 5 uniformly random ids. Eight batches are used in turn and keep the offsets that
-TorchRec caches in them, which helps stock and not us. Short runs of the contenders are interleaved,
-and a figure is the median call. "Bare" is one call of FBGEMM's operator over all tables, with its
-arguments ready: no routing, no checks and no TorchRec types. It has one feature per table, so a
-sequence call pays FBGEMM's cost per table, which shardplan's stacked tables do not.
+- "table_wise" deals the tables to the ranks in turn, and "row_wise" cuts each evenly over them all.
+  Stock runs the same plan, and is not charged for leaving its columns in the plan's order.
+- "planned" is what `make_plan` gives for ranks that are 95% full, with 8 tables that are to be cut
+  by rows. Stock cannot run such cuts, so it is given its quickest plan, the table-wise one.
+
+Bags have 1 to 5 uniformly random ids, or as the case says. Batches are used in turn, and keep the
+offsets that TorchRec caches in them, which helps stock and not us. Short runs of the contenders are
+interleaved, and a figure is the median call. The "limit" is a compiled loop that only reads each
+cache line of the same rows, at addresses that it is given, and fills an output of the same size.
 
 All share one allocator. By default glibc is told to keep freed memory, as servers' allocators do;
 `--allocator default` leaves it alone. shardplan also asks for huge pages for its own weights.
@@ -20,11 +22,16 @@ import ctypes
 import itertools
 import statistics
 import time
+from typing import NamedTuple
 
+import numba
+import numpy as np
 import torch
 
-from shardplan import Request, evaluate
+from shardplan import Request, evaluate, make_plan
+from shardplan._schema import DataType, row_bytes
 from shardplan_torch import describe, shard, to_torchrec
+from shardplan_torch._calibrate.harness import made_up_weights
 
 # isort: split
 # TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
@@ -34,10 +41,39 @@ from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.distributed.shard import _shard_modules
 from torchrec.quant import embedding_modules as quant
 
-TARGETS = {1: 3.0, 64: 1.8, 1024: 1.2}
-CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
-NOISE = 0.95
+TARGETS = {1: 8.0, 64: 4.0, 1024: 2.5}
+LOWEST, MOST_OVER_UNSHARDED = 1.2, 1.05
 CPU = torch.device("cpu")
+RANKS = 4
+PLANS = ["table_wise", "row_wise", "planned"]
+
+
+class Case(NamedTuple):
+    """A module's kind and tables, and the most ids in a bag."""
+
+    kind: str
+    tables: int
+    dim: int
+    rows: int
+    data_type: str = "INT8"
+    longest: int = 5
+
+    def __str__(self):
+        ids = f", 1 to {self.longest} ids" if self.longest != 5 else ""
+        return f"{self.kind}, {self.tables} x {self.dim} {self.data_type}, {self.rows:,} rows{ids}"
+
+
+CASES = [
+    Case("bags", 26, 128, 20_000),
+    Case("bags", 200, 32, 20_000),
+    Case("bags", 100, 16, 100_000),
+    Case("bags", 26, 128, 400_000, longest=15),
+    Case("bags", 26, 128, 20_000, "INT4"),
+    Case("bags", 26, 64, 20_000, "FP16"),
+    Case("sequences", 26, 128, 20_000),
+    Case("sequences", 200, 32, 20_000),
+    Case("sequences", 100, 16, 100_000, "FP16"),
+]
 
 
 def build(kind, tables, dim, rows, data_type="INT8"):
@@ -50,13 +86,36 @@ def build(kind, tables, dim, rows, data_type="INT8"):
         module = quant.EmbeddingBagCollection(configs, is_weighted=False, **options)
     else:
         module = quant.EmbeddingCollection(configs, **options)
+    # Drawing every byte would take longer than the benchmark.
+    first = None
     for packed, scale_bias in module._emb_modules[0].split_embedding_weights():
-        packed.random_(256)
-        scale_bias.copy_((torch.rand(rows, 2) / 100).half().view(torch.uint8))
+        if scale_bias is None:
+            dtype = torch.float16 if data_type == "FP16" else torch.float32
+            first = torch.rand(rows, dim).to(dtype).view(torch.uint8) if first is None else first
+        else:
+            first = torch.randint_like(packed, 256) if first is None else first
+            scale_bias.copy_((torch.rand(rows, 2) / 100).half().view(torch.uint8))
+        packed.copy_(first := first.roll(1, 0))
     return torch.nn.ModuleDict({"sparse": module})
 
 
-def plan_of(model, sharding, ranks):
+def planned(model, ranks, **group):
+    """The planner's own plan, for ranks that are nearly full."""
+    spec = describe(model)
+    cut = {table.name: {"sharding_types": ["row_wise"]} for _, table in spec.tables()[:8]}
+    group = {"name": "host", "compute_device": "cpu", "world_size": ranks} | group
+
+    def plan(memory):
+        topology = {"device_groups": [group | {"memory": memory}]}
+        return make_plan(Request(model=spec, topology=topology, constraints=cut, batch_size=64))
+
+    roomy = plan("1TiB").ranks
+    return plan(int(sum(r.weight_bytes + r.buffer_bytes for r in roomy) / ranks / 0.95))
+
+
+def plan_of(model, sharding, ranks, **group):
+    if sharding == "planned":
+        return planned(model, ranks, **group)
     spec = describe(model)
     shards = []
     for index, (module, table) in enumerate(spec.tables()):
@@ -69,7 +128,7 @@ def plan_of(model, sharding, ranks):
                 offsets[axis], sizes[axis] = rank * step, min(step, shape[axis] - rank * step)
             where = {"module": module.path, "table": table.name, "rank": rank}
             shards.append({**where, "offsets": offsets, "sizes": sizes})
-    group = {"name": "host", "compute_device": "cpu", "world_size": ranks, "memory": "1TiB"}
+    group = {"name": "host", "compute_device": "cpu", "world_size": ranks, "memory": "1TiB"} | group
     request = Request(model=spec, topology={"device_groups": [group]})
     return evaluate(
         request, [{"sharding_type": sharding, "device_group": "host", "shards": shards}]
@@ -90,20 +149,36 @@ def on_stock(source, plan):
     return model["sparse"]
 
 
-def bare_call(source):
-    """The operator, with the arguments that the unsharded module's own kernel would give it."""
-    (kernel,) = source._emb_modules
-    operator = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
-    names = "weights_host weights_uvm weights_placements weights_offsets weights_tys D_offsets"
-    names += " total_D max_int2_D max_int4_D max_int8_D max_float16_D max_float32_D"
-    tables = [getattr(kernel, name) for name in names.split()]
-    options = int(kernel.pooling_mode), None, kernel.output_dtype, None, None, kernel.row_alignment
-    return lambda batch: operator(*tables, batch.values(), batch.offsets(), *options)
+@numba.njit(nogil=True)
+def _touch(buffer, starts, row_bytes, out):
+    total = 0
+    for start in starts:
+        for at in range(np.uint64(start), np.uint64(start + row_bytes - 1), np.uint64(64)):
+            total += buffer[at]
+        total += buffer[np.uint64(start + row_bytes - 1)]
+    out[:] = total
+
+
+def limit(case, batches):
+    size = row_bytes(DataType(case.data_type), case.dim, "cpu")
+    buffer = made_up_weights(case.tables * case.rows * size).numpy()
+    work = {}
+    for batch in batches:
+        tables = np.arange(case.tables).repeat(batch.length_per_key())
+        rows = len(batch.lengths() if case.kind == "bags" else tables)
+        work[id(batch)] = (tables * case.rows + batch.values().numpy()) * size, rows * case.dim
+
+    def run(batch):
+        starts, elements = work[id(batch)]
+        _touch(buffer, starts, size, np.empty(elements, np.float32))
+
+    return run
 
 
 def batches_of(tables, rows, size, longest=5):
+    """Enough of them that a small batch's rows are not all still in the cache."""
     batches = []
-    for _ in range(8):
+    for _ in range(max(8, 256 // size)):
         lengths = torch.randint(1, longest + 1, (tables * size,))
         values = torch.randint(rows, (int(lengths.sum()),))
         keys = [f"f{i}" for i in range(tables)]
@@ -111,14 +186,14 @@ def batches_of(tables, rows, size, longest=5):
     return batches
 
 
-def check_equal(ours, stock, batch):
-    found, expected = ours(batch), stock(batch)
+def check_equal(ours, other, batch, tolerance):
+    found, expected = ours(batch), other(batch)
     for key in batch.keys():  # noqa: SIM118 (a KeyedJaggedTensor is not iterable)
         pair = [r[key].values() if isinstance(r, dict) else r[key] for r in (found, expected)]
-        torch.testing.assert_close(*pair, rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance)
 
 
-def median_us(contenders, batches, seconds, clock=time.perf_counter):
+def median_us(contenders, batches, seconds):
     times = [[] for _ in contenders]
     feed = itertools.cycle(batches)
     deadline = time.perf_counter() + seconds
@@ -127,33 +202,34 @@ def median_us(contenders, batches, seconds, clock=time.perf_counter):
             contender(next(feed))
             until = time.perf_counter() + 0.02
             while True:
-                batch, start = next(feed), clock()
+                batch, start = next(feed), time.perf_counter()
                 contender(batch)
-                mine.append(clock() - start)
+                mine.append(time.perf_counter() - start)
                 if time.perf_counter() > until:
                     break
     return [statistics.median(mine) * 1e6 for mine in times]
 
 
-def measure(options):
-    """Yields each case's description, batch size, and the times of stock, ours and bare."""
-    for kind, shape in itertools.product(options.kinds, options.shapes):
-        tables, dim = map(int, shape.split("x"))
-        source = build(kind, tables, dim, options.rows, options.data_type)["sparse"]
-        for sharding in options.shardings:
-            model = torch.nn.ModuleDict({"sparse": source})
-            plan = plan_of(model, sharding, options.ranks)
-            # Stock cannot run a column-wise sequence collection on a CPU.
-            if (kind, sharding) == ("sequences", "column_wise"):
-                continue
-            ours = shard(model, plan)["sparse"]
-            contenders = [on_stock(source, plan), ours, bare_call(source)]
-            for size in options.batches:
-                batches = batches_of(tables, options.rows, size, options.longest)
-                with torch.inference_mode():
-                    check_equal(ours, contenders[0], batches[0])
-                    times = median_us(contenders, batches, options.seconds, CLOCKS[options.clock])
-                yield f"{kind} | {tables} x {dim} | {sharding}", size, *times
+def measure(case, options):
+    """Yields a plan, a batch size, and the times of ours, stock, unsharded and the limit."""
+    source = build(*case[:5])["sparse"]
+
+    def model():
+        return torch.nn.ModuleDict({"sparse": source})
+
+    for sharding in options.plans:
+        plan = plan_of(model(), sharding, RANKS)
+        ours = shard(model(), plan, threads=1)["sparse"]
+        stock = on_stock(
+            source, plan_of(model(), "table_wise", RANKS) if sharding == "planned" else plan
+        )
+        for size in options.batches:
+            batches = batches_of(case.tables, case.rows, size, case.longest)
+            contenders = [ours, stock, source, limit(case, batches)]
+            with torch.inference_mode():
+                check_equal(ours, source, batches[0], 0)
+                check_equal(ours, stock, batches[0], 1e-4)
+                yield sharding, size, *median_us(contenders, batches, options.seconds)
 
 
 def keep_freed_memory():
@@ -168,47 +244,48 @@ def verdict(met):
 
 
 def report_speed(options):
+    print("| Case | Plan | " + " | ".join(f"Batch {size:,}" for size in options.batches) + " |")
+    print("|---|---|" + "--:|" * len(options.batches))
+    ratios = {size: [] for size in options.batches}
+    for case in options.cases:
+        for sharding, rows in itertools.groupby(measure(case, options), lambda row: row[0]):
+            cells = []
+            for _, size, ours, stock, unsharded, least in rows:
+                ratios[size].append((stock / ours, ours / unsharded, ours / least))
+                cells.append(f"{stock / ours:.1f} ({ours:,.0f} µs, {ours / least:.1f})")
+            print(f"| {case} | {sharding} | {' | '.join(cells)} |", flush=True)
     print(
-        "| Module | Tables | Plan | Batch | Stock µs | Ours µs | Bare µs | Speed-up | Ours ÷ bare |"
+        "\n| Batch | Stock ÷ ours | Lowest | Target | Ours ÷ unsharded, most | Target | ÷ limit |"
     )
-    print("|---|---|---|--:|--:|--:|--:|--:|--:|")
-    speedups, distances = {}, {}
-    for case, size, stock, ours, bare in measure(options):
-        speedups.setdefault(size, []).append(stock / ours)
-        distances.setdefault(size, []).append(ours / bare)
-        figures = (
-            f"{stock:,.0f} | {ours:,.0f} | {bare:,.0f} | {stock / ours:.2f} | {ours / bare:.2f}"
+    print("|--:|--:|--:|---|--:|---|--:|")
+    for size, found in ratios.items():
+        speedups, unsharded, distances = zip(*found, strict=True)
+        mean, target = statistics.geometric_mean(speedups), TARGETS.get(size, LOWEST)
+        fast = verdict(mean >= target and min(speedups) >= LOWEST)
+        print(
+            f"| {size:,} | {mean:.1f} | {min(speedups):.1f} "
+            f"| {target:g}, none under {LOWEST}: {fast} "
+            f"| {max(unsharded):.2f} "
+            f"| {MOST_OVER_UNSHARDED}: {verdict(max(unsharded) <= MOST_OVER_UNSHARDED)} "
+            f"| {statistics.geometric_mean(distances):.1f} |"
         )
-        print(f"| {case} | {size:,} | {figures} |", flush=True)
-    print("\n| Batch | Speed-up, geometric mean | Lowest | Ours ÷ bare | Target | Verdict |")
-    print("|--:|--:|--:|--:|---|---|")
-    for size, ratios in speedups.items():
-        mean, target = statistics.geometric_mean(ratios), TARGETS.get(size, 1.0)
-        figures = (
-            f"{mean:.2f} | {min(ratios):.2f} | {statistics.geometric_mean(distances[size]):.2f}"
-        )
-        met = mean >= target and min(ratios) >= NOISE
-        print(f"| {size:,} | {figures} | {target}, and none under {NOISE} | {verdict(met)} |")
+
+
+def case_of(text):
+    return Case(*(int(field) if field.isdigit() else field for field in text.split(",")))
 
 
 def main():
     parser = argparse.ArgumentParser(description="Lookups beside stock TorchRec.")
-    kinds, shardings = ["bags", "sequences"], ["table_wise", "row_wise", "column_wise"]
-    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--shapes", nargs="+", default=["26x128", "200x32"], metavar="TABLESxDIM")
-    parser.add_argument("--shardings", nargs="+", choices=shardings, default=shardings[:2])
+    fields = "KIND,TABLES,DIM,ROWS[,TYPE[,LONGEST]]"
+    parser.add_argument("--cases", nargs="+", type=case_of, default=CASES, metavar=fields)
+    parser.add_argument("--plans", nargs="+", choices=[*PLANS, "column_wise"], default=PLANS)
     parser.add_argument("--batches", nargs="+", type=int, default=list(TARGETS))
-    parser.add_argument("--data-type", choices=["INT8", "INT4", "INT2"], default="INT8")
-    parser.add_argument("--rows", type=int, default=20_000)
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--longest", type=int, default=5, help="the most ids in a bag")
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each case")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each figure")
     parser.add_argument("--allocator", choices=["keep", "default"], default="keep")
-    parser.add_argument("--threads", type=int, default=1, help="torch's")
-    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu, on a busy machine")
     options = parser.parse_args()
     torch.manual_seed(0)
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(1)
     if options.allocator == "keep":
         keep_freed_memory()
     report_speed(options)
