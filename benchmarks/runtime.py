@@ -7,6 +7,8 @@ anything is timed, our answers must equal the unsharded module's bit for bit, an
   Stock runs the same plan, and is not charged for leaving its columns in the plan's order.
 - "planned" is what `make_plan` gives for ranks that are 95% full, with 8 tables that are to be cut
   by rows. Stock cannot run such cuts, so it is given its quickest plan, the table-wise one.
+- Stock's sharded modules crash on float tables. There the peer is the unsharded module, which is
+  quicker than they would be, and the case is left out of the mean speed-up.
 
 Bags have 1 to 5 uniformly random ids, or as the case says. Batches are used in turn, and keep the
 offsets that TorchRec caches in them, which helps stock and not us. Short runs of the contenders are
@@ -32,6 +34,7 @@ from shardplan import Request, evaluate, make_plan
 from shardplan._schema import DataType, row_bytes
 from shardplan_torch import describe, shard, to_torchrec
 from shardplan_torch._calibrate.harness import made_up_weights
+from shardplan_torch._fused.vectors import LOOKAHEAD, prefetch
 
 # isort: split
 # TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
@@ -57,6 +60,10 @@ class Case(NamedTuple):
     rows: int
     data_type: str = "INT8"
     longest: int = 5
+
+    @property
+    def runs_on_stock(self):
+        return self.data_type.startswith("INT")
 
     def __str__(self):
         ids = f", 1 to {self.longest} ids" if self.longest != 5 else ""
@@ -152,10 +159,12 @@ def on_stock(source, plan):
 @numba.njit(nogil=True)
 def _touch(buffer, starts, row_bytes, out):
     total = 0
-    for start in starts:
-        for at in range(np.uint64(start), np.uint64(start + row_bytes - 1), np.uint64(64)):
-            total += buffer[at]
-        total += buffer[np.uint64(start + row_bytes - 1)]
+    for index, start in enumerate(starts):
+        ahead = np.int64(buffer.ctypes.data) + starts[min(index + LOOKAHEAD, len(starts) - 1)]
+        for line in range(0, row_bytes + 63, 64):
+            at = min(line, row_bytes - 1)
+            prefetch(ahead + at)
+            total += buffer[np.uint64(start + at)]
     out[:] = total
 
 
@@ -220,9 +229,8 @@ def measure(case, options):
     for sharding in options.plans:
         plan = plan_of(model(), sharding, RANKS)
         ours = shard(model(), plan, threads=1)["sparse"]
-        stock = on_stock(
-            source, plan_of(model(), "table_wise", RANKS) if sharding == "planned" else plan
-        )
+        theirs = plan_of(model(), "table_wise", RANKS) if sharding == "planned" else plan
+        stock = on_stock(source, theirs) if case.runs_on_stock else source
         for size in options.batches:
             batches = batches_of(case.tables, case.rows, size, case.longest)
             contenders = [ours, stock, source, limit(case, batches)]
@@ -251,7 +259,9 @@ def report_speed(options):
         for sharding, rows in itertools.groupby(measure(case, options), lambda row: row[0]):
             cells = []
             for _, size, ours, stock, unsharded, least in rows:
-                ratios[size].append((stock / ours, ours / unsharded, ours / least))
+                ratios[size].append(
+                    (stock / ours, ours / unsharded, ours / least, case.runs_on_stock)
+                )
                 cells.append(f"{stock / ours:.1f} ({ours:,.0f} µs, {ours / least:.1f})")
             print(f"| {case} | {sharding} | {' | '.join(cells)} |", flush=True)
     print(
@@ -259,8 +269,11 @@ def report_speed(options):
     )
     print("|--:|--:|--:|---|--:|---|--:|")
     for size, found in ratios.items():
-        speedups, unsharded, distances = zip(*found, strict=True)
-        mean, target = statistics.geometric_mean(speedups), TARGETS.get(size, LOWEST)
+        speedups, unsharded, distances, on_stock = zip(*found, strict=True)
+        mean, target = (
+            statistics.geometric_mean([*itertools.compress(speedups, on_stock)] or speedups),
+            TARGETS.get(size, LOWEST),
+        )
         fast = verdict(mean >= target and min(speedups) >= LOWEST)
         print(
             f"| {size:,} | {mean:.1f} | {min(speedups):.1f} "

@@ -45,7 +45,7 @@ def slow_kernels() -> str | None:
     preload = shlex.quote(str(_folder(torch) / "lib" / "libc10.so"))
     return (
         "FBGEMM was imported before shardplan_torch and has missed this CPU's vector "
-        "instructions, so CPU lookups run about 30 times slower. Import shardplan_torch before "
+        "instructions, so its CPU kernels run about 30 times slower. Import shardplan_torch before "
         f"torchrec and fbgemm_gpu, or start Python with LD_PRELOAD={preload}"
     )
 

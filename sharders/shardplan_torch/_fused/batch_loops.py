@@ -77,66 +77,75 @@ def _sort(
     positions: Array,
 ) -> int:
     """A counting sort of the ids by the bag that they go to. Bag `b` is counted in `ends[b + 2]`,
-    so that after the running sum `ends[b + 1]` is its cursor, and in the end its end."""
+    so that after the running sum `ends[b + 1]` is its cursor, and in the end its end.
+
+    A slot with one range needs no sorting: its ids are copied in one go.
+    """
     bags_each = last - first if pooled else 1
-    targets, bag_of = np.empty_like(rows), np.empty(len(rows) + 1, rows.dtype)
-    bad_ids = count = 0
+    targets, bag_of = np.empty_like(rows), np.empty_like(rows)
+    bad_ids, count, places = 0, 0, bag_of
     for slot in slots:
+        # Where the slot's bags start and end. All of a sequence's samples count as one bag.
         bag = key_of[slot.output] * size
-        start, stop = offsets[bag + first], offsets[bag + last]
-        if slot.ranges == 1:
-            base = ranges[slot.first_range].piece * bags_each + 2
-            for sample in range(bags_each):
-                at = uint64(bag + first + sample)
-                length = offsets[at + uint64(1)] - offsets[at] if pooled else stop - start
-                ends[uint64(base + sample)] = length
-            continue
-        # Each bag's first id is marked with its sample, since a loop over a bag would mispredict.
-        for index in range(count, count + stop - start):
-            bag_of[uint64(index)] = 0
-        for sample in range(bags_each):
-            bag_of[uint64(count + offsets[uint64(bag + first + sample)] - start)] = sample
-        sample = 0
-        for position in range(start, stop):
-            target, piece, bad = locate(item(ids, position), slot, ranges)
-            sample = max(sample, bag_of[uint64(count)])
-            targets[uint64(count)] = ZERO_ROW if bad and not clamp else target
-            bag_of[uint64(count)] = piece * bags_each + sample + 1
-            ends[uint64(piece * bags_each + sample + 2)] += 1
-            bad_ids += bad
-            count += 1
-    total = 0
+        edges = offsets[bag + first : bag + last + 1 : 1 if pooled else max(last - first, 1)]
+        mine = slice(count, count + edges[-1] - edges[0])
+        if slot.ranges > 1:
+            bad_ids += locate(
+                ids, edges[0], slot, ranges, clamp, ZERO_ROW, targets[mine], bag_of[mine]
+            )
+            _count(edges, bag_of[mine], ends[2:])
+            count = mine.stop
+        else:
+            lengths = ends[ranges[slot.first_range].piece * bags_each + 2 :]
+            for sample in range(len(edges) - 1):
+                lengths[sample] = edges[sample + 1] - edges[sample]
+    total = count = 0
     for index in range(len(ends)):
         total += ends[index]
         ends[index] = total
-    count = 0
     for slot in slots:
         bag = key_of[slot.output] * size
-        start, stop = offsets[bag + first], offsets[bag + last]
+        edges = offsets[bag + first : bag + last + 1 : 1 if pooled else max(last - first, 1)]
+        start, stop = edges[0], edges[-1]
         if slot.ranges > 1:
-            for position in range(start, stop):
-                cursor = uint64(bag_of[uint64(count)])
-                to = uint64(ends[cursor])
-                ends[cursor] += 1
-                rows[to] = targets[uint64(count)]
-                if len(factors):
-                    factors[to] = weights[uint64(position)]
-                if not pooled:
-                    positions[to] = position - offsets[bag]
-                count += 1
-            continue
-        base = ranges[slot.first_range].piece * bags_each + 1
-        shift = ends[base] - start
-        for position in range(start, stop):
-            target, _, bad = locate(item(ids, position), slot, ranges)
-            to = uint64(position + shift)
-            rows[to] = ZERO_ROW if bad and not clamp else target
-            if len(factors):
-                factors[to] = weights[uint64(position)]
-            if not pooled:
-                positions[to] = position - offsets[bag]
-            bad_ids += bad and slot.first_column == 0
-        for sample in range(bags_each):
-            end = offsets[uint64(bag + first + sample + 1)] if pooled else stop
-            ends[uint64(base + sample)] = end + shift
+            places = bag_of[count : count + stop - start]
+            _take_places(places, ends[1:], targets[count:], rows)
+            count += len(places)
+        else:
+            cursors = ends[ranges[slot.first_range].piece * bags_each + 1 :]
+            mine = slice(cursors[0], cursors[0] + stop - start)
+            bad = locate(ids, start, slot, ranges, clamp, ZERO_ROW, rows[mine], bag_of)
+            bad_ids += bad if slot.first_column == 0 else 0
+            for sample in range(len(edges) - 1):
+                cursors[sample] = mine.start + edges[sample + 1] - start
+        for index in range(stop - start if len(factors) or not pooled else 0):
+            to = uint64(places[index] if slot.ranges > 1 else mine.start + index)
+            if pooled:
+                factors[to] = weights[uint64(start + index)]
+            else:
+                positions[to] = start + index - offsets[bag]
     return bad_ids
+
+
+@jit.allocating
+def _count(edges: Array, bag_of: Array, counts: Array) -> None:
+    """Turns each id's piece into its bag among those of all pieces, and counts it there."""
+    # The ids at which bags start are marked, since a loop over each bag would mispredict its end.
+    bags_each, marks = len(edges) - 1, np.zeros(len(bag_of) + 1, np.int32)
+    for sample in range(1, bags_each):
+        marks[uint64(edges[sample] - edges[0])] += 1
+    sample = 0
+    for index in range(len(bag_of)):
+        sample += marks[index]
+        bag_of[index] = bag = bag_of[index] * bags_each + sample
+        counts[uint64(bag)] += 1
+
+
+@jit.called
+def _take_places(bag_of: Array, cursors: Array, targets: Array, rows: Array) -> None:
+    """Puts each target at its bag's cursor, and notes that place instead of the bag."""
+    for index in range(len(bag_of)):
+        bag = uint64(bag_of[index])
+        bag_of[index] = place = cursors[bag]
+        cursors[bag] = place + 1
+        rows[uint64(place)] = targets[index]

@@ -23,15 +23,19 @@ SLOTS, RANGES = numba.from_dtype(SLOT)[::1], numba.from_dtype(RANGE)[::1]
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def called(function: Function, **options: bool) -> Function:
-    """For a function that only compiled ones call."""
-    jitted: Function = numba.njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function)
+def called(function: Function, *, inline: bool = False, allocates: bool = False) -> Function:
+    """For a function that only compiled ones call. Unless it allocates, it counts no references."""
+    options = {"no_cpython_wrapper": True, "forceinline": inline, "_nrt": allocates}
+    jitted: Function = numba.njit(**options, **_OPTIONS)(function)
     return jitted
 
 
 def inlined(function: Function) -> Function:
-    """The same for an inner loop's step. It may not allocate, and so counts no references."""
-    return called(function, _nrt=False, forceinline=True)
+    return called(function, inline=True)
+
+
+def allocating(function: Function) -> Function:
+    return called(function, allocates=True)
 
 
 def compiled(function: Any, *arguments: Any) -> Any:

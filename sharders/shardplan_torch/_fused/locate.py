@@ -9,11 +9,14 @@ import numba
 import numpy as np
 from numpy import uint64
 
-from shardplan_torch._fused.jit import inlined
+from shardplan_torch._fused.jit import called, inlined
 from shardplan_torch._fused.slots import Array
+from shardplan_torch._fused.vectors import select
 
 Either = tuple[Array, Array]
 
+# Up to this many ranges, a vector comparison with each is quicker than a binary search.
+_FEW_RANGES = 32
 _CHECKED = bool(numba.config.BOUNDSCHECK)
 _NO_INT32, _NO_INT64 = np.empty(0, np.int32), np.empty(0, np.int64)
 
@@ -30,16 +33,75 @@ def item(integers: Either, index: int) -> Any:
 
 
 @inlined
-def locate(id_: int, slot: Any, ranges: Array) -> tuple[Any, Any, bool]:
-    """The target and the piece of the row that is nearest to an id, and whether the id is bad."""
-    row = min(max(id_, 0), slot.rows - 1)
-    low, count = slot.first_range, slot.ranges
-    while count > 1:
-        half = count >> 1
-        # A binary search with no branch, which random ids would mispredict half of the time.
-        low += half & ((ranges[uint64(low + half)].first_row - 1 - row) >> 63)
-        count -= half
-    found = ranges[uint64(low)]
-    if _CHECKED and not 0 <= row - found.first_row < found.rows:
-        raise IndexError("a row is outside its shard")
-    return found.base + row * found.step, found.piece, row != id_
+def locate(
+    ids: Either,
+    start: int,
+    slot: Any,
+    ranges: Array,
+    clamp: bool,
+    nowhere: int,
+    targets: Array,
+    pieces: Array,
+) -> int:
+    """Fills `targets` for the ids from `start` on, and gives the number of bad ones.
+
+    A bad id's target is `nowhere`, or with `clamp` the nearest row's. If the slot has several
+    ranges, `pieces` is filled too, and a bad id that goes nowhere has the first range's.
+    """
+    (narrow, wide), stop = ids, start + len(targets)
+    own = ranges[slot.first_range : slot.first_range + slot.ranges]
+    if len(narrow):
+        return _locate(narrow[start:stop], slot.rows - 1, own, clamp, nowhere, targets, pieces)
+    return _locate(wide[start:stop], slot.rows - 1, own, clamp, nowhere, targets, pieces)
+
+
+@called
+def _locate(
+    ids: Array,
+    last_row: int,
+    ranges: Array,
+    clamp: bool,
+    nowhere: int,
+    targets: Array,
+    pieces: Array,
+) -> int:
+    """Each id is read once, since another thread could change it. The loops have no branches, and
+    all but the binary search are compiled to vector instructions."""
+    bad_ids, step = 0, ranges[0].step
+    for index in range(len(targets)):
+        id_ = ids[index]
+        row = min(max(id_, 0), last_row)
+        targets[index] = row if clamp or row == id_ else -1
+        bad_ids += row != id_
+    if len(ranges) == 1:
+        base = ranges[0].base
+        for index in range(len(targets)):
+            row = targets[index]
+            targets[index] = base + row * step if row >= 0 else nowhere
+        return bad_ids
+    _find_ranges(targets, ranges, pieces)
+    for index in range(len(targets)):
+        row, found = targets[index], ranges[uint64(pieces[index])]
+        if _CHECKED and row != -1 and not 0 <= row - found.first_row < found.rows:
+            raise IndexError("a row is outside its shard")
+        targets[index] = select(row >= 0, found.base + row * step, nowhere)
+        pieces[index] = found.piece
+    return bad_ids
+
+
+@inlined
+def _find_ranges(rows: Array, ranges: Array, found: Array) -> None:
+    if len(ranges) <= _FEW_RANGES:
+        found[: len(rows)] = 0
+        for later in range(1, len(ranges)):
+            first_row = rows.dtype.type(ranges[later].first_row)
+            for index in range(len(rows)):
+                found[index] += rows[index] >= first_row
+        return
+    for index in range(len(rows)):
+        low, count = 0, len(ranges)
+        while count > 1:
+            half = count >> 1
+            low = select(ranges[uint64(low + half)].first_row <= rows[index], low + half, low)
+            count -= half
+        found[index] = low

@@ -15,7 +15,7 @@ from numpy import uint64
 from shardplan._schema import DataType
 from shardplan_torch._fused import jit
 from shardplan_torch._fused.jit import BOOL, EITHER, FLOATS, INT, INTS, RANGES, SLOTS
-from shardplan_torch._fused.locate import Either, item, locate
+from shardplan_torch._fused.locate import Either, locate
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._fused.vectors import LOOKAHEAD, pointer_to, pool_bag, prefetch, take_next
 
@@ -23,13 +23,16 @@ from shardplan_torch._fused.vectors import LOOKAHEAD, pointer_to, pool_bag, pref
 _OVERHEAD_COLUMNS = 64
 # The work of one part: some 30 µs, with few enough addresses to stay in the nearest cache.
 _PART_WORK = 256 << 10
-# All slots of this many samples are done before the next, so that their output stays in the cache.
-_TILE_SAMPLES = 128
+# All slots of this many samples are done before the next. A table's rows and the samples' output
+# then lie on few enough pages for the TLB.
+_TILE_SAMPLES = 1024
+# An output this large would not stay in the cache, and would push the rows out of it.
+_STREAMED_BYTES = 8 << 20
 
 _RUN = np.dtype([(name, np.int64) for name in ("slot", "first", "last", "start", "stop", "at")])
 
 
-@jit.called
+@jit.allocating
 def _cut(
     slots: Array, key_of: Array, offsets: Array, size: int, firsts: Array, stride: int, pooled: bool
 ) -> tuple[Array, Array, int]:
@@ -104,7 +107,9 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
         if len(parts) - 1 > most_parts:
             return 0, len(parts) - 1
         out = numba.carray(pointer_to(out_address), out_bytes)
+        form = output_type, out_bytes >= _STREAMED_BYTES
         rows = np.empty(most_ids + LOOKAHEAD, np.int64)
+        pieces = np.empty(most_ids, np.int64)  # only the router has a use for them
         factors = np.empty(most_ids, np.float32) if weighted else None
         bad_ids = 0
         while True:
@@ -115,15 +120,14 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
             count = 0
             for index in range(parts[part], parts[part + 1]):
                 run = runs[index]
-                slot = slots[run.slot]
-                for position in range(run.start, run.stop):
-                    address, _, bad = locate(item(ids, position), slot, ranges)
-                    rows[uint64(count)] = zero_row if bad and not clamp else address
-                    if weighted:
-                        factor = np.float32(0) if bad and not clamp else weights[uint64(position)]
-                        factors[uint64(count)] = factor  # type: ignore[index]
-                    bad_ids += bad and slot.first_column == 0
-                    count += 1
+                slot, found = slots[run.slot], rows[count : count + run.stop - run.start]
+                bad = locate(ids, run.start, slot, ranges, clamp, zero_row, found, pieces)
+                bad_ids += bad if slot.first_column == 0 else 0
+                if weighted:
+                    for at in range(len(found)):
+                        weight = weights[uint64(run.start + at)]
+                        factors[uint64(count + at)] = 0 if found[at] == zero_row else weight  # type: ignore[index]
+                count += len(found)
             for index in range(LOOKAHEAD):
                 rows[count + index] = zero_row
                 prefetch(rows[index])
@@ -137,7 +141,7 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
                     if pooled and mean:
                         scale /= np.float32(max(length, 1))
                     stop = start + length
-                    pool_bag(stored, rows, factors, start, stop, scale, width, out, at, output_type)
+                    pool_bag(stored, rows, factors, start, stop, scale, width, out, at, form)
                     start, at = stop, at + stride
 
     plan, batch = (SLOTS, RANGES, INT, BOOL), (INT, EITHER, FLOATS, INTS, INTS)

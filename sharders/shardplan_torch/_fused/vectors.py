@@ -27,17 +27,29 @@ _HALF, _FLOAT, _Vector = ir.HalfType(), ir.FloatType(), ir.VectorType
 
 
 @intrinsic(prefer_literal=True)
-def pool_bag(_, data_type, rows, weights, start, stop, factor, width, out, at, output_type):
+def pool_bag(
+    _: Any,
+    data_type: Any,
+    rows: Any,
+    weights: Any,
+    start: Any,
+    stop: Any,
+    factor: Any,
+    width: Any,
+    out: Any,
+    at: Any,
+    form: Any,
+) -> Any:
     """Adds up the rows at the addresses `rows[start:stop]` into `width` elements of `out`.
 
     `data_type` is a constant. `rows` goes on for `LOOKAHEAD` more. `weights` is None, or has a
-    weight beside each row. `out` is bytes, `at` counts its elements, and `output_type` is an index
-    in `OutputType`.
+    weight beside each row. `out` is bytes, and `at` counts its elements. `form` is an index in
+    `OutputType`, and whether whole cache lines are to be written past the cache.
     """
     stored, kinds = DataType(data_type.literal_value), (rows, weights, out)
 
     def write(context: Any, b: Any, _: Any, arguments: Any) -> None:
-        _, rows, weights, start, stop, factor, width, out, at, output_type = arguments
+        _, rows, weights, start, stop, factor, width, out, at, form = arguments
         code = _Code(context, b)
         rows = code.data(kinds[0], rows, start, b.add(stop, _I64(LOOKAHEAD)))
         weights = None if kinds[1] == types.none else code.data(kinds[1], weights, start, stop)
@@ -53,32 +65,47 @@ def pool_bag(_, data_type, rows, weights, start, stop, factor, width, out, at, o
                     row = code.item(rows, loop.index)
                     b.store(code.add_strip(b.load(total), stored, row, column, weight), total)
                 result = b.fmul(b.load(total), code.splat(factor, lanes))
-                code.store(result, kinds[2], out, b.add(at, column), output_type)
+                code.store(
+                    result, kinds[2], out, b.add(at, column), *cgutils.unpack_tuple(b, form, 2)
+                )
                 b.store(b.add(column, _I64(lanes)), done)
 
     whole, real = types.int64, types.float32
-    return types.none(data_type, rows, weights, whole, whole, real, whole, out, whole, whole), write
+    return types.none(data_type, rows, weights, whole, whole, real, whole, out, whole, form), write
 
 
 @intrinsic
-def take_next(_, counter):
-    """Adds 1 to `counter[0]` atomically, and gives what it was."""
+def take_next(_: Any, counter: Any) -> Any:
+    """Adds 1 to `counter[0]` atomically, and gives what it was. On x86 this also completes the
+    thread's writes past the cache."""
 
     def write(context: Any, b: Any, _: Any, arguments: Any) -> Any:
         first = _Code(context, b).data(counter, arguments[0], _I64(0), _I64(1))
-        return b.atomic_rmw("add", first, _I64(1), "monotonic")
+        return b.atomic_rmw("add", first, _I64(1), "seq_cst")
 
     return types.int64(counter), write
 
 
 @intrinsic
-def prefetch(_, address):
+def prefetch(_: Any, address: Any) -> Any:
     """Starts to fetch the cache line at an address."""
     return types.none(types.int64), lambda context, b, _, given: _Code(context, b).prefetch(*given)
 
 
 @intrinsic
-def pointer_to(_, address):
+def select(_: Any, condition: Any, first: Any, second: Any) -> Any:
+    """`first if condition else second`, with no branch for the processor to mispredict."""
+
+    def write(_: Any, b: Any, __: Any, arguments: Any) -> Any:
+        chosen = b.select(*arguments)
+        chosen.set_metadata("unpredictable", b.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), write
+
+
+@intrinsic
+def pointer_to(_: Any, address: Any) -> Any:
     """An address as a pointer to bytes."""
 
     def write(context: Any, b: Any, _: Any, arguments: Any) -> Any:
@@ -131,7 +158,9 @@ class _Code:
         codes = b.sitofp(self._codes(strip, bits, lanes), total.type)
         return self._call(fma, total.type, codes, scale, b.fadd(total, bias))
 
-    def store(self, values: Any, kind: Any, out: Any, at: Any, output_type: Any) -> None:
+    def store(
+        self, values: Any, kind: Any, out: Any, at: Any, output_type: Any, streams: Any
+    ) -> None:
         b, rounding = self._b, {OutputType.FP16: self._to_half, OutputType.BF16: self._to_bfloat}
         for number, name in enumerate(OutputType):
             with b.if_then(b.icmp_signed("==", output_type, _I64(number))):
@@ -141,7 +170,17 @@ class _Code:
                     OUTPUT_BYTES[name] * values.type.count,
                 )
                 target = b.gep(self.data(kind, out, start, b.add(start, _I64(size))), [start])
-                b.store(result, b.bitcast(target, result.type.as_pointer()), align=1)
+                self._write(result, b.bitcast(target, result.type.as_pointer()), size, streams)
+
+    def _write(self, vector: Any, target: Any, size_bytes: int, streams: Any) -> None:
+        b, line = self._b, _CACHE_LINE_BYTES
+        beside = b.and_(b.ptrtoint(target, _I64), _I64(line - 1)) if size_bytes >= line else _I64(1)
+        with b.if_else(b.and_(streams, b.icmp_signed("==", beside, _I64(0)))) as (past, through):
+            with past:
+                hint = b.module.add_metadata([_I32(1)])
+                b.store(vector, target, align=line).set_metadata("nontemporal", hint)
+            with through:
+                b.store(vector, target, align=1)
 
     def _strip(self, stored: DataType, row: Any, column: Any) -> Any:
         before = self._b.lshr(self._b.mul(column, _I64(BITS[stored])), _I64(3))

@@ -86,7 +86,8 @@ def ids_by_output(batch: Bags) -> list[Array]:
 def bag_lengths(batch: Bags) -> Array:
     """`[outputs, samples]`: the length of each bag."""
     bags = batch.key_of[:, None] * batch.size + np.arange(batch.size)
-    return np.diff(batch.offsets)[bags]
+    lengths: Array = np.diff(batch.offsets)[bags]
+    return lengths
 
 
 def _match(keys: tuple[str, ...], outputs: Outputs) -> Array:

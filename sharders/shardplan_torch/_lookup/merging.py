@@ -21,12 +21,14 @@ from shardplan_torch._transfer import HOST, move
 from shardplan_torch._weights.quantize import rounded
 
 Answers = Iterable[tuple[Share, Tensor]]
+# Adjacent columns of a pooled output: the first, and how many.
+_Run = tuple[int, int]
 
 
 class _Columns:
-    """Where an answer's columns go in a pooled output: `runs` of a first column and a width."""
+    """Where an answer's columns go in a pooled output."""
 
-    def __init__(self, runs: Sequence[tuple[int, int]], width: int, device: torch.device) -> None:
+    def __init__(self, runs: Sequence[_Run], width: int, device: torch.device) -> None:
         self.count = sum(columns for _, columns in runs)
         # They are moved by one indexed call, in the widest unit that they all consist of.
         self._unit = unit = gcd(width, *(size for run in runs for size in run))
@@ -44,7 +46,7 @@ class _Columns:
             self._in_units(out).index_add_(1, self._index, self._in_units(answer))
 
     def _in_units(self, matrix: Tensor) -> Tensor:
-        return matrix.unflatten(1, (matrix.shape[1] // self._unit, self._unit))
+        return matrix.view(matrix.shape[0], matrix.shape[1] // self._unit, self._unit)
 
 
 class _Steps(NamedTuple):
@@ -72,7 +74,8 @@ class BagMerger:
         self._steps = {}
         self._unaveraged = np.zeros(len(widths), bool)
         for kernel in kernels:
-            whole, partial = [], []
+            whole: list[_Run] = []
+            partial: list[_Run] = []
             for piece in outputs.pieces(kernel):
                 run = outputs.first_columns[piece.output] + piece.first_column, piece.columns
                 (partial if piece.by_rows else whole).append(run)
@@ -125,9 +128,7 @@ class BagMerger:
             added.add(out, answer.narrow(1, copied.count, added.count))
         return out
 
-    def _plan(
-        self, whole: list[tuple[int, int]], partial: list[tuple[int, int]], all_samples: bool
-    ) -> _Steps:
+    def _plan(self, whole: list[_Run], partial: list[_Run], all_samples: bool) -> _Steps:
         copied, added, both = (
             _Columns(runs, self._width, self._device) for runs in (whole, partial, whole + partial)
         )
@@ -186,8 +187,8 @@ class SequenceMerger:
             whole, others, first_columns = self._pieces[share.kernel]
             sizes = share.heights[: len(whole)].tolist()
             answer, done = move(answer, self._device), sum(sizes)
-            *views, rest = answer.unsafe_split_with_sizes([*sizes, answer.shape[0] - done])
-            made.update(zip(whole, views, strict=True))
+            *done_outputs, rest = answer.unsafe_split_with_sizes([*sizes, answer.shape[0] - done])
+            made.update(zip(whole, done_outputs, strict=True))
             if rest.shape[0]:
                 corners = tops[others] * self._width + first_columns
                 starts = corners.repeat(share.heights[len(whole) :])

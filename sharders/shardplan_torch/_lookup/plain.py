@@ -26,6 +26,7 @@ def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> Sorte
 
     row = bags.ids[at].clip(0, slots["rows"][slot] - 1)
     bad = row != bags.ids[at]
+    row[bad & (not routes.clamp)] = 0
     # With all slots' rows numbered on one line, one search finds every id's range.
     line = slots["rows"].cumsum() - slots["rows"]
     range_starts = line.repeat(slots["ranges"]) + ranges["first_row"]

@@ -81,7 +81,7 @@ class _Sorter:
                 found = Range(top, stored.rows, stored.first_row - top, 1, number)
                 ranges[piece.output, piece.first_column, piece.columns].append(found)
         slots, all_ranges = as_arrays([Slot(*where, found) for where, found in ranges.items()])
-        highest = max(stack.rows for kernel in kernels for stack in kernel.stacks)
+        highest = max(slots["rows"].max(), *(s.rows for kernel in kernels for s in kernel.stacks))
         dtype = np.dtype(np.int32 if highest <= INT32_MAX else np.int64)
         pieces = self._spans[-1][1]
         self._routes = Routes(slots, all_ranges, pieces, self._module.pooled, clamp, dtype)

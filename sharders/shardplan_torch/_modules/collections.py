@@ -5,6 +5,7 @@ from copy import copy
 from itertools import repeat
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import nn
 from torch.fx import Proxy
@@ -101,8 +102,7 @@ class ShardedCollection(nn.Module):
         ):
             raise BatchError("a batch with a variable stride per key is not supported")
         keys, values, weights = features.keys(), features.values(), features.weights_or_none()
-        # A tracer cannot see what the engine does, and would take its answer for a constant.
-        if torch.compiler.is_compiling() or get_proxy_mode() is not None:
+        if _is_traced():
             return self.traced(self, keys, values, lengths_of(features), weights)
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise self._untraceable("torch.jit.trace")
@@ -153,7 +153,15 @@ def lengths_of(features: KeyedJaggedTensor) -> torch.Tensor:
     offsets: torch.Tensor | None = features.offsets_or_none()
     if offsets is None:
         raise BatchError("the batch has neither lengths nor offsets")
-    return offsets.diff()
+    if _is_traced() or not offsets.is_cpu:
+        return offsets.diff()
+    # torch would use OpenMP's threads for a large batch, and those hang in a forked child.
+    return torch.from_numpy(np.diff(offsets.numpy()))
+
+
+def _is_traced() -> bool:
+    """A tracer cannot see what the engine does, and would take its answer for a constant."""
+    return torch.compiler.is_compiling() or get_proxy_mode() is not None
 
 
 def _torchrec_output(

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from shardplan import ModelError
 from shardplan_torch._lookup.engine import Engine
@@ -116,7 +116,7 @@ def _unshared(tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-@torch.library.register_fake("shardplan::lookup")
+@torch.library.register_fake("shardplan::lookup")  # type: ignore[untyped-decorator]
 def _(*arguments: Any) -> list[Tensor]:
     _, keys, values, lengths, _, forms, record = arguments
     key_count = max(len(_decode(keys)), 1)

@@ -12,6 +12,7 @@ from tests.support.builders import (
     MIXED_TOPOLOGY,
     Table,
     collection,
+    float_collection,
     make_batch,
     plan_for,
     random_batch,
@@ -242,3 +243,23 @@ def test_a_loaded_program_compiles_whole(loaded):
     fast, inputs = torch.compile(loaded, fullgraph=True, backend="aot_eager"), dlrm_inputs(8)
     with torch.no_grad():
         torch.testing.assert_close(fast(*inputs), loaded(*inputs))
+
+
+class TwoTowers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = (float_collection([Table("a", 10)]) for _ in range(2))
+        self.right.embedding_bags["a"].weight = self.left.embedding_bags["a"].weight
+
+    def forward(self, batch):
+        return self.left(batch).values(), self.right(batch).values()
+
+
+def test_a_loaded_export_still_clamps_and_keeps_its_ties(tmp_path):
+    model, batch = TwoTowers(), make_batch({"a": [[99], [3]]})
+    plan = plan_for(model, {"a": table_wise(0)})
+    save_weights(model, tmp_path)
+    export(shard(model, plan, on_bad_id="clamp"), (batch,), tmp_path / "model.pt2")
+    loaded = load_exported(tmp_path / "model.pt2", plan, tmp_path)
+    update_rows(loaded, "left:a", [9], torch.ones(1, 16))
+    assert [bool(tower[0].eq(1).all()) for tower in loaded(batch)] == [True, True]

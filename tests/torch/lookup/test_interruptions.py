@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import pytest
 import torch
 
@@ -98,6 +99,8 @@ def serve_in_child(model):
     version_in(model)
     write(model, -1)
     assert version_in(model, LARGE) == -1
+    offsets = torch.from_numpy(np.arange(40_001))
+    model(b.torchrec.KeyedJaggedTensor(["a"], LARGE.values()[:40_000], offsets=offsets))
     assert counters()
 
 

@@ -182,3 +182,28 @@ def test_each_rank_allocates_the_plans_bytes_and_holds_only_its_shards(seed):
     assert len(set(storages.values())) == len(storages)
     for rank in plan.ranks:
         assert storages.get((rank.device_group, rank.rank), (0, 0))[1] == rank.weight_bytes
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("output", ["gathered", "sharded"])
+@pytest.mark.parametrize("on_bad_id", ["zero", "clamp"])
+def test_a_table_in_many_ranges_of_rows(pooled, output, on_bad_id):
+    source = b.collection(tables := [b.Table("a", 300)], pooled)
+    model = b.sharded(
+        source, {"a": b.row_wise(*[3, 0, 2, 1] * 17)}, output=output, on_bad_id=on_bad_id
+    )
+    batch = b.random_batch(tables, 400)
+    batch.values()[:302] = torch.arange(-1, 301)
+    Oracle(source, clamp=on_bad_id == "clamp").check(model(batch), batch)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.float32), (100, torch.bfloat16)])
+def test_an_output_so_large_that_it_is_written_past_the_cache(pooled, dim, dtype):
+    tables = [b.Table("a", dim=dim), b.Table("b", dim=dim)]
+    source = b.collection(tables, pooled, output_dtype=dtype)
+    model = b.sharded(
+        source, {"a": b.row_wise(0, 1), "b": b.column_wise(0, 1, sizes=[68, dim - 68])}, threads=2
+    )
+    batch = b.random_batch(tables, 25_000, longest=2)
+    torch.testing.assert_close(tensors(model(batch)), tensors(source(batch)), rtol=0, atol=0)
