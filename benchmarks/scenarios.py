@@ -1,7 +1,7 @@
 """The public models, and the topologies that the planner is measured on."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
@@ -35,6 +35,29 @@ def table_count(model: dict[str, Any]) -> int:
     return sum(len(module["tables"]) for module in model["modules"])
 
 
+class Needs(NamedTuple):
+    """The bytes that a model takes on GPUs."""
+
+    #: All weights, as CUDA pads them, and the buffers of all tables.
+    tables: int
+    #: The buffers of one more shard, of any table.
+    one_shard: int
+    #: What the output device holds under any plan.
+    output_rank: int
+
+
+def needs(data: dict[str, Any]) -> Needs:
+    """`data` is a request with no topology."""
+    gpu = {"name": "gpu", "compute_device": "cuda", "memory": "1GiB"}
+    cost = CostModel(Request.parse({**data, "topology": {"device_groups": [gpu]}}))
+    weights = sum(
+        shard_bytes(table.data_type, table.num_embeddings, table.embedding_dim, "cuda")
+        for _, table in cost.tables
+    )
+    buffers = cost.buffer_bytes(np.arange(len(cost.tables)), cost.dim, cost.batch_size)
+    return Needs(weights + int(buffers.sum()), int(buffers.max()), int(cost.output_rank_bytes[0]))
+
+
 def scenario(model: dict[str, Any], topology: str) -> Request:
     """Memory is in proportion to the model: its weights as CUDA pads them, and its buffers.
 
@@ -46,19 +69,11 @@ def scenario(model: dict[str, Any], topology: str) -> Request:
     gpu = {"name": "gpu", "compute_device": "cuda", "world_size": gpus}
     gpu["local_world_size"] = None if flat else 8
     data = {"model": model, "batch_size": BATCH_SIZE}
-    probe = Request.parse({**data, "topology": {"device_groups": [{**gpu, "memory": "1GiB"}]}})
-    cost = CostModel(probe)
-    weights = sum(
-        shard_bytes(table.data_type, table.num_embeddings, table.embedding_dim, "cuda")
-        for _, table in cost.tables
-    )
-    tables = np.arange(len(cost.tables))
-    buffers = cost.buffer_bytes(tables, cost.dim, BATCH_SIZE)
-    # Every rank has room for the buffers of one more shard, of any table.
-    each = int((weights + buffers.sum()) * part / gpus) + int(buffers.max())
-    groups = [{**gpu, "memory": [each + int(held) for held in cost.output_rank_bytes]}]
+    need = needs(data)
+    each = int(need.tables * part / gpus) + need.one_shard
+    groups = [{**gpu, "memory": [each + need.output_rank, *[each] * (gpus - 1)]}]
     if cpus:
-        memory = 4 * (weights + int(buffers.sum())) // cpus + int(buffers.max())
+        memory = 4 * need.tables // cpus + need.one_shard
         host = {"name": "cpu", "compute_device": "cpu", "world_size": cpus}
         groups.append({**host, "local_world_size": None if flat else 2, "memory": memory})
     return Request.parse({**data, "topology": {"device_groups": groups}})

@@ -86,6 +86,7 @@ class ColumnWise(Cutting):
         self._buffer = cost.buffer_bytes(table, 0 * table, cost.batch_size)
         self._step_buffer = cost.buffer_bytes(table, self._step, cost.batch_size)
         self._step_buffer -= self._buffer
+        self._step_elements = space.output_rows[table] * self._step
         #: [unit, 1]
         self._rows = cost.rows[table, None].astype(np.float64)
         self._scale_bias = cost.scale_bias[table, None]
@@ -214,8 +215,10 @@ class ColumnWise(Cutting):
             np.floor((time_us[ranks] - shard[0]) / np.maximum(per_step[0], 1e-30)),
             np.searchsorted(sizes, room.bytes[ranks], side="right"),
         )
-        step_elements = self.space.output_rows[self.space.table[unit]] * self._step[unit]
-        steps_left = room.elements[ranks] // max(step_elements, 1)
+        # A sequence shard is narrower than its table, and so has another kernel call.
+        pooled = self.space.cost.pooled[self.space.table[unit]]
+        elements = room.elements if pooled else self.space.cost.ranks.max_count
+        steps_left = elements[ranks] // max(self._step_elements[unit], 1)
         widest = np.minimum(widest, steps_left)
         steps = np.maximum(widest, 1).astype(np.int64)
         time, gather = shard + steps * per_step
@@ -260,6 +263,7 @@ class ColumnWise(Cutting):
             count = counts[rank, i + 1] = program.variable(0, most, integer=True)
             program.use(count, rank, time_us[i], sizes[i], gather_us[i])
             program.needs_call(count, rank, calls[i], most)
+            program.fills_call(count, rank, calls[i], (i + 1) * self._step_elements[unit])
         return counts
 
     def _in_all(self, program: Formulation, unit: int, rank: int) -> _Counts:
@@ -286,6 +290,7 @@ class ColumnWise(Cutting):
         program.row({steps: WORD_BYTES, shards: cost.scale_bias[table], granules: -granule}, high=0)
         if cost.pooled[table]:
             program.needs_call(used, rank, space.calls[unit])
+            program.fills_call(steps, rank, space.calls[unit], self._step_elements[unit])
         else:
             program.needs_any_call(used, rank, cost.module.item(table))
         return {(rank, 0): shards, (rank, 1): steps}

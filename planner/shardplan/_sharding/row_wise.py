@@ -253,6 +253,7 @@ class RowWise(Cutting):
             rank_class, holds = space.rank_class[rank], program.variable(integer=True)
             program.use(holds, rank, shard[0, rank_class], self._buffer[unit], shard[1, rank_class])
             program.needs_call(holds, rank, space.calls[unit])
+            program.fills_call(holds, rank, space.calls[unit], space.elements[unit])
             used.append(holds)
             taken[rank] = self._take(program, unit, rank, holds)
         program.row({chosen: -2, **dict.fromkeys(used, 1)}, low=0)

@@ -12,6 +12,8 @@ from shardplan._space.space import Space
 
 # Rows are scaled to about this, which puts the solver's absolute tolerances near 1e-10 of them.
 SCALE = 1e3
+# A kernel call's output is counted in this many parts of its limit.
+_OUTPUT_PARTS = 2**16
 # Stands for a call that no variable asks for by name.
 _OTHER_WIDTH = -1
 
@@ -37,6 +39,9 @@ class Formulation(Program):
         self._time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._bytes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._gather: dict[int, float] = defaultdict(float)
+        self._elements: dict[tuple[int, Call], dict[int, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
         self._calls: dict[tuple[int, Call], int] = {}
         self._trips: dict[tuple[int, int], int] = {}
 
@@ -53,6 +58,11 @@ class Formulation(Program):
             self.use(made, rank, self.space.cost.launch_us[self.space.cost.ranks.site[rank]], 0, 0)
             self.needs_any_call(made, rank, call[0])
         self.row({variable: 1, self._calls[rank, call]: -most}, high=0)
+
+    def fills_call(self, variable: int, rank: int, call: Call, elements: float) -> None:
+        """Add this much times the variable to the call's output on the rank."""
+        if self.space.large_outputs:
+            self._elements[rank, call][variable] += elements
 
     def needs_any_call(self, variable: int, rank: int, module: int) -> None:
         """The variable is 0 unless the rank pays for the module's round trip and some call."""
@@ -76,6 +86,8 @@ class Formulation(Program):
             self.use(variable, rank, time_us, size, 0)
         for rank, call in dict.fromkeys(option.calls):
             self.needs_call(variable, rank, call)
+        for output in option.outputs:
+            self.fills_call(variable, *output)
         self.selectors[unit].append(Selector(variable, lambda _: option))
         return variable
 
@@ -90,12 +102,22 @@ class Formulation(Program):
             # Half a byte over: sizes are whole, and a rank that is exactly full must pass.
             scale = SCALE / (self.space.room[rank] + 0.5)
             self.row({variable: size * scale for variable, size in terms.items()}, high=SCALE)
+        for (rank, _), terms in self._elements.items():
+            self._limit_output(terms, self.space.cost.ranks.max_count.item(rank))
         if unit_us is None:
             return {}
         makespan = self.variable(0, np.inf)
         for terms in self._time.values():
             self.row({makespan: -1, **{v: time / unit_us for v, time in terms.items()}}, high=0)
         return {makespan: 1, **{v: gather / unit_us for v, gather in self._gather.items()}}
+
+    def _limit_output(self, elements: Mapping[int, float], most: int) -> None:
+        """Outputs are often powers of two, and so miss the limit by less than any tolerance.
+
+        Counted in whole parts of the limit, rounded down, they miss it by a whole part.
+        """
+        part = (most + 1) // _OUTPUT_PARTS
+        self.row({v: count // part for v, count in elements.items()}, high=_OUTPUT_PARTS - 1)
 
     def read(self, values: Floats) -> list[Option] | None:
         options = []
