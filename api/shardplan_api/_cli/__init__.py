@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardplan import ShardplanError
-from shardplan_api._cli import calibrate, doctor, plan, serve, show, worker
+from shardplan_api._cli import calibrate, diff, doctor, plan, serve, show, worker
 from shardplan_api._cli.output import report
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
 app.command()(plan.example)
 app.command()(plan.plan)
 app.command()(show.show)
-app.command()(show.diff)
+app.command()(diff.diff)
 app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(doctor.doctor)
@@ -45,7 +45,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command, and exit with 0 (done), 1 (no plan, or a run failed) or 2 (bad input)."""
+    """Run a command, and exit with 0 (done), 1 (no plan, a limit or a failure) or 2 (bad input)."""
     try:
         app(arguments, prog_name="shardplan")
     except ShardplanError as error:

@@ -1,11 +1,21 @@
-"""What the commands share in writing: messages for the terminal, and a check of output files."""
+"""What the commands share in writing: options, messages, and a check of output files."""
 
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from shardplan import InvalidRequestError
+
+Everything = Annotated[
+    bool, typer.Option("--all", help="List every rank, table and tile; summarise nothing.")
+]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write one self-contained page instead.")
+]
 
 
 def report(message: str) -> None:

@@ -1,8 +1,7 @@
-"""`shardplan show` and `shardplan diff`: the commands that draw plans."""
+"""`shardplan show`, which draws a plan."""
 
 import os
 import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,14 +9,7 @@ import typer
 import shardplan
 from shardplan import InvalidRequestError, Plan
 from shardplan._documents.messages import shown
-from shardplan_api._cli.output import refuse_overwrite, report
-
-_Everything = Annotated[
-    bool, typer.Option("--all", help="List every rank, table and tile; summarise nothing.")
-]
-_Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write one self-contained page instead.")
-]
+from shardplan_api._cli.output import Everything, Html, refuse_overwrite, report
 
 
 def show(
@@ -27,8 +19,8 @@ def show(
     table: Annotated[
         str | None, typer.Option(metavar="NAME", help="Draw this table, and say why it is there.")
     ] = None,
-    html: _Html = None,
-    everything: _Everything = False,
+    html: Html = None,
+    everything: Everything = False,
     shape: Annotated[
         str | None, typer.Option(metavar="8,16", help="The shape that the XLA string cuts.")
     ] = None,
@@ -53,20 +45,6 @@ def show(
         everything=everything,
         html=html,
     )
-    if html:
-        report(f"Wrote {html}")
-
-
-def diff(
-    before: Annotated[Path, typer.Argument(metavar="A", help="The earlier plan's file.")],
-    after: Annotated[Path, typer.Argument(metavar="B", help="The later plan's file.")],
-    html: _Html = None,
-    everything: _Everything = False,
-) -> None:
-    """Show what moves from plan A to plan B, and the change in latency and memory."""
-    refuse_overwrite("--html", html, "plan", [before, after])
-    changes = shardplan.diff(Plan.load(before), Plan.load(after))
-    shardplan.show(changes, everything=everything, html=html)
     if html:
         report(f"Wrote {html}")
 

@@ -21,6 +21,7 @@ def any_case(text: str) -> str:
 _DIGITS = r"(?:(?:0|[1-9](?:_?[0-9])*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
 NUMBER_PATTERN = rf"^\s*([-+]?{_DIGITS})\s*$"
 SIZE_PATTERN = rf"^\s*([-+]?{_DIGITS})\s*([kKmMgGtTpP](?:[iI][bB]?|[bB])|[bB])?\s*$"
+PERCENT_PATTERN = rf"^\s*({_DIGITS})\s*%\s*$"
 _TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
 FLAG_PATTERN = rf"^\s*(?:{'|'.join(map(any_case, _TRUE + _FALSE))})\s*$"
 # A size below this must have its unit: a plain 16 is far more likely GiB than bytes.
@@ -125,6 +126,13 @@ def _size_fault(text: str) -> str:
         cause = "has no known unit" if match[3] else "may be binary or decimal"
         return f"{shown(text)} {cause}: write {stem}iB or {stem}B"
     return f"must be a size such as 16GiB, 500MB or a number of bytes, not {shown(text)}"
+
+
+def read_percent(text: str) -> Fraction:
+    """`10%` as a tenth. The sign is needed, since 1 could be all or a hundredth."""
+    if len(text) > _LONGEST_NUMBER or not (match := re.match(PERCENT_PATTERN, text)):
+        raise ValueError(f"must be a percentage such as 10% or 2.5%, not {shown(text)}")
+    return _exact(match[1]) / 100
 
 
 def write_size(count: int) -> int | str:

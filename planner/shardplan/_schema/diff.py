@@ -40,6 +40,11 @@ class PlanDiff:
     latency_change_us: float
     memory_change_bytes: int
 
+    @property
+    def moved_share(self) -> float:
+        """`moved_bytes`, as a share of the weights in `after`."""
+        return self.moved_bytes / max(sum(rank.weight_bytes for rank in self.after.ranks), 1)
+
     def __rich__(self) -> Any:
         return picture_of(self)
 

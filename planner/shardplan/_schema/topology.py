@@ -1,9 +1,18 @@
 """The `topology` part of a request: named groups of devices."""
 
+import math
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import AfterValidator, Field, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    model_validator,
+)
 
 from shardplan._documents.document import Document, Value
 from shardplan._documents.fields import (
@@ -18,7 +27,7 @@ from shardplan._documents.fields import (
 from shardplan._documents.limits import MAX_GROUPS, MAX_RANKS, check_limit
 from shardplan._documents.messages import did_you_mean, format_bytes, shown
 from shardplan._documents.read import FilePath, located, open_source
-from shardplan._documents.scalars import write_size
+from shardplan._documents.scalars import PERCENT_PATTERN, read_percent, write_size
 from shardplan._errors import InvalidRequestError
 from shardplan._schema.field_types import Flag, Name, Preference, Rank, Size
 from shardplan._schema.hardware import PresetOrFigures
@@ -37,6 +46,35 @@ _Indices = Annotated[
 ]
 _Sizes = Annotated[
     int | tuple[int, ...], one_or_list(Size, MAX_RANKS, "ranks"), PlainSerializer(_write_sizes)
+]
+
+
+def _shares_as_sizes(given: Any, info: ValidationInfo) -> Any:
+    """A `reserve` with each share of memory in bytes, which every reader of plans knows."""
+    listed = isinstance(given, list | tuple)
+    items = list(given) if listed else [given]
+    if not any(isinstance(item, str) and "%" in item for item in items[: MAX_RANKS + 1]):
+        return given
+    # It is missing if it is wrong, which is reported by itself.
+    memory = info.data.get("memory", 0)
+    if not listed and isinstance(memory, tuple):
+        items, listed = items * len(memory), True
+    sizes = chain(as_tuple(memory), repeat(as_tuple(memory)[-1]))
+    read = [_share_of(size, item) for item, size in zip(items, sizes, strict=False)]
+    return read if listed else read[0]
+
+
+def _share_of(memory: int, item: object) -> object:
+    if not isinstance(item, str) or "%" not in item:
+        return item
+    if (share := read_percent(item)) > 1:
+        raise ValueError(f"{shown(item)} is more than all of the memory")
+    return f"{math.ceil(share * memory)}B"
+
+
+_Share = Annotated[str, Field(pattern=PERCENT_PATTERN, examples=["10%"])]
+_Reserve = Annotated[
+    _Sizes, BeforeValidator(_shares_as_sizes, _Sizes | _Share | list[Size | _Share])
 ]
 
 
@@ -65,7 +103,10 @@ class DeviceGroup(Value):
         default=False, description="Whether each rank is a `shardplan worker` process."
     )
     memory: _Sizes = Field(description="Per rank: one size, or a list with one for each rank.")
-    reserve: _Sizes = Field(default=0, description="Per rank, kept free for the dense model.")
+    reserve: _Reserve = Field(
+        default=0,
+        description="Per rank, kept free for the dense model: as `memory`, or a share: `10%`.",
+    )
     devices: _Indices | None = Field(
         default=None,
         description="Each rank's CUDA index. Default: local cuda groups count on in order, and a "

@@ -325,3 +325,27 @@ def test_a_hint_never_has_another_meaning(fields, hint):
     data = request(**{"groups": [group("gpu", "cuda"), group("host")], **fields})
     message = refusal(Request.parse, data).problems[0].message
     assert message.partition("did you mean ")[2] == (f"{hint}?" if hint else "")
+
+
+@pytest.mark.parametrize(
+    ("memory", "reserve", "sizes"),
+    [
+        ("20GB", "10%", "2GB"),
+        ("1001B", " 2.5 %", "26B"),
+        (["20GB", "10GB"], "10%", ["2GB", "1GB"]),
+        ("20GB", ["100%", "1GB"], ["20GB", "1GB"]),
+        (["20GB", "10GB"], [0, "50%"], [0, "5GB"]),
+    ],
+)
+def test_a_reserve_may_be_a_share_of_the_memory(memory, reserve, sizes):
+    share, plain = (
+        Request.parse(request(groups=[group("g", world_size=2, memory=memory, reserve=given)]))
+        for given in (reserve, sizes)
+    )
+    assert share.to_json() == plain.to_json()
+
+
+@pytest.mark.parametrize("reserve", ["101%", "-1%", "1,5%", "%", ["1%"] * 3])
+def test_a_wrong_share_is_refused(reserve):
+    data = request(groups=[group("g", world_size=2, reserve=reserve)])
+    assert [p.path for p in refusal(Request.parse, data).problems] == [f"{GROUP}.reserve"]
