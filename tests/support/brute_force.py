@@ -223,5 +223,11 @@ def check_against_brute_force(request):
         assert plan.lower_bound_us <= best.latency_us
         # With hot rows the exact step is a relaxation, and only a proved plan is promised optimal.
         curved = any(table.access_cdf for _, table in request.model.tables())
-        if not curved or plan.latency_us == plan.lower_bound_us:
+        # A cut that was demanded is made even, though an uneven one may be faster.
+        demanded = any(
+            sharding_type in ("row_wise", "column_wise")
+            and "table_wise" not in Spec(request).rules[key].get("sharding_types", ["table_wise"])
+            for key, (sharding_type, _) in placement_of(plan).items()
+        )
+        if not (curved or demanded) or plan.latency_us == plan.lower_bound_us:
             assert plan.latency_us <= best.latency_us + 1e-5

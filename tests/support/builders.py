@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
-from shardplan import Request
-from shardplan._planner import assemble, checked_placement
+from shardplan import Request, evaluate
 from shardplan_torch import describe, shard
 
 # isort: split
@@ -154,7 +153,7 @@ def groups_of(spec, placements):
 
 def priced(request, groups):
     """`evaluate` without its search for a lower bound, which would be most of these tests' time."""
-    return assemble(*checked_placement(request, groups), 0.0)
+    return evaluate(request, groups, bound=False)
 
 
 def plan_for(model, placements, topology=TOPOLOGY, **describe_options):

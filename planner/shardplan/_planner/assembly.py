@@ -29,7 +29,9 @@ def assemble(
         request=cost.request,
         groups=_groups(cost, splits, totals),
         outputs=tuple(
-            Output(module=module.path, table=table.name, layout=output_layout(split))
+            Output.model_construct(
+                module=module.path, table=table.name, layout=output_layout(split)
+            )
             for (module, table), split in zip(cost.tables, splits.values(), strict=True)
         ),
         ranks=tuple(
@@ -52,23 +54,26 @@ def assemble(
 
 
 def _groups(cost: CostModel, splits: Mapping[int, Split], totals: Totals) -> tuple[ShardGroup, ...]:
+    """The splits are valid, and checking each shard again would take a tenth of a search."""
     shards: dict[tuple[str, str], list[Shard]] = {}
     sizes = iter(totals.shard_bytes.tolist())
     for (module, table), split in zip(cost.tables, splits.values(), strict=True):
         for shard in split.shards:
             name, local = cost.ranks.ids[shard.rank]
             shards.setdefault((split.sharding_type, name), []).append(
-                Shard(
+                Shard.model_construct(
                     module=module.path,
                     table=table.name,
                     rank=local,
-                    offsets=(shard.row, shard.column),
-                    sizes=(shard.rows, shard.columns),
+                    offsets=(int(shard.row), int(shard.column)),
+                    sizes=(int(shard.rows), int(shard.columns)),
                     bytes=next(sizes),
                 )
             )
     return tuple(
-        ShardGroup(sharding_type=sharding_type, device_group=group.name, shards=tuple(held))
+        ShardGroup.model_construct(
+            sharding_type=sharding_type, device_group=group.name, shards=tuple(held)
+        )
         for sharding_type in SHARDINGS
         for group in cost.ranks.groups
         if (held := shards.get((sharding_type, group.name)))

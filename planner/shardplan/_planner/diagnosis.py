@@ -9,7 +9,7 @@ from shardplan._cost import Bools, Ints
 from shardplan._errors import Refusal
 from shardplan._schema import format_bytes
 from shardplan._search.bound.pricing import PricingProblem
-from shardplan._search.fit import Fit, overflow
+from shardplan._search.fit import Fit, overflow, tighten, tightest_cut
 from shardplan._search.packing import Packing
 from shardplan._sharding import SHARDINGS, Shardings
 from shardplan._sharding.check import output_faults
@@ -87,14 +87,16 @@ class Diagnosis:
         rooms = space.room[self._classes[unit, space.rank_class] & space.eligible(unit)]
         needed, available = int(self.needs[unit]), int(rooms.max())
         members = space.members[unit]
-        why = "no way to cut it is allowed"
+        why, what = "no way to cut it is allowed", "it"
         if space.colocated[unit]:
             why = f"colocate {space.rules[members[0]].colocate!r} holds it to one rank"
-        elif self.shardings.cuttable[unit]:
-            why = "even its smallest allowed shard is too large"
+        elif cut := tightest_cut(Packing(self.shardings), unit):
+            why, what = "it is too large however it is cut", "its largest part"
+            held = np.bincount([load[0] for load in cut.loads], [load[2] for load in cut.loads])
+            needed = max(int(held.max()), available + 1)
         others = f" ({len(units) - 1} more do not fit either)" if len(units) > 1 else ""
         reason = (
-            f"{self._named(members)} fits on no rank{others}, and {why}. With its buffers it "
+            f"{self._named(members)} fits on no rank{others}, and {why}. With its buffers {what} "
             f"{_amounts('needs', needed, available)} on the largest rank that it may use"
         )
         return self._refusal(reason, units, needed, available)
@@ -135,6 +137,7 @@ class Diagnosis:
         units: Iterable[int] = range(len(space.members))
         short = 0
         if packing is not None:
+            tighten(packing)
             short = overflow(packing)
             overfull = np.flatnonzero(packing.free < 0).tolist()
             over = [unit for rank in overfull for unit in packing.units_on(rank)]

@@ -14,7 +14,8 @@ from shardplan._planner.remedies import Remedies
 from shardplan._planner.replan.previous import PreviousPlacement
 from shardplan._planner.replan.replan import replan
 from shardplan._schema import Plan, Preferences, Replan, Request, ShardGroup, parse_groups
-from shardplan._search.solve import Found, search
+from shardplan._search.fit import Fit
+from shardplan._search.solve import Found, lower_bound, search
 from shardplan._sharding import Shardings
 from shardplan._sharding.check import checked_splits
 from shardplan._space import torchrec_target
@@ -28,7 +29,7 @@ def make_plan(request: Request) -> Plan:
     """
     cost = _cost_model(request)
     shardings = Shardings(Space(cost))
-    free = search(shardings)
+    free = _search(shardings)
     if not isinstance(free, Found):
         diagnosis = Diagnosis(shardings, free)
         remedies = Remedies(diagnosis).found()
@@ -52,14 +53,25 @@ def make_plan(request: Request) -> Plan:
     return assemble(cost, packing.splits(), free.bound_us, preferences, moves)
 
 
-def evaluate(request: Request, groups: Iterable[Mapping[str, Any] | ShardGroup]) -> Plan:
+def _search(shardings: Shardings) -> Found | Fit:
+    """The search gives a demanded type two shards, but the bound must also hold for one."""
+    found = search(shardings)
+    if isinstance(found, Found) and (wider := shardings.or_whole()):
+        return found._replace(bound_us=lower_bound(wider, found.bound_us))
+    return found
+
+
+def evaluate(
+    request: Request, groups: Iterable[Mapping[str, Any] | ShardGroup], bound: bool = True
+) -> Plan:
     """The plan of this placement: `groups` as in a plan, with `bytes` optional.
 
-    Its `lower_bound_us` is the one that `make_plan` gives. Raises `InvalidRequestError` if the
+    Its `lower_bound_us` is the one that `make_plan` gives, which takes a search. With
+    `bound=False` it is a much weaker one, which takes none. Raises `InvalidRequestError` if the
     placement does not cover each table, fit, or obey the request.
     """
     cost, splits = checked_placement(request, groups)
-    best, moves = _best(cost), None
+    best, moves = _best(cost) if bound else _unsearched(cost), None
     if request.previous is not None:
         latency_us = min(best.latency_us, add_up(cost, splits).latency_us)
         moves = Replan(
@@ -99,14 +111,19 @@ _bests: dict[bytes, _Best] = {}
 _bests_lock = threading.Lock()
 
 
+def _unsearched(cost: CostModel) -> _Best:
+    """Every placement takes at least one kernel call of each module."""
+    return _Best(float("inf"), float(cost.call_us.min(axis=1).max()))
+
+
 def _best(cost: CostModel) -> _Best:
     key = hashlib.sha256(cost.request.model_dump_json(exclude={"previous"}).encode()).digest()
     if (best := _bests.get(key)) is None:
-        found = search(Shardings(Space(cost)))
+        found = _search(Shardings(Space(cost)))
         if isinstance(found, Found):
             best = _Best(found.packing.latency_us, found.bound_us)
-        else:  # Every placement takes at least one kernel call.
-            best = _Best(float("inf"), float(cost.call_us.min()))
+        else:
+            best = _unsearched(cost)
         with _bests_lock:
             _bests[key] = best
             if len(_bests) > _REMEMBERED:

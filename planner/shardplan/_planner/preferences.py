@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from shardplan._cost import Bools, Split
-from shardplan._planner.bisection import least
 from shardplan._schema import ShardingType, SkippedPreference
+from shardplan._search.bisection import least
 from shardplan._search.bound.pricing import PricingProblem
-from shardplan._search.fit import fit
+from shardplan._search.fit import BRIEF, fit
 from shardplan._sharding import SHARDINGS, Shardings
 from shardplan._sharding.base import Permits
 
@@ -143,7 +143,7 @@ class Narrowing:
         self._given_up = final
 
     def _fits(self, given_up: Mapping[int, Iterable[ShardingType]]) -> bool:
-        return fit(self._shardings_for(given_up)).found is not None
+        return fit(self._shardings_for(given_up), BRIEF).found is not None
 
     def _shardings_for(self, given_up: Mapping[int, Iterable[ShardingType]]) -> Shardings:
         permits: Permits = {

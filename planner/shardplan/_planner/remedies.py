@@ -7,7 +7,6 @@ import numpy as np
 from shardplan._cost import CostModel
 from shardplan._documents.limits import MAX_MEMORY_BYTES, MAX_RANKS
 from shardplan._errors import Change, InvalidRequestError, Remedy
-from shardplan._planner.bisection import least
 from shardplan._planner.diagnosis import Diagnosis, named
 from shardplan._schema import (
     BITS,
@@ -18,7 +17,8 @@ from shardplan._schema import (
     format_bytes,
     shard_bytes,
 )
-from shardplan._search.fit import fit
+from shardplan._search.bisection import least
+from shardplan._search.fit import QUICK, fit
 from shardplan._sharding import SHARDINGS, Shardings
 from shardplan._space import torchrec_target
 from shardplan._space.space import Space
@@ -29,6 +29,8 @@ _TABLES_TRIED, _FEWEST_TRIES, _MOST_TRIES = 12_000, 3, 24
 _MOST_KEYS, _MOST_GROUPS = 4, 3
 # With the most tries, an amount is found to within this part of itself.
 _PRECISION = 0.02
+# The closest packing that was found may overflow by up to about this many times the least.
+_OVERSTATED = 16
 
 
 class Remedies:
@@ -37,7 +39,13 @@ class Remedies:
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis, self._space = diagnosis, diagnosis.shardings.space
         self._cost, self._request = self._space.cost, self._space.cost.request
-        self._short = max(diagnosis.refusal.shortfall_bytes, 1)
+        refusal = diagnosis.refusal
+        #: The bytes that a remedy must find, at the least.
+        self._short = max(
+            refusal.needed_bytes - refusal.available_bytes,
+            refusal.shortfall_bytes // _OVERSTATED,
+            1,
+        )
         work = len(self._cost.tables) * max(len(self._cost.ranks.groups) // 2, 1)
         self._tries = min(max(_TABLES_TRIED // work, _FEWEST_TRIES), _MOST_TRIES)
 
@@ -49,6 +57,7 @@ class Remedies:
             self._other_target(),
             self._smaller_batch(),
             *(self._narrower(data_type) for data_type in (DataType.INT8, DataType.INT4)),
+            self._wider(),
             *(self._more_ranks(index) for index in groups),
             *(self._more_memory([index]) for index in groups),
             self._cpu_group(),
@@ -64,7 +73,7 @@ class Remedies:
                 torchrec_target.check_request(request)
         except InvalidRequestError:
             return False
-        return fit(Shardings(Space(CostModel(request))), thorough=False).found is not None
+        return fit(Shardings(Space(CostModel(request))), QUICK).found is not None
 
     def _least(self, make: Callable[[int], Remedy], start: int, most: int) -> Remedy | None:
         """The remedy of the least amount that was found to work, within the tries allowed."""
@@ -154,25 +163,45 @@ class Remedies:
             for table in dict.fromkeys(at_fault + others)
             if cost.bits[table] > BITS[data_type] and cost.dim[table] % column_step(data_type) == 0
         ]
-        first = np.searchsorted(cost.module, cost.module)
-        labels = self._request.model.labels()
-
-        def change(table: int) -> Change:
-            module = _pointer("model", "modules", cost.module[table])
-            return Change(path=f"{module}/tables/{table - first[table]}/data_type", value=data_type)
-
-        def make(count: int) -> Remedy:
-            patch = tuple(map(change, tables[:count]))
-            names = named([labels[table] for table in tables[:count]])
-            return Remedy(description=f"{data_type} for {names}", patch=patch)
-
         saved = [
             shard_bytes(spec.data_type, spec.num_embeddings, spec.embedding_dim, "cuda")
             - shard_bytes(data_type, spec.num_embeddings, spec.embedding_dim, "cpu")
             for _, spec in (cost.tables[table] for table in tables)
         ]
         fewest = int(np.searchsorted(np.cumsum(saved), self._short)) + 1
-        return self._least(make, fewest, len(tables))
+        return self._least(lambda n: self._retyped(tables[:n], data_type), fewest, len(tables))
+
+    def _wider(self) -> Remedy | None:
+        """The narrowest wider data type, for the tables at fault whose own some kernel refuses."""
+        cost, space = self._cost, self._space
+        refused = [
+            table
+            for unit in self._diagnosis.units
+            for table in space.members[unit]
+            if not space.full_width[table].all()
+            or (
+                space.stock
+                and any(
+                    torchrec_target.kernel_fault(*cost.tables[table], g) for g in cost.ranks.groups
+                )
+            )
+        ]
+        for data_type in sorted(DataType, key=BITS.__getitem__):
+            tables = [table for table in refused if cost.bits[table] < BITS[data_type]]
+            if tables and self._works(remedy := self._retyped(tables, data_type)):
+                return remedy
+        return None
+
+    def _retyped(self, tables: Sequence[int], data_type: DataType) -> Remedy:
+        module, labels = self._cost.module, self._request.model.labels()
+        first = np.searchsorted(module, module)
+        steps = (
+            ("model", "modules", module[t], "tables", t - first[t], "data_type") for t in tables
+        )
+        patch = tuple(Change(path=_pointer(*path), value=data_type) for path in steps)
+        return Remedy(
+            description=f"{data_type} for {named([labels[t] for t in tables])}", patch=patch
+        )
 
     def _groups_at_fault(self) -> list[int]:
         space = self._space
@@ -257,10 +286,9 @@ def _pointer(*steps: object) -> str:
 
 
 def _rounded(size: int) -> int:
-    """Up to a quarter of its unit or finer, which `format_bytes` writes exactly."""
+    """Up to a hundredth of its unit, which is what `format_bytes` writes."""
     unit = 1 << (max(size.bit_length() - 1, 0) // 10 * 10)
-    step = max(unit // 4, 1)
-    return -(-size // step) * step
+    return -(-size * 100 // unit) * unit // 100
 
 
 def _grown(group: DeviceGroup, more: int) -> str | list[str]:

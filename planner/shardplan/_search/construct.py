@@ -31,6 +31,9 @@ _LARGE_UNCUTTABLE, _LARGE = 0.2, 0.5
 _SIMILAR_SIZE, _OVERSHOOT = 0.7, 1.02
 # A unit goes first in later builds only if it overpaid by at least this part of the bound.
 _LEAST_OVERPAYMENT = 0.03
+# Before it go all that overpaid this many times the mean for each byte, if together they overpaid
+# by this part of the bound: they were crowded out of memory that others need less.
+_DENSE, _LEAST_CROWDING = 4, 0.1
 
 
 class Order(Enum):
@@ -102,14 +105,14 @@ class Builder:
         return late
 
     def build(self, target_us: float, order: Order) -> Packing | None:
-        """None if a unit found no memory. The one that overpaid most goes first in later builds."""
+        """None if a unit found no memory."""
         shardings = self._shardings
         packing, space = Packing(shardings), shardings.space
         prices = floored(space, self.guide.prices, target_us)
         load = self._time_us / max(target_us, 1e-9)
         size = self._bytes / (space.class_most_room[self._class] + 1)
         uncut = np.full(len(space.class_size), np.inf)
-        worst = _LEAST_OVERPAYMENT * self.guide.bound_us, -1
+        overpaid = np.zeros(len(size))
         for unit in self._sequence(load, size, order).tolist():
             settled, rank_class = self._settled[unit], self._class[unit]
             if settled and (rank := self._rank(packing, unit, target_us, order)) is not None:
@@ -117,17 +120,24 @@ class Builder:
                 continue
             # Room only shrinks, so a unit as large as one that found no cut will find none.
             stay_whole = settled and size[unit] > uncut[rank_class]
-            option, excess = self._search(packing, unit, target_us, prices, stay_whole)
-            worst = max(worst, (excess, unit))
+            option, overpaid[unit] = self._search(packing, unit, target_us, prices, stay_whole)
             if option is None:
                 break
             if settled and len(option.loads) == 1:
                 uncut[rank_class] = min(uncut[rank_class], _SIMILAR_SIZE * size[unit])
             packing.put(unit, option)
             target_us = max(target_us, packing.makespan_us)
-        if worst[1] >= 0:
-            self._late[worst[1]] = min(self._late.min(), 0) - 1
+        self._promote(overpaid.clip(min=0))
         return packing if packing.fits else None
+
+    def _promote(self, overpaid: Floats) -> None:
+        """Move the units that overpaid to the front of later builds."""
+        worst = overpaid.argmax()
+        if overpaid[worst] > _LEAST_OVERPAYMENT * self.guide.bound_us:
+            self._late[worst] = min(self._late.min(), 0) - 1
+        dense = overpaid / self._bytes > _DENSE * overpaid.sum() / self._bytes.sum()
+        if overpaid[dense].sum() > _LEAST_CROWDING * self.guide.bound_us:
+            self._late[dense] = min(self._late.min(), 0) - 1
 
     def _search(
         self, packing: Packing, unit: int, target_us: float, prices: Prices, stay_whole: bool

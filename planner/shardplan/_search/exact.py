@@ -10,7 +10,7 @@ from shardplan._sharding import Shardings
 from shardplan._space.milp import SCALE, Formulation
 
 
-class _Size(NamedTuple):
+class Size(NamedTuple):
     """The largest program that is tried: (unit, rank) pairs, variables, and nodes searched."""
 
     pairs: int
@@ -19,11 +19,9 @@ class _Size(NamedTuple):
 
 
 # The program that is tried for a proof of the optimum.
-_TO_PROVE = _Size(64, 300, 200)
+_TO_PROVE = Size(64, 300, 200)
 # A larger program is worth its time where the gap is over this.
-_WIDE_GAP, _TO_NARROW = 0.2, _Size(64, 600, 50)
-# Whether anything fits matters more than the last per cent, and needs no time rows.
-_TO_FIT = _Size(600, 3000, 2000)
+_WIDE_GAP, _TO_NARROW = 0.2, Size(64, 600, 50)
 # What the solver's tolerances may add to its bound, as a part of it.
 _SLACK = 1e-7
 OPTIONS = {
@@ -69,17 +67,17 @@ def optimise(known: Packing, least_gather_us: float, bound_us: float) -> Exact:
     return Exact(best, best.latency_us if proved else bound_us * (1 - _SLACK))
 
 
-def satisfy(shardings: Shardings) -> Exact:
+def satisfy(shardings: Shardings, size: Size) -> Exact:
     """Any placement that fits."""
-    program = _formulate(shardings, np.inf, _TO_FIT)
+    program = _formulate(shardings, np.inf, size)
     if program is None:
         return Exact(None, 0.0)
     program.close(None)
-    values, bound = program.solve(mip_max_nodes=_TO_FIT.nodes, **OPTIONS)
+    values, bound = program.solve(mip_max_nodes=size.nodes, **OPTIONS)
     return Exact(_packing(shardings, program, values), np.inf if bound == np.inf else 0.0)
 
 
-def _formulate(shardings: Shardings, makespan_us: float, size: _Size) -> Formulation | None:
+def _formulate(shardings: Shardings, makespan_us: float, size: Size) -> Formulation | None:
     space = shardings.space
     if space.group_reach.sum() > size.pairs:
         return None

@@ -1,7 +1,9 @@
 """The sharding types. Each has one module here, with all that the planner knows of it."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -47,6 +49,19 @@ class Shardings:
         self.whole = TableWise(space, self.permits, self.cuttable)
         self.all: list[Sharding] = [self.whole, *self.cuttings]
         self.by_type = {sharding.sharding_type: sharding for sharding in (self.whole, *every)}
+
+    def or_whole(self) -> "Shardings | None":
+        """The same, with one shard allowed of any permitted type. None if that adds nothing."""
+        anywhere = np.any(list(self.permits.values()), axis=0)
+        if (anywhere == self.permits[ShardingType.TABLE_WISE]).all():
+            return None
+        return Shardings(self.space, {**self.permits, ShardingType.TABLE_WISE: anywhere})
+
+    def only(self, cuttings: Sequence[Cutting]) -> Self:
+        """The same, for a search that cuts tables in only these ways."""
+        narrower = copy(self)
+        narrower.cuttings, narrower.all = list(cuttings), [self.whole, *cuttings]
+        return narrower
 
     @cached_property
     def rounding_divisors(self) -> Floats:

@@ -168,6 +168,10 @@ class Cutting(Sharding):
     def propose(self, unit: int, room: Headroom) -> list[Split]:
         """A few cheap splits that stay within the room."""
 
+    def even(self, unit: int, ranks: Sequence[int], free: Ints) -> Split | None:
+        """A shard on each of these ranks, as equal as `free[rank]` bytes allow, if any fit."""
+        return None
+
     def recut(
         self, splits: Mapping[int, Split], tally: Tally, may_be_whole: Bools, attempt: int
     ) -> Recut | None:

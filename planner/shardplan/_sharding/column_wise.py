@@ -61,7 +61,7 @@ class ColumnWise(Cutting):
         dim, step = self.space.cost.dim, self.space.step
 
         def reason(table: int, _: int) -> str:
-            return f"{dim[table]} columns cannot be cut into multiples of {step[table]}"
+            return f"a width of {dim[table]} cannot be cut into multiples of {step[table]}"
 
         return [
             too_many_rows(self.space),
@@ -190,6 +190,17 @@ class ColumnWise(Cutting):
                 snug = self._snug_widths(unit, group, space.rank_class[ranks[0]])
                 found += [deal(snug, even=False) if snug else None, widest]
         return [self._split(unit, cuts) for cuts in found if cuts]
+
+    def even(self, unit: int, ranks: Sequence[int], free: Ints) -> Split | None:
+        rank_class = self.space.rank_class[ranks[0]]
+        sizes = self._sizes(unit, self.space.class_group[rank_class], rank_class)
+        widest = np.searchsorted(sizes, free[list(ranks)], side="right").tolist()
+        cuts, steps = [], self._steps.item(unit)
+        for at, (most, rank) in enumerate(sorted(zip(widest, ranks, strict=True))):
+            if width := min(most, -(-steps // (len(ranks) - at))):
+                cuts.append((rank, width))
+                steps -= width
+        return None if steps else self._split(unit, cuts)
 
     def _snug_widths(self, unit: int, group: int, rank_class: int) -> range:
         """The widths whose rows need no padding, where others do."""

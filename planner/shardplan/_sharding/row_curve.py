@@ -100,6 +100,20 @@ class RowCurve:
         kept = {row: rank for rank, row in reversed(ordered) if row}
         return sorted((rank, row) for row, rank in kept.items()) if row == self.rows else None
 
+    def fill_evenly(self, limits: Sequence[tuple[int, int]]) -> Ends | None:
+        """Each `(rank, most rows)` in turn takes its part of the load that is left, if it can."""
+        ends, row, later = [], 0, sum(most for _, most in limits)
+        if later < self.rows or len(limits) > self.rows:
+            return None
+        for left, (rank, most) in zip(range(len(limits), 0, -1), limits, strict=True):
+            later -= most
+            end = row + (self.rows - row) // left
+            if len(self.counts) > 1 and self._time[-1, 0] > 0:
+                end = self._reach(row, 0, (self._time[-1] - self._at(self._time, row))[0] / left)
+            row = min(max(end, row + 1, self.rows - later), row + most, self.rows - left + 1)
+            ends.append((rank, row))
+        return ends
+
     def _at(self, running: Floats, row: int) -> Floats:
         at = self.segment(row)
         along = (row - self.edges[at]) / (self.edges[at + 1] - self.edges[at])

@@ -143,9 +143,7 @@ class RowWise(Cutting):
         space, curve = self.space, self.curve(unit)
         shard = self._shard[:, space.table[unit]]
         time_us = room.time_us - shard[0, space.rank_class]
-        free = (room.bytes - self._buffer[unit]) // SHARD_ALIGNMENT * SHARD_ALIGNMENT
-        most_rows = free // self._row_bytes[unit, space.rank_class]
-        most_rows = np.minimum(most_rows, space.cost.ranks.max_count)
+        most_rows = self._most_rows(unit, room.bytes)
         usable = self.allowed[unit, space.rank_class] & (time_us >= 0) & (most_rows > 0)
         usable &= room.elements >= space.elements[unit]
         time_price, byte_price = room.prices
@@ -175,6 +173,22 @@ class RowWise(Cutting):
                 if ends and len(ends) > 1:
                     found.append(self.split(unit, ends))
         return found
+
+    def _most_rows(self, unit: int, free: Ints) -> Ints:
+        """[rank]: the longest shard that its kernel takes, and that fits in its free bytes."""
+        free = (free - self._buffer[unit]) // SHARD_ALIGNMENT * SHARD_ALIGNMENT
+        rows = free // self._row_bytes[unit, self.space.rank_class]
+        return np.asarray(np.minimum(rows, self.space.cost.ranks.max_count))
+
+    def even(self, unit: int, ranks: Sequence[int], free: Ints) -> Split | None:
+        """Equal in load, which is equal in rows unless the table has an `access_cdf`."""
+        curve = self.curve(unit)
+        most = self._most_rows(unit, free).clip(0, curve.rows).tolist()
+        ranks = list(dict.fromkeys(ranks))
+        if not self.space.stock:
+            ranks.sort(key=most.__getitem__)
+        ends = curve.fill_evenly([(rank, most[rank]) for rank in ranks if most[rank]])
+        return self.split(unit, ends) if ends and len(ends) > 1 else None
 
     def recut(
         self, splits: Mapping[int, Split], tally: Tally, may_be_whole: Bools, attempt: int

@@ -55,6 +55,7 @@ class TableWise(Sharding):
         self._shapes = list(zip(space.cost.rows.tolist(), space.cost.dim.tolist(), strict=True))
         self.allowed, on_one_rank = space.reaches.copy(), self.possible | self._cut | lone
         np.logical_and.at(self.allowed, space.unit, on_one_rank[:, space.class_group])
+        self._options: dict[tuple[int, int], Option] = {}
         self._price()
         #: [unit]: its bytes in the rank class that pads it least.
         self.least_bytes: Ints = self.bytes.min(axis=1)
@@ -80,6 +81,11 @@ class TableWise(Sharding):
         return np.asarray(self.allowed[unit, self.space.rank_class] & self.space.eligible(unit))
 
     def option(self, unit: int, rank: int) -> Option:
+        if (unit, rank) not in self._options:
+            self._options[unit, rank] = self._option(unit, rank)
+        return self._options[unit, rank]
+
+    def _option(self, unit: int, rank: int) -> Option:
         space, splits = self.space, self._splits(unit, rank)
         if space.colocated[unit] or space.large_outputs:
             return space.options_of([(unit, splits)])[0]

@@ -4,7 +4,18 @@ import pytest
 
 from shardplan import InvalidRequestError, evaluate, make_plan
 from tests.support.checker import check_plan
-from tests.support.requests import TYPES, columns, group, placed, request, rows, table, whole
+from tests.support.requests import (
+    TYPES,
+    changed,
+    columns,
+    group,
+    only,
+    placed,
+    request,
+    rows,
+    table,
+    whole,
+)
 
 GROUPS = [group("gpu", 2), group("host", 2)]
 
@@ -55,6 +66,27 @@ def test_one_shard_of_any_type_is_taken(sharding_type):
     plan = priced(placed(sharding_type, "host", whole()))
     assert plan.groups[0].sharding_type == sharding_type
     assert plan.latency_us == priced(on("host")).latency_us
+
+
+@pytest.mark.parametrize("sharding_type", TYPES)
+def test_the_bound_holds_for_one_shard_of_a_demanded_type(sharding_type):
+    one = priced(placed(sharding_type, "gpu", whole()), constraints=only(sharding_type))
+    assert make_plan(one.request).lower_bound_us == pytest.approx(one.lower_bound_us)
+    assert 0.9 * one.latency_us < one.lower_bound_us <= one.latency_us
+
+
+def test_without_a_bound_nothing_is_searched(monkeypatch):
+    full = priced(on("host"), spec={"pooling_factors": 7})
+    monkeypatch.setattr("shardplan._planner.planner._best", None)
+    quick = evaluate(full.request, full.groups, bound=False)
+    assert (quick.groups, quick.ranks, quick.latency_us) == (
+        full.groups,
+        full.ranks,
+        full.latency_us,
+    )
+    assert 0 < quick.lower_bound_us < full.lower_bound_us
+    moved = evaluate(changed(full.request, previous=full), [on("gpu")], bound=False)
+    assert moved.replan.moved_bytes == moved.groups[0].shards[0].bytes
 
 
 def test_a_rank_may_hold_several_ranges_and_empty_ones_are_dropped():

@@ -91,6 +91,53 @@ def test_a_public_model_on_too_few_gpus():
     assert "2 more ranks in 'gpu'" in offers(error)
 
 
+def memory_offered(error):
+    """The bytes that each rank of the first group has after the remedy of more memory."""
+    (remedy,) = (remedy for remedy in error.remedies if "more memory" in remedy.description)
+    return int(remedy.patch[0].value.removesuffix("B"))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "memory", "build"),
+    [
+        (32, 34_070_222_028, lambda groups: public("mlperf_dlrmv3", groups)),
+        (4, 2 * GB, lambda g: request([sized("t", 7.9 * GB)], g, constraints=only("column_wise"))),
+        (
+            32,
+            3 * GB,
+            lambda g: request([table("t", 2 * 10**8, 64)], g, constraints=only("column_wise")),
+        ),
+    ],
+)
+def test_the_shortfall_and_the_memory_offered_are_near_the_least(ranks, memory, build):
+    error = refused(build([group("gpu", ranks, memory)]))
+    more = memory_offered(error) - memory
+    assert 0 < error.shortfall_bytes <= 1.05 * more * ranks
+    refused(build([group("gpu", ranks, memory + int(0.9 * more))]))
+
+
+def test_a_table_over_many_ranks_that_lacks_little_is_offered_one_more():
+    error = refused(public("mlperf_dlrmv3", [group("gpu", 32, 34_070_222_028)]))
+    assert "1 more rank in 'gpu'" in offers(error)
+
+
+@pytest.mark.parametrize(
+    ("dim", "data_type", "more", "wider"),
+    [
+        (1, "INT8", {}, "FP32"),
+        (10, "INT8", {}, "FP16"),
+        (3, "FP16", {}, "FP32"),
+        (4, "INT2", {}, "INT8"),
+        (16, "INT2", {"target": "torchrec"}, "INT4"),
+    ],
+)
+def test_a_type_that_the_kernels_refuse_is_offered_the_next_that_they_take(
+    dim, data_type, more, wider
+):
+    tables = [table("odd", dim=dim, data_type=data_type), table("even")]
+    assert f"{wider} for table 'odd'" in offers(refused(request(tables, [group("gpu", 2)], **more)))
+
+
 def test_a_refusal_survives_pickling():
     error = refused(request([sized("big", 2 * GB)], [group("host")]))
     assert pickle.loads(pickle.dumps(error)).refusal == error.refusal

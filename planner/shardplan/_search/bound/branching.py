@@ -72,7 +72,9 @@ class _Branch(NamedTuple):
 class Bound:
     """The lower bound on a request's latency, which `refine` raises by branching."""
 
-    def __init__(self, shardings: Shardings) -> None:
+    def __init__(self, shardings: Shardings, memory: float = 1.0) -> None:
+        """With only a part of the `memory`, it gives guides and no bound."""
+        self._memory = memory
         self._shardings, self._relaxation = shardings, Relaxation(shardings)
         self._order = count()
         #: Some placement is faster than this, if any fits.
@@ -136,7 +138,8 @@ class Bound:
 
     def _pricing(self, makespan_us: float) -> PricingProblem:
         if makespan_us not in self._pricings:
-            self._pricings[makespan_us] = PricingProblem(self._shardings, makespan_us)
+            pricing = self._pricings[makespan_us] = PricingProblem(self._shardings, makespan_us)
+            pricing.capacity[BYTES : CLAIM + 1] *= self._memory
         return self._pricings[makespan_us]
 
     def _solve(self, branch: _Branch, enough_us: float) -> None:
