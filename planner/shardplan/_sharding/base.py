@@ -31,6 +31,8 @@ class Part(NamedTuple):
     claim: Floats | None = None
     #: For rounding cuts: the size and the number of its granules, each of which stays on one rank.
     granules: tuple[Floats | Ints, Floats | int] | None = None
+    #: How many shards it stands for that each give the table's whole output.
+    full_outputs: Floats | int = 0
 
 
 #: A relaxed way to place units: each pays for all its entries in all the parts. The first part

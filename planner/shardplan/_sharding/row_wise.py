@@ -134,7 +134,7 @@ class RowWise(Cutting):
         extra_size = extra * self._buffer[forced, None]
         return [
             [
-                Part(unit, time_us, size, gather_us, possible[unit]),
+                Part(unit, time_us, size, gather_us, possible[unit], full_outputs=fills),
                 Part(forced, extra_time, extra_size, extra_gather, possible[forced]),
             ]
         ]

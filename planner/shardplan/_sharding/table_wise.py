@@ -121,7 +121,8 @@ class TableWise(Sharding):
     def relax(self, limit_us: Floats) -> list[Way]:
         fits = (self.time_us <= limit_us) & (self.bytes <= self.space.class_most_room)
         units, size, possible = np.arange(len(fits)), self.bytes.astype(float), self.allowed & fits
-        return [[Part(units, self.time_us, size, self.gather_us, possible, granules=(size, 1))]]
+        part = Part(units, self.time_us, size, self.gather_us, possible, granules=(size, 1))
+        return [[part._replace(full_outputs=1)]]
 
     def formulate(self, program: Formulation, unit: int) -> None:
         for rank in np.flatnonzero(self.ranks(unit)).tolist():

@@ -4,6 +4,7 @@ A unit is what is placed in one step: a table, or all the tables of a `colocate`
 class is a set of ranks that the bound treats as interchangeable.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,6 +58,8 @@ class Space:
         self.large_outputs = bool(
             np.bincount(cost.module, self.output_rows * cost.dim).max() > self.max_count.min()
         )
+        #: [unit]: some units of which no rank with a limit on outputs can have two at full width.
+        self.rivals = self._rivals()
         #: [unit, class]: that call and its module's round trip.
         self.call_us = cost.call_us[cost.module[self.table]][:, self.class_site]
         #: [class]: the least that a rank pays for being used at all.
@@ -121,6 +124,13 @@ class Space:
             cost.pooled | (cost.dim == cost.dim[first])
         )
         return np.bincount(self.unit, self.output_rows * cost.dim * same_call).astype(np.int64)
+
+    def _rivals(self) -> Bools:
+        """Those that take over half of one call's output, for the call that has most of them."""
+        large = (2 * self.elements > self.max_count.min()) & ~self.colocated
+        calls = Counter(self.calls[unit] for unit in np.flatnonzero(large))
+        busiest = max(calls, key=calls.__getitem__, default=None)
+        return np.asarray(large & [call == busiest for call in self.calls])
 
     def _form_units(self) -> None:
         units: dict[object, list[int]] = {}

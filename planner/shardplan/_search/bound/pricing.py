@@ -15,7 +15,7 @@ from shardplan._space.space import Space
 Bans = Mapping[int, frozenset[int]]
 #: [resource, class]: microseconds of latency for one of each resource.
 Duals = Floats
-# The resources. After these comes one for each rounding cut.
+# The resources. After these comes one for each rounding cut, and one if there are `Space.rivals`.
 TIME, BYTES, CLAIM = range(3)
 
 
@@ -46,11 +46,13 @@ class PricingProblem:
         self.holds_weights = np.repeat([part is way[0] for way in ways for part in way], lengths)
         sizes = shardings.rounding_divisors
         #: [resource, entry, class]
-        self.amounts = np.concatenate([_amounts(part, sizes) for part in parts], axis=1)
+        self.amounts = np.concatenate([_amounts(space, part, sizes) for part in parts], axis=1)
         self.time_us, self.bytes = self.amounts[TIME], self.amounts[BYTES]
         granules = [
             np.bincount(space.rank_class, space.room // size[space.rank_class]) for size in sizes
         ]
+        if space.rivals.any():
+            granules.append(space.class_size.astype(np.float64))
         claims = space.class_size * space.class_most_room.astype(np.float64)
         #: [resource, class]: what there is of each, but for time, which depends on the makespan.
         self.capacity = np.array([0 * claims, space.class_room, claims, *granules])
@@ -117,11 +119,15 @@ def _further_calls(space: Space, limit_us: Floats) -> list[Part]:
     return [Part(np.zeros(1, dtype=np.int64), time_us, 0 * time_us, 0 * time_us, anywhere)]
 
 
-def _amounts(part: Part, rounding_divisors: Floats) -> Floats:
+def _amounts(space: Space, part: Part, rounding_divisors: Floats) -> Floats:
     amounts = np.zeros((CLAIM + 1 + len(rounding_divisors), *part.time_us.shape))
     amounts[TIME], amounts[BYTES] = part.time_us, part.bytes
     amounts[CLAIM] = part.bytes if part.claim is None else part.claim
     if part.granules is not None:
         size, count = part.granules
         amounts[CLAIM + 1 :] = size // rounding_divisors[:, None] * count
-    return amounts
+    if not space.rivals.any():
+        return amounts
+    limited = space.class_max_count == space.max_count.min()
+    outputs = space.rivals[part.unit, None] * limited * part.full_outputs
+    return np.concatenate([amounts, outputs[None]])
