@@ -169,13 +169,18 @@ class Builder:
         ranks = space.class_ranks[rank_class]
         time_us, size = self._time_us.item(unit), self._bytes.item(unit)
         start, free = packing.start_us(unit)[ranks], packing.free[ranks]
-        fits = (start <= target_us - time_us) & (free >= size) & packing.open_to(unit)[ranks]
+        latest_us, is_open = target_us - time_us, packing.open_to(unit)
         score = start
-        if order in (Order.LARGEST, Order.TIGHTEST):
+        if len(ranks) > 1 and order in (Order.LARGEST, Order.TIGHTEST):
             # Each resource counts by how much of it the unit takes.
             spare_us = max(target_us - space.first_call_us.item(rank_class), 1e-9)
             room = space.class_most_room.item(rank_class) + 1
             by_bytes = size / room**2 * (1 if order is Order.TIGHTEST else -1)
             score = start * (time_us / spare_us**2) + free * by_bytes
+        best = score.argmin()
+        # The best rank mostly has room, and is quicker to check alone.
+        if start[best] <= latest_us and free[best] >= size and is_open[ranks[best]]:
+            return ranks.item(best)
+        fits = (start <= latest_us) & (free >= size) & is_open[ranks]
         best = np.where(fits, score, np.inf).argmin()
         return ranks.item(best) if fits[best] else None

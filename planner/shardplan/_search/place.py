@@ -15,7 +15,7 @@ UNLIMITED_US = 1e30
 # price and of the target.
 _OF_PRICE, _OF_TARGET = 0.02, 0.0005
 # The target is raised by this part of itself at least, by a growing factor, in about so many steps,
-_LEAST_RISE, _GROWTH, _RISES = 0.01, 2.2, 5
+_LEAST_RISE, _GROWTH, _RISES = 0.01, 3.0, 4
 # while the most that a rise could save is this many times the rise.
 _LEAST_PAYOFF = 1.5
 

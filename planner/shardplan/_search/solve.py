@@ -33,7 +33,7 @@ _GATHER_DISCOUNT = 0.8
 # The search stops at this gap to its bound,
 _GAP = 0.003
 # and with each build that is made, construction accepts a gap that is this much wider.
-_GAP_PER_BUILD = 0.006
+_GAP_PER_BUILD = 0.01
 # A build's target makespan is the relaxation's times this, plus a part of the gap to the best so
 # far. That gap counts for at most this part of the relaxation's makespan.
 _TARGET_MARGIN, _WIDEST_GAP = 1.002, 0.6
@@ -106,7 +106,7 @@ class _Effort(NamedTuple):
 # Beyond this many units the relaxation is tight and the first build good, and each try is slower.
 # Beyond this many ranks each branching is slower too.
 _FEW_UNITS, _FEW_RANKS = 100, 16
-_SMALL = _Effort(branchings=(10, 8), guides=3, builds=15, searches=300, improved=3, steps=24)
+_SMALL = _Effort(branchings=(10, 8), guides=3, builds=15, searches=300, improved=2, steps=24)
 _MANY_RANKS = _Effort(branchings=(6, 0), guides=2, builds=6, searches=80, improved=1, steps=12)
 _MANY_UNITS = _Effort(branchings=(3, 1), guides=1, builds=4, searches=50, improved=1, steps=16)
 

@@ -94,6 +94,7 @@ class ColumnWise(Cutting):
         self._alignment = cost.alignment[space.class_site]
         self._packed_bytes = cost.rows[table] * self._steps * WORD_BYTES
         self.granule_bytes = self._rows * np.maximum(self._alignment, WORD_BYTES)
+        self._known_sizes: dict[tuple[int, int], Ints] = {}
 
     def relax(self, limit_us: Floats) -> list[Way]:
         """For each group, a fractional number of the widest possible shards, in one rank class.
@@ -210,11 +211,14 @@ class ColumnWise(Cutting):
 
     def _sizes(self, unit: int, group: int, rank_class: int) -> Ints:
         """The bytes of a shard of 1, 2, 3... steps."""
-        cost, table = self.space.cost, self.space.table[unit]
-        steps = np.arange(1, self._most[unit, group] + 1)
-        columns = steps * self._step[unit]
-        weights = cost.weight_bytes(table, cost.rows[table], columns, self._alignment[rank_class])
-        return np.asarray(weights + self._buffer[unit] + steps * self._step_buffer[unit])
+        if (unit, group) not in self._known_sizes:
+            cost, table = self.space.cost, self.space.table[unit]
+            steps = np.arange(1, self._most[unit, group] + 1)
+            columns, alignment = steps * self._step[unit], self._alignment[rank_class]
+            weights = cost.weight_bytes(table, cost.rows[table], columns, alignment)
+            buffers = self._buffer[unit] + steps * self._step_buffer[unit]
+            self._known_sizes[unit, group] = weights + buffers
+        return self._known_sizes[unit, group]
 
     def _by_price(
         self, unit: int, ranks: Ints, time_us: Floats, room: Headroom, sizes: Ints
