@@ -15,6 +15,7 @@ import numpy as np
 from shardplan._cost import CostModel, Floats, GlobalShard, Ints, Split, add_up
 from shardplan._schema import SHARD_ALIGNMENT, ShardingType
 from shardplan._schema.storage import padded_shard_bytes
+from shardplan._sharding.check import output_faults
 
 Splits = dict[int, Split]
 #: From each table's bytes and ids a batch, a key: the GPUs take the lowest first.
@@ -95,12 +96,13 @@ class Baselines:
         self._gpus, *self._cpus = (Side(cost, group) for group in range(len(cost.ranks.groups)))
 
     def place(self, rule: RuleOfThumb) -> Splits | None:
-        """None where the rule fits at no fill."""
+        """None where at no fill the rule fits memory and the kernels' limits."""
         found = []
         for fill in _FILLS if self._cpus else (np.inf,):
             taken, left = self._divide(rule, fill)
             cpus = self._cpus[0].packings(left) if left else [{}]
             found += [a | b for a, b in product(self._gpus.packings(taken), cpus)]
+        found = [splits for splits in found if not any(output_faults(self._cost, splits))]
         return min(found, key=lambda splits: add_up(self._cost, splits).latency_us, default=None)
 
     def _divide(self, rule: RuleOfThumb, fill: float) -> tuple[list[int], list[int]]:

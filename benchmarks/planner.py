@@ -128,7 +128,7 @@ class Stock:
         try:
             return evaluate(self._request, groups + self._elsewhere).latency_us
         except InvalidRequestError as error:
-            if "over its capacity" not in str(error):
+            if "over its capacity" not in str(error) and "fewer than 2^31" not in str(error):
                 raise
             return None
 
