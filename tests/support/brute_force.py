@@ -5,6 +5,7 @@ the cost model's price of each split. Whatever is picked from them is then put t
 which must agree.
 """
 
+from functools import reduce
 from itertools import combinations, pairwise, product
 
 import numpy as np
@@ -95,15 +96,26 @@ class BruteForce:
             return sum(np.ix_(*([measure(p) for p in each] for each in priced.values())))
 
         shared = {charge for each in priced.values() for p in each for charge in p["shared"]}
-        slowest_us, fits = 0.0, self._colocated()
-        for rank, room in enumerate(cost.room):
-            time_us = total(lambda p, rank=rank: p["time"][rank])
-            for charge in (charge for charge in shared if charge[0] == rank):
+        gather_us, fits = cost.fixed_us + total(lambda p: p["gather"]), self._colocated()
+        clocks = [r if not own else "launcher" for r, own in enumerate(cost.ranks.in_launcher)]
+        times = {}  # by module and clock
+        for module, (rank, clock) in product(range(len(cost.awaited)), enumerate(clocks)):
+            time_us = total(lambda p, at=(module, rank): p["time"][at[1]] * (p["module"] == at[0]))
+            for charge in (charge for charge in shared if charge[:2] == (module, rank)):
                 paid = total(lambda p, charge=charge: int(charge in p["shared"])) > 0
-                time_us = time_us + paid * charge[-1]
-            slowest_us = np.maximum(slowest_us, time_us)
+                time_us, gather_us = time_us + paid * charge[-2], gather_us + paid * charge[-1]
+            times[module, clock] = times.get((module, clock), 0) + time_us
+        for rank, room in enumerate(cost.room):
             fits = fits & (total(lambda p, rank=rank: p["bytes"][rank]) <= room)
-        return np.where(fits, slowest_us + total(lambda p: p["gather"]), np.inf)
+        modules = range(len(cost.awaited))
+        slowest_us = reduce(np.maximum, (sum(times[m, clock] for m in modules) for clock in clocks))
+        in_turn_us = sum(
+            reduce(np.maximum, (times[m, c] * cost.awaited[m, r] for r, c in enumerate(clocks)))
+            for m in modules
+        )
+        #: Whether modules wait for one another in some placement. The exact step leaves that out.
+        self.waits = bool((in_turn_us > slowest_us + 1e-9).any())
+        return np.where(fits, np.maximum(slowest_us, in_turn_us) + gather_us, np.inf)
 
     def _priced(self, cost, table, sharding_type, shards):
         numbers = list(self.spec.capacity)
@@ -118,9 +130,10 @@ class BruteForce:
             "time": np.bincount(ranks, prices.time_us, len(numbers)),
             "bytes": np.bincount(ranks, prices.weight_bytes + prices.buffer_bytes, len(numbers)),
             "gather": prices.gather_us.sum(),
-            # What a rank pays once, however many shards need it: (rank, what for, time).
-            "shared": {(r, call, cost.launch_us[site]) for r, call, site in made}
-            | {(r, call[0], cost.trip_us[call[0], site]) for r, call, site in made},
+            "module": (m := calls[0][0]),
+            # What is paid once for a rank: (module, rank, what for, its own time, the launcher's).
+            "shared": {(m, r, c, cost.launch_us[m, s], cost.start_us[m, s]) for r, c, s in made}
+            | {(m, r, "trip", cost.trip_us[m, s], 0) for r, _, s in made},
         }
 
     def _colocated(self):
@@ -208,7 +221,8 @@ def _beyond_the_bound(spec, key, sharding_type, shards):
 
 
 def check_against_brute_force(request):
-    best = BruteForce(request).best()
+    brute = BruteForce(request)
+    best = brute.best()
     try:
         plan = make_plan(request)
     except NoPlanError as error:
@@ -229,5 +243,5 @@ def check_against_brute_force(request):
             and "table_wise" not in Spec(request).rules[key].get("sharding_types", ["table_wise"])
             for key, (sharding_type, _) in placement_of(plan).items()
         )
-        if not (curved or demanded) or plan.latency_us == plan.lower_bound_us:
+        if not (curved or demanded or brute.waits) or plan.latency_us == plan.lower_bound_us:
             assert plan.latency_us <= best.latency_us + 1e-5

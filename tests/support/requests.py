@@ -34,6 +34,13 @@ def group(name, world_size=1, memory="1GiB", **more):
     }
 
 
+def workers(name, world_size=1, memory="1GiB", **more):
+    """CPU ranks that work in parallel, as workers do, and cost next to nothing to reach."""
+    free = dict.fromkeys(["start_us", "message_us", "worker_us"], 0) | {"message_gb_per_s": 1e3}
+    hardware = free | {"network_link": {"latency_us": 0, "gb_per_s": 1e3}}
+    return group(name, world_size, memory, remote=True, hardware=hardware, **more)
+
+
 def request(tables, groups, module=None, **more):
     modules = [{"path": "sparse", "kind": "embedding_bag", "tables": tables, **(module or {})}]
     return Request.parse(
@@ -170,6 +177,7 @@ def small_request(seed, tables=(1, 3), ranks=(2, 3)):
             "hardware": {
                 "launch_us": rng.choice([0.1, 1, 10]),
                 "id_ns": rng.choice([1, 20, 500]),
+                "start_us": rng.choice([0, 0.5, 20]),
                 "copy_us": 0.1,
                 "route_ns": 0.5,
             }

@@ -65,7 +65,10 @@ def _figures(changes: PlanDiff) -> dict[str, Any]:
     totals = ("moved_bytes", "moved_share", "latency_change_us", "memory_change_bytes")
     fields = ("table", "change", "moved", "moved_bytes")
     return {
-        **{name: {"id": plan.id, "latency_us": plan.latency_us} for name, plan in plans.items()},
+        **{
+            name: {"id": plan.id, "latency_us": plan.latency_us, "figures": plan.figures}
+            for name, plan in plans.items()
+        },
         **{name: getattr(changes, name) for name in totals},
         "tables": [{name: getattr(table, name) for name in fields} for table in changes.tables],
     }

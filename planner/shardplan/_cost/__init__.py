@@ -2,9 +2,11 @@
 
 from shardplan._cost.arrays import Bools, Floats, Ints, distinct
 from shardplan._cost.cache import cache_levels
-from shardplan._cost.cost_model import COLUMNS, COPY, Call, CostModel
+from shardplan._cost.cost_model import Call, CostModel
 from shardplan._cost.objective import Option, Tally, Totals, add_up, call_outputs, price_splits
 from shardplan._cost.splits import GONE, GlobalShard, Split, read_split
+from shardplan._cost.terms import COLUMNS, COPY
+from shardplan._cost.throughput import throughput
 
 __all__ = [
     "COLUMNS",
@@ -26,4 +28,5 @@ __all__ = [
     "distinct",
     "price_splits",
     "read_split",
+    "throughput",
 ]

@@ -1,7 +1,8 @@
 """The time and the bytes of a shard on a rank. docs/cost-model.md has the reasoning.
 
-A shard costs time on its rank, and time in the gather: its output is brought to the output rank
-and merged there. `objective.py` adds these up to a placement's latency.
+A shard costs time on its rank, and time in the gather, which is all that the launcher does one
+step after another: it routes the shard's ids, and brings its output to the output rank and merges
+it there. `terms.py` has the prices, and `objective.py` adds them up to a placement's latency.
 
 The search and its bound rely on this structure. A shard's time and gather are each a sum of the
 non-negative terms in `TERMS`, and depend on no other shard. A shard of a cut table costs at least
@@ -14,7 +15,8 @@ import numpy as np
 
 from shardplan._cost.arrays import Floats, Ints
 from shardplan._cost.cache import Segments, cache_levels, miss_rates
-from shardplan._cost.ranks import Ranks, Site
+from shardplan._cost.ranks import Ranks
+from shardplan._cost.terms import COLUMNS, COPY, PARTIAL_BYTES, ROWS, WEIGHT_BYTES, WHOLE, Terms
 from shardplan._schema import (
     BITS,
     OUTPUT_BYTES,
@@ -25,29 +27,9 @@ from shardplan._schema import (
 )
 from shardplan._schema.storage import padded_row_bytes, padded_shard_bytes
 
-# What a coefficient multiplies. `batch` is the shard's part of the batch, `share` its part of the
-# table's lookups, `missed` the part of the table's lookups that are its own and miss the cache.
-TERMS = (
-    "1",
-    "batch",
-    "batch * columns",
-    "batch * share",
-    "batch * share * columns",
-    "batch * missed",
-    "batch * missed * columns",
-)
-TIME, GATHER = 0, 1
-# A shard's extent is what it has of its table: all; some rows; some columns; or all, as one of
-# several copies. Its costs follow from that, whatever its sharding type is called.
-WHOLE, ROWS, COLUMNS, COPY = EXTENTS = range(4)
-# Scattering a sequence's row into its output takes about as long as routing two ids.
-_SCATTER_IN_ROUTES = 2
-
+# A rank's buffers have room for 64-bit ids and offsets.
 ID_BYTES = 8
-ID_WEIGHT_BYTES = 4
 OFFSET_BYTES = 8
-# Partial sums stay FP32 until they are added up.
-PARTIAL_BYTES = 4
 
 #: One kernel call on a rank: its module, and then its `kernel_call`.
 Call = tuple[int, int, tuple[int, ...]]
@@ -89,14 +71,22 @@ class CostModel:
         self.alignment = np.array(
             [ROW_ALIGNMENT[self.ranks.groups[site.group].compute_device] for site in sites]
         )
-        #: [site]: one kernel call.
-        self.launch_us = np.array([self.ranks.groups[s.group].hardware.launch_us for s in sites])
+        prices = Terms(request, self.ranks)
+        #: What the launcher spends under any placement, and the part of that which checks bags.
+        self.check_us = prices.check_us()
+        self.fixed_us = prices.python_us() + self.check_us
+        #: [module, site]: one kernel call, in its rank's time and in the launcher's.
+        self.launch_us, self.start_us = prices.launch_us(), prices.start_us()
         #: [module, site]: the ids' way there and the output's way back, for all a rank's calls.
-        self.trip_us = np.array([self._trip_us(site) for site in sites]).T
+        self.trip_us = prices.trip_us()
         #: [module, site]: a rank's first call.
         self.call_us = self.launch_us + self.trip_us
+        #: [module, rank]: whether the launcher waits for it before it begins the next module.
+        self.awaited = prices.awaited()[:, self.ranks.site]
+        #: [module, site]: how many times as quick as one core it is.
+        self.speed = prices.speed
         #: [table, site, extent, TIME or GATHER, term]
-        self.terms = np.stack([self._terms(site) for site in sites], axis=1)
+        self.terms = np.stack([prices.of_site(site) for site in range(len(sites))], axis=1)
         #: [segment, site]
         self.missed = self._missed()
         self._share_before = self.segments.before(self.segments.share)
@@ -198,7 +188,7 @@ class CostModel:
         self.gathered = np.array([m.output == "gathered" for m in modules])[self.module]
         self.output_bytes = np.array([OUTPUT_BYTES[m.output_dtype] for m in modules])[self.module]
         weighted = np.array([m.is_weighted for m in modules])[self.module]
-        self.id_bytes = ID_BYTES + ID_WEIGHT_BYTES * weighted
+        self.id_bytes = ID_BYTES + WEIGHT_BYTES * weighted
         tables = [table for _, table in self.tables]
         self.rows = np.array([t.num_embeddings for t in tables], dtype=np.int64)
         self.dim = np.array([t.embedding_dim for t in tables], dtype=np.int64)
@@ -208,53 +198,6 @@ class CostModel:
         self.ids = self.batch_size * np.array([t.mean_ids for t in tables])
         self.max_ids = np.array([t.max_ids for t in tables])
         self._outputs = np.where(self.pooled, self.features, self.max_ids)
-
-    def _trip_us(self, site: Site) -> list[float]:
-        return [
-            site.ids_link.latency_us + link.latency_us * (module.output == "gathered")
-            for module, link in zip(self.request.model.modules, site.links, strict=True)
-        ]
-
-    def _terms(self, site: Site) -> Floats:
-        """[table, extent, TIME or GATHER, term], in microseconds."""
-        own = self.ranks.groups[site.group].hardware
-        output_ranks = [
-            self.ranks.group_of(output_rank).hardware for output_rank in self.ranks.output_ranks
-        ]
-        # A gigabyte a second is a byte a nanosecond.
-        ids_link_ns = 1 / site.ids_link.gb_per_s
-        link_ns = np.array([1 / link.gb_per_s for link in site.links])[self.module]
-        merge_ns = np.array([1 / output_rank.merge_gb_per_s for output_rank in output_ranks])[
-            self.module
-        ]
-        piece_ns = np.array([output_rank.piece_us * 1e3 for output_rank in output_ranks])[
-            self.module
-        ]
-        route_ns = np.array([output_rank.route_ns for output_rank in output_ranks])[self.module]
-        copy_ns = np.array([output_rank.copy_us * 1e3 for output_rank in output_ranks])[self.module]
-        ids, bags = self.ids, self.batch_size * self.features
-        element_ns = own.element_ns + own.unpack_ns * (self.bits < 8)
-        terms = np.zeros((len(ids), len(EXTENTS), 2, len(TERMS)))
-        for extent in EXTENTS:
-            element = np.where(self.pooled & (extent == ROWS), PARTIAL_BYTES, self.output_bytes)
-            bag_column_bytes = np.where(self.pooled, bags * element, 0)
-            id_column_bytes = np.where(self.pooled, 0, ids * element)
-            time, gather = terms[:, extent, TIME].T, terms[:, extent, GATHER].T
-            # A rank's sequence tables are stacked into one, so they cost nothing for each feature.
-            time[0] = self.features * self.pooled * own.feature_us * 1e3
-            time[1] = bags * (own.bag_ns * self.pooled + OFFSET_BYTES * ids_link_ns)
-            time[2] = bag_column_bytes / own.write_gb_per_s
-            time[3] = ids * (own.id_ns + own.bag_ns * ~self.pooled + self.id_bytes * ids_link_ns)
-            time[4] = ids * element_ns + id_column_bytes / own.write_gb_per_s
-            time[5] = ids * (own.miss_ns + self.scale_bias / own.read_gb_per_s)
-            time[6] = ids * self.bits / 8 / own.read_gb_per_s
-            # A whole table's sequence output is handed on as it is, with no merge.
-            scattered = ~self.pooled & self.gathered & (extent != WHOLE)
-            gather[0] = piece_ns * self.gathered + copy_ns * (extent == COPY)
-            gather[2] = bag_column_bytes * (link_ns + merge_ns) * self.gathered
-            gather[3] = ids * route_ns * ((extent == ROWS) + _SCATTER_IN_ROUTES * scattered)
-            gather[4] = id_column_bytes * (link_ns * self.gathered + merge_ns * scattered)
-        return terms / 1e3
 
     def _missed(self) -> Floats:
         """[segment, site]: the part of its table's lookups that fall in it and miss the cache.
@@ -266,7 +209,9 @@ class CostModel:
         row_bytes = (self.dim * self.bits / 8 + self.scale_bias)[segments.table]
         rates = []
         for group in self.ranks.groups:
-            near = group.hardware.cache_bytes * group.world_size
+            # The launcher's threads all read all of its tables, so their caches hold the same rows.
+            shared = group.compute_device == "cpu" and not group.remote
+            near = group.hardware.cache_bytes * (1 if shared else group.world_size)
             levels = cache_levels(near, group.hardware.cache_reach)
             rates.append(np.mean([miss_rates(ids, segments.rows, row_bytes, b) for b in levels], 0))
         return np.stack([rates[site.group] * segments.share for site in self.ranks.sites], axis=1)

@@ -19,6 +19,8 @@ class Site:
     ids_link: Link
     #: To each module's output device.
     links: tuple[Link, ...]
+    #: Whether they are cpu ranks in the launcher's own process, and so share its cores.
+    in_launcher: bool
 
 
 class Ranks:
@@ -41,6 +43,10 @@ class Ranks:
         self.sites: list[Site] = []
         self.site = np.zeros(self.count, dtype=np.int64)
         self._find_sites()
+        self.in_launcher = np.array([site.in_launcher for site in self.sites])[self.site]
+        #: The rank on whose clock each one's time runs. The launcher's cpu ranks all use that of
+        #: the first of them, since their times add up. Every other rank has its own.
+        self.clock = np.where(self.in_launcher, self.in_launcher.argmax(), np.arange(self.count))
 
     def group_of(self, rank: int) -> DeviceGroup:
         return self.groups[int(self.group[rank])]
@@ -63,7 +69,9 @@ class Ranks:
                     h: self._link(rank, h, k) for h, k in zip(output_ranks, fields, strict=True)
                 }
                 out = tuple(links[output_rank] for output_rank in self.output_ranks)
-                self.sites.append(Site(int(self.group[rank]), _ids_link(group, with_launcher), out))
+                ids_link = _ids_link(group, with_launcher)
+                in_launcher = with_launcher and group.compute_device == "cpu"
+                self.sites.append(Site(int(self.group[rank]), ids_link, out, in_launcher))
             self.site[rank] = known[key]
 
     def _link_field(self, rank: int, output_rank: int) -> str:
@@ -86,6 +94,7 @@ class Ranks:
             for group in groups
             if field == "network_link" and group.compute_device == "cuda"
         ]
+        hops += _software(groups[0])
         return Link(
             latency_us=max(end.latency_us for end in ends) + sum(hop.latency_us for hop in hops),
             gb_per_s=min(link.gb_per_s for link in ends + hops),
@@ -95,7 +104,13 @@ class Ranks:
 def _ids_link(group: DeviceGroup, with_launcher: bool) -> Link:
     hops = [] if with_launcher else [group.hardware.network_link]
     hops += [group.hardware.host_link] if group.compute_device == "cuda" else []
+    hops += _software(group)
     return Link(
         latency_us=sum(hop.latency_us for hop in hops),
         gb_per_s=min(link.gb_per_s for link in (*hops, _NO_LINK)),
     )
+
+
+def _software(group: DeviceGroup) -> list[Link]:
+    """What gloo and TCP allow a worker, however fast the network is."""
+    return [Link(latency_us=0.0, gb_per_s=group.hardware.message_gb_per_s)] if group.remote else []

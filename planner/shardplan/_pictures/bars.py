@@ -43,7 +43,7 @@ def rank_bars(facts: Facts, width: int, everything: bool) -> RenderableType:
             ]
         )
     table = columns(["Host", "Rank", "Memory", ">", "Time", ">", ""], rows)
-    return noted(table, "▇ shards   ░ buffers, kernel calls   ◀ bottleneck")
+    return noted(table, "▇ shards   ░ buffers, calls, ranks on the same cores   ◀ bottleneck")
 
 
 def _bar(

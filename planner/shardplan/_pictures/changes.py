@@ -44,6 +44,7 @@ def _totals(diff: PlanDiff) -> Iterator[list[str]]:
     plans = diff.before, diff.after
     times = [plan.latency_us for plan in plans]
     yield ["Latency", *map(duration, times), time_change(*times)]
+    yield ["  from figures", *(plan.figures for plan in plans), ""]
     groups = dict.fromkeys(rank.device_group for plan in plans for rank in plan.ranks)
     for group in [None, *groups] if len(groups) > 1 else [None]:
         sizes = [used_bytes(plan, group) for plan in plans]

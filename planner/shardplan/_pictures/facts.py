@@ -17,6 +17,10 @@ LAYOUTS = {
     "shard_batch": "split by batch",
     "partial": "partial",
 }
+_FIGURES = {
+    "measured": "by `shardplan calibrate`, for every device group in use",
+    "assumed": "in part or all; `shardplan bench` measures the plan",
+}
 GROUP_HEADERS = ("Sharding", "Group", ">Tables", ">Shards", ">Ranks", ">Weights", ">Work")
 
 
@@ -71,6 +75,10 @@ class RankFacts:
         return self.load.weight_bytes + self.load.buffer_bytes
 
     @property
+    def work_us(self) -> float:
+        return sum(shard.time_us for shard in self.shards)
+
+    @property
     def fullness(self) -> float:
         return self.used_bytes / max(self.load.capacity_bytes, 1)
 
@@ -94,7 +102,8 @@ class Facts:
             )
         ]
         self._price_shards()
-        self.slowest = max(self.ranks, key=lambda rank: rank.load.latency_us)
+        # Of ranks that share a clock, the one that takes most of it.
+        self.slowest = max(self.ranks, key=lambda rank: (rank.load.latency_us, rank.work_us))
         self.fullest = max(self.ranks, key=lambda rank: rank.fullness)
 
     def where(self, shards: Iterable[GlobalShard]) -> str:
@@ -162,10 +171,14 @@ class Facts:
         memory = f"{percent(fullest.fullness)} of {format_bytes(fullest.load.capacity_bytes)}"
         lines = [
             ("Latency", duration(plan.latency_us), f"{parts} + {duration(plan.gather_us)} gather"),
+            ("Figures", plan.figures, _FIGURES[plan.figures]),
             ("Bound", duration(plan.lower_bound_us), distance_to_bound(plan)),
             ("Bottleneck", places([slowest.place]), self._bottleneck()),
             ("Fullest", places([fullest.place]), memory),
         ]
+        if plan.samples_per_s is not None:
+            limit = f"samples a second, limited by {printable(plan.limited_by or '')}"
+            lines.insert(1, ("Throughput", f"{plan.samples_per_s:,.0f}", limit))
         if plan.preferences:
             skipped = f"{len(plan.preferences.skipped):,} skipped"
             cost = duration(plan.preferences.cost_us)
@@ -181,7 +194,10 @@ class Facts:
         for shard in rank.shards:
             times[shard.table] = times.get(shard.table, 0.0) + shard.time_us
         table = max(times, key=times.__getitem__, default=None)
-        calls_us = rank.load.latency_us - sum(times.values())
+        clock = self.cost.ranks.clock
+        own = clock[self.cost.ranks.number[rank.place]]
+        sharers = [other for other, on in zip(self.ranks, clock, strict=True) if on == own]
+        calls_us = rank.load.latency_us - sum(other.work_us for other in sharers)
         if table is None or calls_us > times[table]:
             cause = f"kernel calls take {percent(calls_us, rank.load.latency_us)}"
         else:

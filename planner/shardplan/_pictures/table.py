@@ -61,7 +61,10 @@ def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
     lines = [
         ("Placed", f"{table.sharding_type}, {shards} on {where}"),
         ("Module", f"{printable(module.path) or '(the model itself)'}, {module.kind}"),
-        ("Lookups", f"{ids}; {duration(table.time_us)} of work a batch"),
+        (
+            "Lookups",
+            f"{ids}; {duration(table.time_us)} of work a batch, on {facts.plan.figures} figures",
+        ),
         ("Output", f"{LAYOUTS[table.layout]}; {output}"),
     ]
     tiles = [(tile.group, tile.rank, list(tile.slices)) for tile in grid.tiles]

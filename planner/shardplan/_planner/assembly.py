@@ -1,9 +1,10 @@
 """From the planner's splits to a plan."""
 
-import math
 from collections.abc import Mapping
 
-from shardplan._cost import CostModel, Split, Totals, add_up
+import numpy as np
+
+from shardplan._cost import CostModel, Split, Totals, add_up, throughput
 from shardplan._documents.limits import check_shards
 from shardplan._schema import Output, Plan, Preferences, RankLoad, Replan, Shard, ShardGroup
 from shardplan._sharding import SHARDINGS, output_layout
@@ -25,6 +26,9 @@ def assemble(
     latency_us = round(totals.latency_us, DIGITS)
     # A proved optimum is within the solver's tolerance of its bound.
     proved = bound_us >= totals.latency_us * (1 - 1e-9)
+    samples_per_s, limited_by = throughput(cost, splits, totals.latency_us)
+    used = {*np.flatnonzero(totals.weight_bytes).tolist(), *cost.ranks.output_ranks}
+    measured = all(cost.ranks.group_of(rank).hardware.measured for rank in used)
     return Plan.sealed(
         request=cost.request,
         groups=_groups(cost, splits, totals),
@@ -47,7 +51,10 @@ def assemble(
         ),
         gather_us=round(totals.gather_us, DIGITS),
         latency_us=latency_us,
-        lower_bound_us=latency_us if proved else math.floor(bound_us * 10**DIGITS) / 10**DIGITS,
+        lower_bound_us=latency_us if proved else round(bound_us, DIGITS),
+        samples_per_s=float(f"{samples_per_s:.6g}"),
+        limited_by=limited_by,
+        figures="measured" if measured else "assumed",
         preferences=preferences,
         replan=replan,
     )

@@ -21,12 +21,17 @@ from shardplan._documents.fields import one_of, real
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._documents.scalars import read_name
 from shardplan._errors import InvalidRequestError
-from shardplan._schema.field_types import Name, Size
+from shardplan._schema.field_types import Flag, Name, Size
 
 Duration = Annotated[float, real(0, 10**9)]
 Rate = Annotated[float, real(1e-6, 10**9), Field(description="Gigabytes (10^9 bytes) a second.")]
 
 _DEFAULT_PRESET = {"cuda": "a100", "cpu": "cpu"}
+# Figures that the first release lacked. A request that has all the others is complete.
+_LATER_FIGURES = (
+    *("call_us", "output_us", "check_ns", "send_ns", "start_us", "kernel_us"),
+    *("message_us", "worker_us", "message_gb_per_s", "thread_gain", "measured"),
+)
 # Keeps a docstring out of the published JSON Schema, where these models have no description.
 _UNDESCRIBED = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
 
@@ -63,6 +68,25 @@ class Hardware(Value):
     piece_us: Duration = Field(description="As output device: each shard's piece of an output.")
     copy_us: Duration = Field(description="As output device: added for each data-parallel copy.")
     merge_gb_per_s: Rate = Field(description="As output device: copying or adding a piece.")
+    call_us: Duration = Field(description="As output device: its host's fixed time for a module.")
+    output_us: Duration = Field(
+        description="As output device: its host's time for each sequence or sharded output."
+    )
+    check_ns: Duration = Field(description="As output device: its host's time to check one bag.")
+    send_ns: Duration = Field(
+        description="As output device: its host's time to copy one id into an uncut table's job."
+    )
+    start_us: Duration = Field(
+        description="The launcher's time to start one kernel call here, and to take its answer."
+    )
+    kernel_us: Duration = Field(description="Each CUDA kernel of a call, after the first.")
+    message_us: Duration = Field(description="If remote: added to `start_us`.")
+    worker_us: Duration = Field(description="If remote: the worker's own time for each call.")
+    message_gb_per_s: Rate = Field(description="If remote: the most that a link's software moves.")
+    thread_gain: Annotated[float, real(0, 1)] = Field(
+        description="The speed that each further core adds to a large call, as a share of one's."
+    )
+    measured: Flag = Field(description="Whether the figures were measured on the machine itself.")
     peer_link: Link = Field(description="To a device of the same kind in the same host.")
     host_link: Link = Field(description="Between a GPU and its host's memory.")
     network_link: Link = Field(description="To another host.")
@@ -88,7 +112,7 @@ def _over_preset(given: Any, info: ValidationInfo) -> dict[str, Any]:
     # None if the group's compute_device is wrong, which is reported by itself.
     device = info.data.get("compute_device")
     name = figures.pop("preset", _DEFAULT_PRESET[device or "cpu"])
-    complete = figures.keys() >= Hardware.model_fields.keys() - {"preset"}
+    complete = figures.keys() >= Hardware.model_fields.keys() - {"preset", *_LATER_FIGURES}
     try:
         preset = _preset(read_name(name), device, complete)
     except ValueError as error:
@@ -112,7 +136,7 @@ def _preset(name: str, device: str | None, complete: bool) -> dict[str, Any]:
         )
     if complete:
         # The name is then only a label, so a plan made with a newer version's preset opens.
-        return {"preset": name}
+        return presets()[_DEFAULT_PRESET[device or "cpu"]] | {"preset": name}
     raise ValueError(f"no hardware preset is named {shown(name)}{did_you_mean(name, choices)}")
 
 

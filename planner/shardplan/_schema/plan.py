@@ -43,7 +43,9 @@ class RankLoad(Value):
     weight_bytes: _Bytes = Field(description="The bytes of its shards together.")
     buffer_bytes: _Bytes = Field(description="Ids and outputs of the largest batch.")
     capacity_bytes: _Bytes = Field(description="Its memory less its reserve.")
-    latency_us: _Time = Field(description="Its predicted time for one batch.")
+    latency_us: _Time = Field(
+        description="Its predicted time for one batch. Local cpu ranks share one."
+    )
 
 
 class Output(Value):
@@ -92,12 +94,20 @@ class Plan(Document):
     outputs: tuple[Output, ...] = Field(default=(), description="Each table's output layout.")
     ranks: tuple[RankLoad, ...] = Field(description="Every rank's memory and time.")
     gather_us: _Time = Field(
-        default=0.0, description="The part of `latency_us` after the slowest rank."
+        default=0.0, description="The part of `latency_us` beside the slowest rank's time."
     )
     latency_us: _Time = Field(
-        description="The predicted time until one batch's embeddings are on their output devices."
+        description="The predicted time of the whole call, for all modules and one batch."
     )
     lower_bound_us: _Time = Field(description="No plan for this request has a lower latency.")
+    samples_per_s: _Time | None = Field(
+        default=None,
+        description="What one launcher and one worker a rank sustain, with calls overlapping.",
+    )
+    limited_by: str | None = Field(default=None, description="What limits `samples_per_s`.")
+    figures: Literal["measured", "assumed"] = Field(
+        default="assumed", description="Whether the predictions rest on measured hardware figures."
+    )
     preferences: Preferences | None = Field(default=None, description="Null if none were given.")
     replan: Replan | None = Field(default=None, description="Null without `previous`.")
 

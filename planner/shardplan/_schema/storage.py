@@ -23,6 +23,12 @@ WORD_BYTES = 4
 MAX_COUNT = {"cpu": 2**62, "cuda": 2**31 - 1}
 _CUDA_MAX_ROW_BYTES = {DataType.INT2: 1024, DataType.INT4: 2048, DataType.INT8: 4096}
 _CUDA_MAX_FLOAT_ROW_BYTES = 8192
+# The most lines of 128 bytes in a row of each size class but the last.
+_SIZE_CLASSES = {DataType.FP16: (2, 4, 8, 16, 32), DataType.FP32: (4, 16)}
+#: The CPU lookup counts its work in columns read or written, and this many more for each id or bag.
+OVERHEAD_COLUMNS = 64
+#: It uses one thread for each this much work, since waking one takes some 100 µs.
+WORK_PER_THREAD = 2 << 20
 
 
 def scale_bias_bytes(data_type: DataType) -> int:
@@ -83,3 +89,10 @@ def width_fault(data_type: DataType, dim: int, columns: int, compute_device: str
     if limit is not None and columns > limit:
         return f"{compute_device} kernels take at most {limit} {data_type} columns, not {columns}"
     return None
+
+
+def cuda_kernels(data_type: DataType, columns: int) -> int:
+    """How many kernels a CUDA call launches for a type: one for each size class up to its widest
+    row's. The classes are those of FBGEMM 1.8's `..._split_nbit_host_template.cu`."""
+    lines = -(-row_bytes(data_type, columns, "cuda") // 128)
+    return 1 + sum(lines > most for most in _SIZE_CLASSES.get(data_type, (1, 2, 4, 8, 16)))

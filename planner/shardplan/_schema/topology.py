@@ -107,6 +107,11 @@ class DeviceGroup(Value):
         default=0,
         description="Per rank, kept free for the dense model: as `memory`, or a share: `10%`.",
     )
+    cores: _RankCount | None = Field(
+        default=None,
+        description="For a cpu group: the cores that its ranks in one host share. Default: one for "
+        "each of those ranks.",
+    )
     devices: _Indices | None = Field(
         default=None,
         description="Each rank's CUDA index. Default: local cuda groups count on in order, and a "
@@ -126,6 +131,8 @@ class DeviceGroup(Value):
     def _check(self) -> Self:
         if self.devices is not None and self.compute_device != "cuda":
             raise InvalidRequestError.at("devices", "are CUDA indices, and this is a cpu group")
+        if self.cores is not None and self.compute_device != "cpu":
+            raise InvalidRequestError.at("cores", "are a cpu group's, and this is a cuda group")
         for field in ("memory", "reserve", "devices"):
             values = getattr(self, field)
             if isinstance(values, tuple) and len(values) != self.world_size:
@@ -148,6 +155,15 @@ class DeviceGroup(Value):
             for value in (self.memory, self.reserve)
         )
         return [total - kept for total, kept in zip(memory, reserve, strict=True)]
+
+    @property
+    def ranks_per_host(self) -> int:
+        return min(self.local_world_size or self.world_size, self.world_size)
+
+    @property
+    def host_cores(self) -> int:
+        """The cores that its ranks in one host share. A cuda group has none."""
+        return (self.cores or self.ranks_per_host) if self.compute_device == "cpu" else 0
 
     def host(self, rank: int) -> tuple[str, int]:
         """A key for a rank's host. Local groups share hosts, and the launcher's is `("", 0)`."""
@@ -182,6 +198,11 @@ class Topology(Document):
         self._fill("device_groups", _with_devices(groups))
         _check_overlaps(self.device_groups)
         return self
+
+    @property
+    def launcher_cores(self) -> int:
+        """The cores that the local cpu groups share, since one pass reads all their shards."""
+        return sum(group.host_cores for group in self.device_groups if not group.remote)
 
     def group(self, name: str) -> DeviceGroup:
         for group in self.device_groups:

@@ -108,6 +108,8 @@ class Builder:
         """None if a unit found no memory."""
         shardings = self._shardings
         packing, space = Packing(shardings), shardings.space
+        for ranks, count in zip(space.class_ranks, self.guide.ranks.tolist(), strict=True):
+            packing.counted_on[ranks[np.argsort(-space.room[ranks], kind="stable")[:count]]] = True
         prices = floored(space, self.guide.prices, target_us)
         load = self._time_us / max(target_us, 1e-9)
         size = self._bytes / (space.class_most_room[self._class] + 1)
@@ -127,6 +129,7 @@ class Builder:
                 uncut[rank_class] = min(uncut[rank_class], _SIMILAR_SIZE * size[unit])
             packing.put(unit, option)
             target_us = max(target_us, packing.makespan_us)
+        packing.counted_on[:] = False
         self._promote(overpaid.clip(min=0))
         return packing if packing.fits else None
 
@@ -170,6 +173,8 @@ class Builder:
         time_us, size = self._time_us.item(unit), self._bytes.item(unit)
         start, free = packing.start_us(unit)[ranks], packing.free[ranks]
         latest_us, is_open = target_us - time_us, packing.open_to(unit)
+        if space.start_us.item(rank_class):
+            is_open = is_open & (packing.extra_starts_us(space.calls[unit]) == 0)
         score = start
         if len(ranks) > 1 and order in (Order.LARGEST, Order.TIGHTEST):
             # Each resource counts by how much of it the unit takes.
@@ -180,7 +185,7 @@ class Builder:
         best = score.argmin()
         # The best rank mostly has room, and is quicker to check alone.
         if start[best] <= latest_us and free[best] >= size and is_open[ranks[best]]:
-            return ranks.item(best)
+            return int(ranks[best])
         fits = (start <= latest_us) & (free >= size) & is_open[ranks]
         best = np.where(fits, score, np.inf).argmin()
-        return ranks.item(best) if fits[best] else None
+        return int(ranks[best]) if fits[best] else None

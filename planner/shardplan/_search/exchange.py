@@ -86,17 +86,26 @@ class Exchanger:
         differ = own_call != other_call
         calls_here = np.where(differ, opens[other_call, rank] - closes[own_call, rank], 0)
         calls_there = np.where(differ, opens[own_call, there] - closes[other_call, there], 0)
+        starts, stops = (
+            np.array([*(packing.starting_us(call, n) for call in self._calls), 0 * opens[0]])
+            for n in (0, 1)
+        )
+        started = starts[other_call, rank] - stops[own_call, rank]
+        started = np.where(differ, started + starts[own_call, there] - stops[other_call, there], 0)
+        here_us = change_here(self._time) + calls_here
+        there_us = change_there(self._time) + calls_there
+        shared = packing.space.cost.ranks.clock[there] == packing.space.cost.ranks.clock[rank]
         return Exchanges(
             rank,
             own[:, 0],
             other,
             there,
             allowed,
-            packing.time_us[rank] + change_here(self._time) + calls_here,
-            packing.time_us[there] + change_there(self._time) + calls_there,
+            packing.time_us[rank] + here_us + there_us * shared,
+            packing.time_us[there] + there_us + here_us * shared,
             packing.free[rank] - change_here(self._bytes),
             packing.free[there] - change_there(self._bytes),
-            change_here(self._gather) + change_there(self._gather),
+            change_here(self._gather) + change_there(self._gather) + started,
         )
 
     def _some(self, chosen: Bools, most: int) -> Ints:

@@ -1,4 +1,4 @@
-"""Local search: exchange whole units, move row cuts, and place the slowest rank's units anew."""
+"""Local search: vacate ranks, exchange units, move row cuts, and place busy units anew."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import numpy as np
 from shardplan._cost import Floats
 from shardplan._search.exchange import Exchanger, Exchanges
 from shardplan._search.packing import Packing
-from shardplan._search.place import cut_options, whole_option
+from shardplan._search.place import best_option, cut_options, whole_option
 from shardplan._search.recut import recut
 from shardplan._space.space import Prices
 
@@ -37,21 +37,24 @@ class SmoothedLatency:
 
     def __init__(self, packing: Packing, squarings: int) -> None:
         self._packing, self._squarings = packing, squarings
+        self._clock = packing.space.cost.ranks.clock
+        self._clocks = np.unique(self._clock)
 
     def value(self) -> float:
         packing = self._packing
         scale = packing.makespan_us or 1.0
-        norm = self._root(self._power(packing.time_us / scale).sum())
-        return float(norm) * scale + packing.gather_us
+        norm = self._root(self._power(packing.time_us[self._clocks] / scale).sum())
+        return float(norm) * scale + packing.gather_us + packing.waits_us
 
     def changes(self, exchanges: Exchanges) -> Floats:
         """What each exchange would add. Infinite where it cannot be made."""
         scale = self._packing.makespan_us or 1.0
         powers = self._power(self._packing.time_us / scale)
-        total = powers.sum()
-        rest = np.maximum(total - powers[exchanges.rank] - powers[exchanges.other_rank], 0)
+        total = powers[self._clocks].sum()
+        apart = self._clock[exchanges.other_rank] != self._clock[exchanges.rank]
+        rest = np.maximum(total - powers[exchanges.rank] - powers[exchanges.other_rank] * apart, 0)
         after = self._power(exchanges.time_us / scale)
-        after += self._power(exchanges.other_time_us / scale)
+        after += self._power(exchanges.other_time_us / scale) * apart
         change = (self._root(rest + after) - self._root(total)) * scale + exchanges.gather_us
         return np.where(exchanges.fit, change, np.inf)
 
@@ -76,6 +79,7 @@ def improve(packing: Packing, prices: Prices, enough_us: float, effort: int) -> 
     exchanger = Exchanger(packing)
     smooth, sharp = SmoothedLatency(packing, SMOOTH), SmoothedLatency(packing, _SHARP)
     for step in (
+        partial(_vacate, packing, prices),
         partial(_exchange, packing, smooth, exchanger),
         partial(_place_anew, packing, smooth, prices),
         partial(_exchange, packing, sharp, exchanger),
@@ -87,6 +91,34 @@ def improve(packing: Packing, prices: Prices, enough_us: float, effort: int) -> 
             if packing.latency_us < best.latency_us:
                 best = packing.copy()
     return best
+
+
+def _vacate(packing: Packing, prices: Prices, effort: int) -> bool:
+    """Empty the ranks that hold least, to save their starts. Returns whether any was emptied.
+
+    No exchange does that, since it would gain only by moving a rank's last unit.
+    """
+    space, changed, failures = packing.space, False, 0
+    costly = np.flatnonzero(~packing.idle & (space.start_us[space.rank_class] > 0))
+    held = (space.room - packing.free)[costly]
+    for rank in costly[held.argsort(kind="stable")].tolist():
+        units = packing.units_on(rank)
+        if failures >= _FEWEST_FAILURES or len(units) > effort or (~packing.idle).sum() == 1:
+            break
+        before_us, target_us = packing.latency_us, packing.makespan_us
+        old = [(unit, packing.take(unit)) for unit in units]
+        for unit in sorted(units, key=lambda unit: -packing.shardings.whole.least_bytes[unit]):
+            if option := best_option(packing, unit, target_us, prices).option:
+                packing.put(unit, option)
+        if packing.fits and packing.latency_us < before_us * (1 - LEAST_GAIN):
+            changed = True
+            continue
+        failures += 1
+        for unit, option in old:
+            if packing.options[unit]:
+                packing.take(unit)
+            packing.put(unit, option)
+    return changed
 
 
 def _exchange(

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from shardplan._cost import Bools, Floats, Option, Split, Tally
+from shardplan._cost import Bools, Call, Floats, Option, Split, Tally
 from shardplan._sharding import Shardings
 from shardplan._sharding.base import Headroom
 from shardplan._space.space import Prices
@@ -24,6 +24,8 @@ class Packing(Tally):
         self.options: list[Option | None] = [None] * len(self.space.members)
         #: [unit]: its rank if it is all on one, as `Shardings.whole` places it; else -1.
         self.rank = np.full(len(self.options), -1)
+        #: [rank]: those that a build counts on using, so that their first start is no extra cost.
+        self.counted_on = np.zeros(len(self.free), dtype=np.bool_)
         for unit, option in enumerate(options):
             if option is not None:
                 self.put(unit, option)
@@ -68,6 +70,10 @@ class Packing(Tally):
         """[rank]: its time with the unit's kernel call paid for."""
         return self.time_us + self.opening_us(self.space.calls[unit])
 
+    def extra_starts_us(self, call: Call) -> Floats:
+        """[rank]: what starting this call there would add to the gather, unforeseen."""
+        return np.asarray(self.starting_us(call) * ~(self.counted_on & self.idle))
+
     def open_to(self, unit: int) -> Bools:
         """[rank]: where the whole unit is eligible, and its kernel call has room for its output."""
         space = self.space
@@ -76,9 +82,11 @@ class Packing(Tally):
         has_room: Bools = self.elements_left(space.calls[unit]) >= space.elements[unit]
         return space.eligible(unit) & has_room
 
-    def room(self, unit: int, target_us: float, prices: Prices) -> Headroom:
-        """What the ranks have left for a unit, if none is to be slower than `target_us`."""
-        limit_us = np.where(self.space.eligible(unit), target_us, -np.inf)
+    def room(
+        self, unit: int, target_us: float, prices: Prices, ranks: Bools | bool = True
+    ) -> Headroom:
+        """What these ranks have left for a unit, if none is to be slower than `target_us`."""
+        limit_us = np.where(self.space.eligible(unit) & ranks, target_us, -np.inf)
         call = self.space.calls[unit]
         after_call_us = limit_us - self.time_us - self.new_call_us(call[0])
         sets = self.copy_sets(call)[:_MOST_COPY_SETS]

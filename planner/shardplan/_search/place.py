@@ -1,10 +1,11 @@
 """Finds the best option for one unit, with all others left where they are."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
-from shardplan._cost import Option
+from shardplan._cost import Option, Split
 from shardplan._search.packing import Packing
 from shardplan._sharding.base import Cutting
 from shardplan._space.space import Prices
@@ -27,8 +28,13 @@ def cut_options(
     cuttings = [c for c in cuttings or packing.shardings.cuttings if c.allowed[unit].any()]
     if not cuttings:
         return []
-    room = packing.room(unit, target_us, prices)
-    splits = [split for cutting in cuttings for split in cutting.propose(unit, room)]
+    # Ranks that would have to be started are offered only if the others are not enough.
+    started = packing.extra_starts_us(packing.space.calls[unit]) == 0
+    splits: list[Split] = []
+    for ranks in (started, True) if 0 < started.sum() < len(started) else (True,):
+        room = packing.room(unit, target_us, prices, ranks)
+        if splits := [split for cutting in cuttings for split in cutting.propose(unit, room)]:
+            break
     return packing.space.options(unit, list(dict.fromkeys(splits)))
 
 
@@ -38,6 +44,7 @@ def whole_option(packing: Packing, unit: int, target_us: float, prices: Prices) 
     time_us, size = whole.time_us[unit], whole.bytes[unit]
     price = whole.gather_us[unit] + time_us * prices.time + size * prices.bytes
     price = np.where(whole.allowed[unit], price, np.inf)[space.rank_class]
+    price += packing.extra_starts_us(space.calls[unit])
     after = packing.start_us(unit) + time_us[space.rank_class]
     fits = packing.open_to(unit) & (size[space.rank_class] <= packing.free)
     score = np.where(fits, price + np.maximum(after - target_us, 0) + 1e-9 * after, np.inf)
@@ -77,6 +84,7 @@ class Cheapest:
     def __init__(self, packing: Packing, target_us: float, prices: Prices) -> None:
         self._packing, self._target_us = packing, target_us
         self._time_price, self._byte_price = prices.time.tolist(), prices.bytes.tolist()
+        self._extra_starts_us = cache(packing.extra_starts_us)
         self.option: Option | None = None
         self.score = np.inf
 
@@ -87,6 +95,9 @@ class Cheapest:
                 continue
             score = option.gather_us + max(max(times.values()) - self._target_us, 0)
             score += sum(size * self._byte_price[rank_class.item(r)] for r, _, size in option.loads)
+            score += sum(
+                self._extra_starts_us(call)[rank] for rank, call in dict.fromkeys(option.calls)
+            )
             for rank, time_us in times.items():
                 # The target leaves every rank room for its first call.
                 first_us = packing.space.first_call_us.item(rank_class.item(rank))

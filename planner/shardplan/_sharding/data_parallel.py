@@ -71,7 +71,7 @@ class DataParallel(Cutting):
         that part of the memory.
         """
         space = self.space
-        launch_us = space.cost.launch_us[space.class_site]
+        launch_us = space.cost.launch_us[space.cost.module[space.table]][:, space.class_site]
         shared, alone = self._copies(limit_us - launch_us), self._copies(limit_us)
         second_call = shared.time_us / np.maximum(limit_us - launch_us, 1e-9) * launch_us
         claim = alone.time_us / np.maximum(limit_us, 1e-9) * space.class_most_room

@@ -36,7 +36,7 @@ def move_boundaries(
     A variable is how far one boundary moves, as a part of its segment.
     """
     rank_class, unit_us = space.rank_class, tally.makespan_us or 1.0
-    program = Program()
+    program, clock = Program(), space.cost.ranks.clock
     makespan = program.variable(0, np.inf)
     program.costs[makespan] = 1
     time: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float, {makespan: -1.0}))
@@ -64,19 +64,20 @@ def move_boundaries(
             for rank, sign in ((left, 1), (right, -1)):
                 time_us, gather_us = curve.work[:, at, rank_class[rank]] * (sign / unit_us)
                 program.costs[move] += gather_us
-                time[rank][move] += time_us
+                time[clock.item(rank)][move] += time_us
                 size[rank][move] += sign * count * row_bytes[rank_class[rank]]
                 margin[rank] += row_bytes[rank_class[rank]] + SHARD_ALIGNMENT
             keep_size(curve, left, end - start, {move: count / curve.rows, **grows})
             grows, start = {move: -count / curve.rows}, end
         keep_size(curve, ends[-1][0], curve.rows - start, grows)
-    idle = np.delete(tally.time_us, list(time))
+    idle = tally.time_us[~np.isin(clock, list(time))]
     program.row({makespan: 1}, low=idle.max(initial=0) / unit_us)
     # Rounding to whole rows needs a margin. A full rank can make one only by shedding rows.
     spare = tally.free > space.room // _SPARE_PARTS + _SPARE_BYTES
     can_shed = all(any(spare[rank] for rank, _ in table.ends) for table in tables.values())
     for rank, terms in time.items():
         program.row(terms, high=-tally.time_us[rank] / unit_us)
+    for rank in size:
         room = space.room[rank] / SCALE + 1
         free = tally.free[rank] - margin[rank] - room * _ROUNDING
         free = max(free, 0) if tally.free[rank] >= 0 and not can_shed else free

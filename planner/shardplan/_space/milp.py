@@ -47,7 +47,7 @@ class Formulation(Program):
 
     def use(self, variable: int, rank: int, time_us: float, size: float, gather_us: float) -> None:
         """Charge a rank's time and bytes, and the gather, this much times the variable."""
-        self._time[rank][variable] += time_us
+        self._time[self.space.cost.ranks.clock.item(rank)][variable] += time_us
         self._bytes[rank][variable] += size
         self._gather[variable] += gather_us
 
@@ -55,7 +55,9 @@ class Formulation(Program):
         """The variable, which is at most `most`, is 0 unless the rank pays for this call."""
         if (rank, call) not in self._calls:
             made = self._calls[rank, call] = self.variable(integer=True)
-            self.use(made, rank, self.space.cost.launch_us[self.space.cost.ranks.site[rank]], 0, 0)
+            cost = self.space.cost
+            at = call[0], cost.ranks.site[rank]
+            self.use(made, rank, cost.launch_us[at], 0, cost.start_us[at])
             self.needs_any_call(made, rank, call[0])
         self.row({variable: 1, self._calls[rank, call]: -most}, high=0)
 
@@ -107,6 +109,7 @@ class Formulation(Program):
         if unit_us is None:
             return {}
         makespan = self.variable(0, np.inf)
+        self._gather[self.variable(1, 1)] = self.space.cost.fixed_us
         for terms in self._time.values():
             self.row({makespan: -1, **{v: time / unit_us for v, time in terms.items()}}, high=0)
         return {makespan: 1, **{v: gather / unit_us for v, gather in self._gather.items()}}

@@ -64,6 +64,10 @@ class Space:
         self.call_us = cost.call_us[cost.module[self.table]][:, self.class_site]
         #: [class]: the least that a rank pays for being used at all.
         self.first_call_us = self.call_us.min(axis=0)
+        #: [class]: the least that using a rank adds to the gather.
+        self.start_us = cost.start_us[:, self.class_site].min(axis=0)
+        #: [class]: the class on whose ranks' clocks its time runs.
+        self.class_clock = self.rank_class[cost.ranks.clock[self.class_first]]
 
     def eligible(self, unit: int) -> Bools:
         """[rank]: where the unit's constraints let it be."""

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from shardplan._schema import DataType, Module, row_bytes
+from shardplan._schema import WORK_PER_THREAD, DataType, Module, row_bytes
 from shardplan_torch._fused.locate import either
 from shardplan_torch._fused.lookup_loops import lookup_loop
 from shardplan_torch._fused.slots import NO_WEIGHTS, Array, Bags, Slot, as_arrays
@@ -15,8 +15,6 @@ from shardplan_torch._fused.threads import share
 from shardplan_torch._layout import OUTPUT_DTYPES
 
 _OUTPUT_TYPES = {dtype: number for number, dtype in enumerate(OUTPUT_DTYPES.values())}
-# A thread takes some 100 µs to wake and to be waited for, so each must get this many parts.
-_PARTS_PER_THREAD = 12
 
 
 class FusedPass:
@@ -33,7 +31,7 @@ class FusedPass:
         self._buffers = buffers  # the slots hold bare addresses in them
         self._clamp = clamp
         self._threads = threads
-        self._parts_alone = 2 * _PARTS_PER_THREAD if threads > 1 else sys.maxsize
+        self._work_alone = 2 * WORK_PER_THREAD - 1 if threads > 1 else sys.maxsize
         self._forms = [
             (lookup_loop(data_type, module.pooled, module.is_weighted), *as_arrays(own))
             for data_type, own in slots.items()
@@ -53,10 +51,10 @@ class FusedPass:
         for loop, slots, ranges in self._forms:
             next_part = np.zeros(1, np.int64)
             given = slots, ranges, self._zero_row, self._clamp, *batch, *output
-            bad, parts = loop(next_part, self._parts_alone, *given)
-            if parts:
-                work = partial(self._take_parts, partial(loop, next_part, parts, *given), out)
-                bad = share(work, min(self._threads, parts // _PARTS_PER_THREAD))
+            bad, work = loop(next_part, self._work_alone, *given)
+            if work:
+                take = partial(self._take_parts, partial(loop, next_part, work, *given), out)
+                bad = share(take, min(self._threads, work // WORK_PER_THREAD))
             bad_ids += bad
         return bad_ids
 

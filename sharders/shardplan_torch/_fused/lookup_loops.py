@@ -12,16 +12,14 @@ import numba
 import numpy as np
 from numpy import uint64
 
-from shardplan._schema import DataType
+from shardplan._schema import OVERHEAD_COLUMNS, DataType
 from shardplan_torch._fused import jit
 from shardplan_torch._fused.jit import BOOL, EITHER, FLOATS, INT, INTS, RANGES, SLOTS
 from shardplan_torch._fused.locate import Either, locate
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._fused.vectors import LOOKAHEAD, pointer_to, pool_bag, prefetch, take_next
 
-# Work is counted in columns read or written. An id or an item costs as much as this many more.
-_OVERHEAD_COLUMNS = 64
-# The work of one part: some 30 µs, with few enough addresses to stay in the nearest cache.
+# The work of one part, in columns: some 30 µs, whose addresses stay in the nearest cache.
 _PART_WORK = 256 << 10
 # All slots of this many samples are done before the next. A table's rows and the samples' output
 # then lie on few enough pages for the TLB.
@@ -35,18 +33,19 @@ _RUN = np.dtype([(name, np.int64) for name in ("slot", "first", "last", "start",
 @jit.allocating
 def _cut(
     slots: Array, key_of: Array, offsets: Array, size: int, firsts: Array, stride: int, pooled: bool
-) -> tuple[Array, Array, int]:
-    """The runs; where each part's runs start and the last one's end; and a part's most ids.
+) -> tuple[Array, Array, int, int]:
+    """The runs; where each part's runs start and the last one's end; a part's most ids; the work.
 
     A run has items `first` to `last`, ids `start` to `stop`, and output from element `at` on.
     """
     tile = _TILE_SAMPLES if pooled else max(size, 1)
-    most_runs = 0
+    most_runs = all_work = 0
     for slot in slots:
         bag = key_of[slot.output] * size
         ids = offsets[bag + size] - offsets[bag]
-        work = (2 * ids + size) * (slot.columns + _OVERHEAD_COLUMNS)
+        work = (ids + (size if pooled else ids)) * (slot.columns + OVERHEAD_COLUMNS)
         most_runs += size // tile + 2 + work // _PART_WORK
+        all_work += work
     runs, parts = np.empty(most_runs, _RUN), np.empty(most_runs + 2, np.int64)
     parts[0] = run_count = part_count = part_work = part_ids = most_ids = 0
     for sample in range(0, size, tile):
@@ -57,7 +56,7 @@ def _cut(
             first, items = (
                 (bag, end - bag) if pooled else (offsets[bag], offsets[end] - offsets[bag])
             )
-            cost = slot.columns + _OVERHEAD_COLUMNS
+            cost = slot.columns + OVERHEAD_COLUMNS
             cuts = min(items, (offsets[end] - offsets[bag] + items) * cost // _PART_WORK + 1)
             for cut in range(cuts):
                 run, before = runs[run_count], items * cut // cuts
@@ -76,18 +75,18 @@ def _cut(
                 parts[part_count + 1] = run_count
                 if part_work >= _PART_WORK // 2:
                     part_count, part_work, part_ids = part_count + 1, 0, 0
-    return runs, parts[: part_count + 1 + (part_work > 0)], most_ids
+    return runs, parts[: part_count + 1 + (part_work > 0)], most_ids, all_work
 
 
 @cache
 def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
     """The loop for one type of row and one kind of module. It gives the number of bad ids, and 0.
-    If there are more than `most_parts` parts it does nothing, and gives 0 and their number."""
+    If there is more work than `most_work` it does nothing, and gives 0 and the work."""
     stored = str(data_type)
 
     def look_up(
         next_part: Array,
-        most_parts: int,
+        most_work: int,
         slots: Array,
         ranges: Array,
         zero_row: int,
@@ -103,9 +102,9 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
         stride: int,
         output_type: int,
     ) -> tuple[int, int]:
-        runs, parts, most_ids = _cut(slots, key_of, offsets, size, firsts, stride, pooled)
-        if len(parts) - 1 > most_parts:
-            return 0, len(parts) - 1
+        runs, parts, most_ids, work = _cut(slots, key_of, offsets, size, firsts, stride, pooled)
+        if work > most_work:
+            return 0, work
         out = numba.carray(pointer_to(out_address), out_bytes)
         form = output_type, out_bytes >= _STREAMED_BYTES
         rows = np.empty(most_ids + LOOKAHEAD, np.int64)

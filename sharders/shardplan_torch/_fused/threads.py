@@ -24,7 +24,7 @@ class _Team:
 
     def __init__(self) -> None:
         self.offers: SimpleQueue[_Offer] = SimpleQueue()
-        self.helpers = 0
+        self.helpers, self.hiring = 0, Lock()
         #: For each thread that is in a large lookup, how many threads work on that lookup.
         self.busy: dict[int, int] = {}
 
@@ -49,7 +49,7 @@ def share(work: Callable[[], int], threads: int) -> int:
         busy[me] = 1
         helpers = max(0, min(threads - 1, cores() - sum(list(busy.values()))))
         busy[me] += helpers
-        _hire(sum(list(busy.values())) - len(busy))
+        _hire(min(sum(list(busy.values())) - len(busy), cores() - 1))
         offers = [_Offer(work) for _ in range(helpers)]
         for offer in offers:
             _team.offers.put(offer)
@@ -65,10 +65,11 @@ def share(work: Callable[[], int], threads: int) -> int:
 
 
 def _hire(helpers: int) -> None:
-    with suppress(RuntimeError):  # the system allows no more threads, or Python is shutting down
+    # The system may allow no more threads, or Python may be shutting down.
+    with _team.hiring, suppress(RuntimeError):
         while _team.helpers < helpers:
-            Thread(target=_help, args=[_team.offers], name="shardplan lookup", daemon=True).start()
             _team.helpers += 1
+            Thread(target=_help, args=[_team.offers], name="shardplan lookup", daemon=True).start()
 
 
 def _help(offers: SimpleQueue[_Offer]) -> None:

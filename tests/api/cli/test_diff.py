@@ -12,7 +12,7 @@ from tests.support.requests import group, placed, request, table, whole
 @pytest.fixture
 def diff(tmp_path, capsys):
     """Compares two plans. The second has one of four equal tables on a rank that is slower."""
-    groups = [group("host"), group("slow", hardware={"launch_us": 10**4})]
+    groups = [group("host"), group("slow", hardware={"id_ns": 10**5})]
     asked = request([table(name) for name in "abcd"], groups)
     shards = [whole(name) for name in "abcd"]
     before = evaluate(asked, [placed("table_wise", "host", *shards)])

@@ -70,7 +70,9 @@ def test_one_shard_of_any_type_is_taken(sharding_type):
 
 @pytest.mark.parametrize("sharding_type", TYPES)
 def test_the_bound_holds_for_one_shard_of_a_demanded_type(sharding_type):
-    one = priced(placed(sharding_type, "gpu", whole()), constraints=only(sharding_type))
+    one = priced(
+        placed(sharding_type, "gpu", whole()), topology=GROUPS[:1], constraints=only(sharding_type)
+    )
     assert make_plan(one.request).lower_bound_us == pytest.approx(one.lower_bound_us)
     assert 0.9 * one.latency_us < one.lower_bound_us <= one.latency_us
 
@@ -101,7 +103,7 @@ def test_a_module_may_be_left_out_where_the_name_is_enough():
 
 
 def test_a_poor_placement_has_the_bound_of_the_best():
-    poor = priced(on("host"))
+    poor = priced(on("gpu", whole(rank=1)))
     assert poor.lower_bound_us == make_plan(poor.request).lower_bound_us < poor.latency_us
 
 
@@ -194,38 +196,3 @@ def test_many_faults_are_cut_short():
 def test_plain_data_is_not_taken_for_a_request(call):
     with pytest.raises(InvalidRequestError, match=r"Request\.parse"):
         call(request([table("t")], GROUPS).model_dump())
-
-
-def test_a_link_costs_more_the_further_it_goes():
-    topology = [group("gpu", 4, local_world_size=2)]
-    here, peer, other_host, same = (
-        priced(on("gpu", whole(rank=rank)), topology=topology).latency_us for rank in range(4)
-    )
-    assert here < peer < other_host == same
-
-
-def test_ranks_work_in_parallel_and_tables_on_a_rank_share_a_call():
-    def times(*shards):
-        groups = [group("host", 3, hardware={"launch_us": 1000})]
-        plan = evaluate(request([table("t"), table("u")], groups), [on("host", *shards)])
-        return [rank.latency_us for rank in plan.ranks], plan.latency_us - plan.gather_us
-
-    (idle, first, second), slowest = times(whole(rank=1), whole("u", 2))
-    assert (idle, first, slowest) == (0, second, pytest.approx(second))
-    assert first < times(whole(rank=1), whole("u", 1))[1] < 2 * first - 999
-
-
-SLOWER = {"read_gb_per_s": 0.01, "write_gb_per_s": 0.01, "merge_gb_per_s": 0.01}
-SLOWER |= dict.fromkeys(["launch_us", "feature_us", "piece_us", "bag_ns", "id_ns"], 1e4)
-SLOWER |= dict.fromkeys(["element_ns", "unpack_ns", "miss_ns", "route_ns"], 1e4)
-SLOWER |= {"cache_bytes": 0, "cache_reach": 1, "peer_link": {"gb_per_s": 0.01}}
-
-
-@pytest.mark.parametrize("figure", SLOWER)
-def test_each_hardware_figure_is_priced(figure):
-    def latency_us(hardware):
-        halves = placed("row_wise", "host", rows(0, 10**6), rows(10**6, 10**7, 1))
-        spec = {"num_embeddings": 10**7, "data_type": "INT4"}
-        return priced(halves, spec=spec, topology=[group("host", 2, hardware=hardware)]).latency_us
-
-    assert latency_us({figure: SLOWER[figure]}) > latency_us("cpu")

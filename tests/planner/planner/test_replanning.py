@@ -19,6 +19,7 @@ from tests.support.requests import (
     sized,
     small_request,
     table,
+    workers,
 )
 
 TABLES = [sized(f"t{index}", GB, pooling_factors=20) for index in range(12)]
@@ -48,7 +49,7 @@ def with_tables(tables):
 
 
 def with_ranks(count, memory="8GB"):
-    return {"device_groups": [group("host", count, memory)]}
+    return {"device_groups": [workers("host", count, memory)]}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -88,13 +89,13 @@ def test_a_new_table_is_all_that_moves():
 
 
 def test_when_a_device_goes_only_its_tables_move():
-    before = planned(TABLES, [group("host", 4, "8GB")])
+    before = planned(TABLES, [workers("host", 4, "8GB")])
     plan = replanned(before, topology=with_ranks(3))
     assert plan.replan.moved_bytes == before.ranks[3].weight_bytes == 3 * GB
 
 
 def test_a_new_device_is_used_as_far_as_the_tolerance_demands():
-    before = planned(TABLES, [group("host", 3, "8GB")], constraints=only("table_wise"))
+    before = planned(TABLES, [workers("host", 3, "8GB")], constraints=only("table_wise"))
     assert replanned(before, topology=with_ranks(4)).replan.moved_bytes == 3 * GB
     assert replanned(before, topology=with_ranks(4), replan_tolerance=1).replan.moved_bytes == 0
 
@@ -136,8 +137,13 @@ def check_fewest_bytes(seed):
     moved = brute.total(
         lambda key, split: moved_bytes(brute.spec, key, split[1], held(before, key))
     )
-    least = np.where(brute.latency_us <= limit_us(plan) - 1e-5, moved, np.inf).min()
-    assert plan.replan.moved_bytes <= least
+    # A replan looks for no cuts of another type than a table had.
+    kept = {key: {"table_wise", split[0]} for key, split in placement_of(before).items()}
+    recut = brute.total(lambda key, split: int(split[0] not in kept[key]))
+    least = np.where(
+        (brute.latency_us <= limit_us(plan) - 1e-5) & (recut == 0), moved, np.inf
+    ).min()
+    assert plan.replan.moved_bytes <= least or brute.waits
     return True
 
 

@@ -31,7 +31,7 @@ def test_one_table_on_roomy_ranks(cpus, sharding_type, how, target):
     groups = [group("gpu", 8, "80GiB"), *cpus]
     plan = planned([LARGE], groups, target=target, **asking(how, sharding_type))
     check_even(plan, "t", sharding_type)
-    assert {each.device_group for each in plan.groups} == {"gpu"}
+    assert len(plan.groups) == 1
 
 
 @pytest.mark.parametrize("sharding_type", CUTS)

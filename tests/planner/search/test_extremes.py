@@ -7,7 +7,9 @@ import pytest
 from tests.support.requests import TYPES, group, only, planned, refused, request, table, where
 
 TIMES = ["launch_us", "feature_us", "piece_us", "bag_ns", "id_ns", "element_ns", "miss_ns"]
-FREE = dict.fromkeys([*TIMES, "route_ns"], 0)
+FREE = dict.fromkeys(
+    [*TIMES, "route_ns", "call_us", "output_us", "check_ns", "start_us", "kernel_us"], 0
+)
 FREE |= dict.fromkeys(["read_gb_per_s", "write_gb_per_s", "merge_gb_per_s"], 1e9)
 FREE |= {link: {"latency_us": 0, "gb_per_s": 1e9} for link in ("peer_link", "host_link")}
 MIXED = [group("gpu", 4, "200MiB"), group("host", 2, "8GiB")]

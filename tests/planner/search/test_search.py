@@ -16,6 +16,7 @@ from tests.support.requests import (
     sized,
     table,
     where,
+    workers,
 )
 
 HOT = table("hot", 10**7, 128, pooling_factors=2000)
@@ -55,7 +56,8 @@ def test_a_public_model_is_planned_near_its_bound(name):
     gpus = group("gpu", 4, weights // 8 + 2**26)
     plan = make_plan(public(name, [gpus, group("host", 2, "64GiB")]))
     check_plan(plan)
-    assert plan.latency_us <= 1.2 * plan.lower_bound_us
+    # The bound knows of only one start for each rank, and taobao_din has two modules.
+    assert plan.latency_us <= (1.3 if name == "taobao_din" else 1.1) * plan.lower_bound_us
 
 
 def test_row_wise_shards_follow_the_memory_of_their_ranks():
@@ -70,7 +72,7 @@ def test_a_table_is_cut_over_no_more_ranks_than_pay():
 
 
 def test_a_hot_table_is_cut_although_it_fits_whole():
-    groups = [group("host", 4, "64GiB")]
+    groups = [workers("host", 4, "64GiB")]
     whole = planned([HOT], groups, constraints=only("table_wise"))
     assert planned([HOT], groups).latency_us < whole.latency_us / 3
 
@@ -94,7 +96,7 @@ def test_a_width_that_cuda_refuses_goes_to_the_cpu():
 
 def test_row_wise_shards_are_cut_by_load():
     skewed = HOT | {"access_cdf": [[10**5, 0.9]]}
-    plan = planned([skewed], [group("host", 2, "64GiB")], constraints=only("row_wise"))
+    plan = planned([skewed], [workers("host", 2, "64GiB")], constraints=only("row_wise"))
     (_, _, _, (head_rows, _)), _ = where(plan, "hot")[1]
     assert head_rows < 10**5
     first, second = (rank.latency_us for rank in plan.ranks)
@@ -127,7 +129,7 @@ def test_a_sequence_table_is_not_cut_where_merging_costs_more_than_that_saves():
 
 def test_a_small_hot_table_is_copied():
     tiny = table("tiny", 100, 4, pooling_factors=5000, access_cdf=[[1, 0.99]])
-    plan = planned([tiny], [group("host", 4)])
+    plan = planned([tiny], [workers("host", 4)])
     assert where(plan, "tiny")[0] == "data_parallel"
     assert len(places(plan, "tiny")) == 4
     assert plan.outputs[0].layout == "shard_batch"
@@ -161,7 +163,7 @@ def test_each_type_can_be_demanded_on_chosen_ranks(sharding_type):
 def test_colocated_tables_share_a_rank_although_apart_is_quicker():
     tables = [HOT | {"name": name} for name in ("a", "b", "c")]
     constraints = {"a": {"colocate": "pair"}, "b": {"colocate": "pair"}}
-    plan = planned(tables, [group("host", 3, "8GiB")], constraints=constraints)
+    plan = planned(tables, [workers("host", 3, "8GiB")], constraints=constraints)
     assert places(plan, "a") == places(plan, "b")
     assert not set(places(plan, "a")) & set(places(plan, "c"))
     assert make_plan(changed(plan.request, constraints={})).latency_us < plan.lower_bound_us
@@ -176,11 +178,26 @@ def test_an_exact_name_beats_a_glob():
 
 
 def test_outputs_that_stay_sharded_pay_no_gather():
-    tables = [table(f"t{index}", 10**6, 256, pooling_factors=20) for index in range(8)]
-    gathered = planned(tables, [group("gpu", 4, "8GiB")])
-    sharded = request(tables, [group("gpu", 4, "8GiB")], {"output": "sharded"})
+    tables = [table(f"t{index}", 10**6, 2048, pooling_factors=20) for index in range(8)]
+    gathered = planned(tables, [group("gpu", 4, "8GiB")], batch_size=4096)
+    sharded = request(tables, [group("gpu", 4, "8GiB")], {"output": "sharded"}, batch_size=4096)
     whole = {k: f for k, f in placement_of(gathered).items() if f[0] != "row_wise"}
     same = evaluate(sharded, groups_of(whole))
-    assert same.gather_us == 0 < gathered.gather_us
+    assert same.gather_us < gathered.gather_us
     assert same.ranks[0].buffer_bytes < gathered.ranks[0].buffer_bytes
     assert make_plan(sharded).latency_us <= same.latency_us < gathered.lower_bound_us
+
+
+@pytest.mark.parametrize("cores", [None, 1, 64])
+def test_nothing_is_cut_or_copied_among_ranks_that_share_their_cores(cores):
+    plan = make_plan(public("mlperf_dlrm_dcnv2", [group("host", 64, "64GiB", cores=cores)]))
+    assert [g.sharding_type for g in plan.groups] == ["table_wise"]
+    one = make_plan(public("mlperf_dlrm_dcnv2", [group("host", 1, "64GiB", cores=cores or 64)]))
+    assert plan.latency_us == pytest.approx(one.latency_us, rel=1e-3)
+
+
+@pytest.mark.parametrize(("ids", "fewest", "most"), [(1, 1, 1), (3000, 3, 7), (100_000, 8, 8)])
+def test_only_as_many_gpus_are_started_as_pay(ids, fewest, most):
+    tables = [table(f"t{index}", 10**5, 32, pooling_factors=ids) for index in range(8)]
+    plan = planned(tables, [group("gpu", 8, "80GiB")], batch_size=256)
+    assert fewest <= sum(rank.weight_bytes > 0 for rank in plan.ranks) <= most

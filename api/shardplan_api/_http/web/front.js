@@ -83,7 +83,7 @@ function showPlan(plan, remedy) {
   showResult(
     false, `Plan ${plan.id.slice(0, 12)}`,
     ...(changed ? [make("p", "", changed)] : []),
-    make("p", "", make("span", "figure", duration(plan.latency_us)), make("span", "faint", ` a batch, ${bound}`)),
+    make("p", "", make("span", "figure", duration(plan.latency_us)), make("span", "faint", ` a batch on ${plan.figures ?? "assumed"} figures, ${bound}`)),
     makeTable(["Sharding", "Group", ">Shards", ">Weights"], groups),
     make("div", "row", open, download),
   );
@@ -172,7 +172,7 @@ async function listRecent() {
     link("", make("code", "", plan.id.slice(0, 12)), `plans/${plan.id}`),
     when(plan), whole(plan.tables), whole(plan.ranks), duration(plan.latency_us),
   ]);
-  const table = makeTable(["Plan", "Made", ">Tables", ">Ranks", ">Latency"], rows);
+  const table = makeTable(["Plan", "Made", ">Tables", ">Ranks", ">Predicted"], rows);
   $("recent").replaceChildren(make("h2", "", "Recent plans"), table);
   $("recent").hidden = !plans.length;
 }

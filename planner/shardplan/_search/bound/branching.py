@@ -1,9 +1,10 @@
 """Branching: divides all placements into branches, and solves the relaxation in each.
 
 One kind of branch is a range for the makespan. No shard may be slower than its top, so a narrow
-range rules out what the plain LP would use: a hot table on a slow device, or too few shards. The
-other kind fixes a heavy table's strategy, which is its sharding type and device group, where the
-LP mixed several. The lowest branch's value is the bound.
+range rules out what the plain LP would use: a hot table on a slow device, or too few shards.
+Another fixes a heavy table's strategy, which is its sharding type and device group, where the LP
+mixed several. The third is a range for the number of a class's ranks that are in use: the LP has
+the time of the most, and pays the starts of the fewest. The lowest branch's value is the bound.
 """
 
 import heapq
@@ -37,10 +38,10 @@ _ALMOST = 0.999
 _WAITING = 1.1
 # A branch starts from its parent's prices, and this many of those that the parent started from.
 _INHERITED_SEEDS = 2
-
-
-#: A new branch's range of makespans, and its bans.
-_Child = tuple[tuple[float, float], Bans]
+# A class's ranks are counted more closely while this part of the bound is unpaid for their starts.
+_UNPAID = 0.01
+# `refine` does that this many times, and as many more for each other branching that it is given.
+_COUNTINGS_PER_BRANCHING = 2
 
 
 class Guide(NamedTuple):
@@ -55,15 +56,19 @@ class Guide(NamedTuple):
     whole: Floats
     #: [unit]: the least that it pays at those prices.
     price: Floats
+    #: [class]: how many of its ranks to use.
+    ranks: Ints
 
 
 class _Branch(NamedTuple):
-    """The placements whose makespan is in a range, and which use no banned strategy."""
+    """The placements with a makespan and counts of ranks in some ranges, and no banned strategy."""
 
     bound_us: float
     order: int
     range_us: tuple[float, float]
     bans: Bans
+    #: [2, class]: the fewest and the most ranks in use.
+    counts: Ints
     seeds: list[Duals]
     #: None until the branch is solved.
     solution: Solution | None = None
@@ -85,8 +90,11 @@ class Bound:
         self.least_gather_us = float(pricing.least(pricing.gather_us).sum())
         edges = [*np.unique(shardings.space.first_call_us).tolist(), self._ceiling_us]
         seeds = self._relaxation.first_duals(pricing)
+        counts = np.array([_pinned(shardings.space), shardings.space.class_size])
         self._branches = [
-            _Branch(makespans[0] + self.least_gather_us, next(self._order), makespans, {}, seeds)
+            _Branch(
+                makespans[0] + self.least_gather_us, next(self._order), makespans, {}, counts, seeds
+            )
             for makespans in pairwise(edges)
         ]
         # Below the top range some classes are of no use, so it is the likeliest to be the lowest.
@@ -101,21 +109,28 @@ class Bound:
     def refine(self, enough_us: float, most_branchings: int) -> None:
         """Raise the bound, until it is enough or branching stops helping."""
         enough_us = min(enough_us, 2 * self._ceiling_us)
+        countings = (most_branchings + 1) * _COUNTINGS_PER_BRANCHING
         while self._branches and self._branches[0].bound_us < enough_us:
             lowest = self._branches[0]
             if lowest.solution is None:
                 self._solve(heapq.heappop(self._branches), enough_us)
                 continue
-            children = self._children(lowest, lowest.solution) if most_branchings > 0 else []
+            children = self._counted(lowest, lowest.solution) if countings else []
+            countings -= bool(children)
+            if not children and most_branchings > 0:
+                children = self._children(lowest, lowest.solution)
+                most_branchings -= 1
             if not children:
                 return
-            most_branchings -= 1
             heapq.heappop(self._branches)
             seeds = [lowest.solution.duals, *lowest.seeds[:_INHERITED_SEEDS]]
-            for range_us, bans in children:
-                bound_us = max(lowest.bound_us, range_us[0] + self.least_gather_us)
-                child = _Branch(bound_us, next(self._order), range_us, bans, seeds)
-                heapq.heappush(self._branches, child)
+            for child in children:
+                starts_us = self._shardings.space.start_us @ child.counts[0]
+                bound_us = max(
+                    lowest.bound_us, child.range_us[0] + self.least_gather_us + starts_us
+                )
+                child = child._replace(bound_us=bound_us, order=next(self._order))
+                heapq.heappush(self._branches, child._replace(seeds=seeds, solution=None))
 
     def guides(self, most: int) -> list[Guide]:
         """From the lowest branches that were solved."""
@@ -130,10 +145,11 @@ class Bound:
         return Guide(
             solution.bound_us,
             solution.makespan_us,
-            Prices(duals[TIME], duals[BYTES] + duals[CLAIM]),
+            Prices(duals[TIME], duals[BYTES : CLAIM + 1].sum(axis=0)),
             classes,
             strategies[:, pricing.whole_strategies].sum(axis=1),
             pricing.least(pricing.prices(duals)),
+            _whole(solution.needed),
         )
 
     def _pricing(self, makespan_us: float) -> PricingProblem:
@@ -146,15 +162,38 @@ class Bound:
         others = (other.bound_us for other in self._branches if other.solution)
         enough_us = min(enough_us, _WAITING * max(min(others, default=np.inf), branch.bound_us))
         pricing = self._pricing(branch.range_us[1])
-        pricing = pricing.without(branch.bans) if branch.bans else pricing
-        solution = self._relaxation.solve(pricing, branch.range_us, branch.seeds, enough_us)
+        pricing = pricing.without(branch.bans, branch.counts[1] == 0)
+        solution = self._relaxation.solve(
+            pricing, branch.range_us, branch.counts, branch.seeds, enough_us
+        )
         if solution is not None:
             solved = solution if solution.bound_us < enough_us else None
             bound_us = max(branch.bound_us, solution.bound_us)
             heapq.heappush(self._branches, branch._replace(bound_us=bound_us, solution=solved))
 
-    def _children(self, branch: _Branch, solution: Solution) -> list[_Child]:
-        """The range and the bans of each child. There are none if branching would not help."""
+    def _counted(self, branch: _Branch, solution: Solution) -> list[_Branch]:
+        """Two children with fewer and more ranks of the class whose starts are paid least fully."""
+        space = self._shardings.space
+        if not solution.responses:
+            return []
+        needed = _whole(solution.needed)
+        unpaid = space.start_us * (needed - solution.started)
+        at = int(unpaid.argmax())
+        if unpaid.sum() <= _UNPAID * solution.bound_us:
+            return []
+        # With n ranks that each take w / n and cost s to start, the best n is the root of w / s.
+        work_us = solution.needed[at] * (solution.makespan_us - space.first_call_us[at])
+        best = math.sqrt(max(work_us, 0) / space.start_us[at])
+        least = int(solution.started[at] + 1e-6)
+        middle = min(max(round(best), (3 * least + needed[at]) // 4), needed[at] - 1)
+        if best >= needed[at]:
+            middle = (least + 3 * needed[at] - 3) // 4
+        fewer, more = branch.counts.copy(), branch.counts.copy()
+        fewer[1, at], more[0, at] = middle, middle + 1
+        return [branch._replace(counts=counts) for counts in (fewer, more)]
+
+    def _children(self, branch: _Branch, solution: Solution) -> list[_Branch]:
+        """Children by makespan or by strategy. There are none if branching would not help."""
         low, high = branch.range_us
         makespan = max(solution.makespan_us, low)
         wide = high > _WIDE * makespan
@@ -169,9 +208,9 @@ class Bound:
             # Just under the slowest whole table, which the lower range must then do without.
             slowest = _ALMOST * self._slowest_whole_us(solution)
             middle = slowest if middle < slowest < high else middle
-        return [((low, middle), branch.bans), ((middle, high), branch.bans)]
+        return [branch._replace(range_us=part) for part in ((low, middle), (middle, high))]
 
-    def _branch_on_strategy(self, branch: _Branch, solution: Solution) -> list[_Child]:
+    def _branch_on_strategy(self, branch: _Branch, solution: Solution) -> list[_Branch]:
         """Two children: the heaviest mixed unit has its likeliest strategy, or any other."""
         price = solution.pricing.least(solution.pricing.prices(solution.duals))
         _, strategies = self._relaxation.shares(solution)
@@ -184,8 +223,8 @@ class Bound:
             return []
         strategy, banned = int(strategies[unit].argmax()), branch.bans.get(unit, frozenset())
         others = frozenset(range(strategies.shape[1])) - {strategy}
-        ranged = branch.range_us
-        return [(ranged, {**branch.bans, unit: bans}) for bans in (others, banned | {strategy})]
+        children = ({**branch.bans, unit: bans} for bans in (others, banned | {strategy}))
+        return [branch._replace(bans=bans) for bans in children]
 
     def _used(self, solution: Solution) -> Iterator[tuple[Ints, Ints]]:
         """The entries that the LP's solution has some of, and their rank classes."""
@@ -214,8 +253,19 @@ class Bound:
         return not any((costs(narrow, at) > costs(wide, at) * _LEAST_RISE).any() for at in used)
 
 
+def _pinned(space: Space) -> Ints:
+    """[class]: its ranks that are in use under any placement, since some unit may use no other."""
+    only = space.patterns[space.patterns.sum(axis=1) == 1].any(axis=0)
+    return np.bincount(space.rank_class[only], minlength=len(space.class_size))
+
+
+def _whole(ranks: Floats) -> Ints:
+    return np.ceil(ranks - 1e-6).astype(np.int64)
+
+
 def _slowest(space: Space) -> float:
     """More than the latency of any placement with at most one range of a table's rows a rank."""
     cost = space.cost
     shards = cost.ranks.count + cost.dim // space.step
-    return float((shards * (cost.most_us() + cost.call_us.max())).sum()) + 1
+    calls_us = cost.call_us.max() + cost.start_us.max()
+    return float((shards * (cost.most_us() + calls_us)).sum()) + cost.fixed_us + 1

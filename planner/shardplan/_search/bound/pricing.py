@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Floats, Ints
+from shardplan._cost import Bools, Floats, Ints
 from shardplan._sharding import SHARDINGS, Shardings
 from shardplan._sharding.base import Part
 from shardplan._space.space import Space
@@ -16,7 +16,8 @@ Bans = Mapping[int, frozenset[int]]
 #: [resource, class]: microseconds of latency for one of each resource.
 Duals = Floats
 # The resources. After these comes one for each rounding cut, and one if there are `Space.rivals`.
-TIME, BYTES, CLAIM = range(3)
+# BYTES are counted against all of a class's ranks, and HELD is the same bytes against those in use.
+TIME, BYTES, HELD, CLAIM = range(4)
 
 
 class PricingResponse(NamedTuple):
@@ -35,7 +36,7 @@ class PricingProblem:
         space = shardings.space
         limit_us = makespan_us * (1 + 1e-12) - space.call_us
         owned = [(sharding, way) for sharding in shardings.all for way in sharding.relax(limit_us)]
-        calls = _further_calls(space, limit_us)
+        calls = _shared_costs(space, limit_us)
         ways = [way + calls for _, way in owned]
         parts = [part for way in ways for part in way]
         lengths = [len(part.unit) for part in parts]
@@ -48,14 +49,13 @@ class PricingProblem:
         #: [resource, entry, class]
         self.amounts = np.concatenate([_amounts(space, part, sizes) for part in parts], axis=1)
         self.time_us, self.bytes = self.amounts[TIME], self.amounts[BYTES]
-        granules = [
-            np.bincount(space.rank_class, space.room // size[space.rank_class]) for size in sizes
-        ]
+        most = space.class_most_room.astype(np.float64)
+        granules = [most // size for size in sizes]
         if space.rivals.any():
-            granules.append(space.class_size.astype(np.float64))
-        claims = space.class_size * space.class_most_room.astype(np.float64)
-        #: [resource, class]: what there is of each, but for time, which depends on the makespan.
-        self.capacity = np.array([0 * claims, space.class_room, claims, *granules])
+            granules.append(np.ones_like(most))
+        #: [resource, class]: what there is of each. Time depends on the makespan, and from HELD on
+        #: it is what each rank in use brings.
+        self.capacity = np.array([0 * most, space.class_room, most, most, *granules])
         #: [entry, class]: infinite where an entry cannot be.
         self.gather_us = np.concatenate([np.where(p.possible, p.gather_us, np.inf) for p in parts])
         number = {sharding_type: index for index, sharding_type in enumerate(SHARDINGS)}
@@ -72,9 +72,10 @@ class PricingProblem:
         self._absent = np.full(len(space.members) * len(ways), np.inf)
         self._absent[self._slot[self.holds_weights]] = 0
 
-    def without(self, bans: Bans) -> "PricingProblem":
+    def without(self, bans: Bans, closed: Bools) -> "PricingProblem":
+        """The same with none of these strategies, and with no rank of the `closed` classes."""
         pricing = copy(self)
-        pricing.gather_us = self.gather_us.copy()
+        pricing.gather_us = np.where(closed, np.inf, self.gather_us)
         for unit, strategies in bans.items():
             entries = np.flatnonzero((self.unit == unit) & self.holds_weights)
             banned = np.isin(self.strategies[self.way[entries]], list(strategies))
@@ -107,21 +108,18 @@ class PricingProblem:
         return np.asarray(totals).reshape(-1, len(self.strategies))
 
 
-def _further_calls(space: Space, limit_us: Floats) -> list[Part]:
-    """The calls that some rank must add to its first, where modules outnumber ranks.
-
-    They are charged to the first unit.
-    """
-    further = len(space.cost.call_us) - len(space.room)
-    if further <= 0:
-        return []
+def _shared_costs(space: Space, limit_us: Floats) -> list[Part]:
+    """The launcher's fixed time, and the calls that some rank must add to its first where modules
+    outnumber ranks. They are charged to the first unit."""
+    further = max(len(space.cost.call_us) - len(space.room), 0)
     time_us, anywhere = further * space.first_call_us[None], limit_us.max(axis=0)[None] >= 0
-    return [Part(np.zeros(1, dtype=np.int64), time_us, 0 * time_us, 0 * time_us, anywhere)]
+    nothing, first = 0 * time_us, np.zeros(1, dtype=np.int64)
+    return [Part(first, time_us, nothing, nothing + space.cost.fixed_us, anywhere)]
 
 
 def _amounts(space: Space, part: Part, rounding_divisors: Floats) -> Floats:
     amounts = np.zeros((CLAIM + 1 + len(rounding_divisors), *part.time_us.shape))
-    amounts[TIME], amounts[BYTES] = part.time_us, part.bytes
+    amounts[TIME], amounts[BYTES], amounts[HELD] = part.time_us, part.bytes, part.bytes
     amounts[CLAIM] = part.bytes if part.claim is None else part.claim
     if part.granules is not None:
         size, count = part.granules

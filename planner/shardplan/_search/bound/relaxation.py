@@ -10,8 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._cost import Floats, Ints
-from shardplan._search.bound.master import MasterProblem
-from shardplan._search.bound.pricing import BYTES, TIME, Duals, PricingProblem, PricingResponse
+from shardplan._search.bound.master import MasterProblem, clocks
+from shardplan._search.bound.pricing import (
+    BYTES,
+    HELD,
+    TIME,
+    Duals,
+    PricingProblem,
+    PricingResponse,
+)
 from shardplan._sharding import Shardings
 
 # Units are summed into this many buckets, so that the LP's size does not grow with the model.
@@ -36,6 +43,9 @@ class Solution(NamedTuple):
     #: The responses that the LP mixes, and [response, bucket] the weight of each.
     responses: list[PricingResponse]
     weights: Floats
+    #: [class]: the ranks whose starts it pays for, and those that its work needs.
+    started: Floats
+    needed: Floats
 
 
 class Relaxation:
@@ -63,7 +73,7 @@ class Relaxation:
     def first_duals(self, pricing: PricingProblem) -> list[Duals]:
         """Two sets of prices to start from: with memory free, and with memory expensive."""
         free = np.zeros_like(pricing.capacity)
-        free[TIME] = 1 / len(self._space.room)
+        free[TIME] = 1 / len(np.unique(self._space.cost.ranks.clock))
         dear = free.copy()
         dear[BYTES] = self._work_us / (self._space.class_room + 1)
         return [free, dear]
@@ -72,15 +82,19 @@ class Relaxation:
         self,
         pricing: PricingProblem,
         range_us: tuple[float, float],
+        counts: Ints,
         seeds: list[Duals],
         enough_us: float,
     ) -> Solution | None:
         """None if no placement's slowest rank is in this range. Stops at a bound of `enough_us`.
 
+        `counts` is [2, class]: the fewest and the most ranks that are in use.
         No class's first call may cost between the range's ends, so that its time is linear there.
         """
         low_us = range_us[0]
-        ranks = np.where(self._space.first_call_us <= low_us, self._space.class_size, 0)
+        ranks = counts * (self._space.first_call_us <= low_us)
+        if (ranks[1] < counts[0]).any():
+            return None
         master: MasterProblem | None = None
         bound_us, best, trials = -np.inf, seeds[0], seeds
         for _ in range(_MOST_ROUNDS):
@@ -93,7 +107,7 @@ class Relaxation:
                 ) > bound_us:
                     bound_us, best = value, duals
                 if bound_us >= enough_us:
-                    return Solution(bound_us, low_us, best, pricing, [], np.zeros(0))
+                    return Solution(bound_us, low_us, best, pricing, [], *[np.zeros(0)] * 3)
                 master = master or self._master(pricing, ranks, low_us)
                 master.add(response)
             assert master is not None
@@ -103,14 +117,20 @@ class Relaxation:
                 break
             trials = [found]
         assert master is not None
-        return Solution(bound_us, master.makespan_us, best, pricing, *master.mixture())
+        each_us = np.maximum(master.makespan_us - self._space.first_call_us, 1e-9)
+        needed = np.minimum(np.maximum(master.started, master.work_us / each_us), ranks[1])
+        mixture = master.mixture()
+        return Solution(
+            bound_us, master.makespan_us, best, pricing, *mixture, master.started, needed
+        )
 
     def _master(self, pricing: PricingProblem, ranks: Ints, low_us: float) -> MasterProblem:
         master = MasterProblem(self._space, pricing, self.bucket, ranks, low_us)
         # Otherwise it would take a round for each class that a bucket is to use.
-        for rank_class in range(len(ranks) if len(ranks) > _FEW_CLASSES else 0):
+        classes = ranks.shape[1]
+        for rank_class in range(classes if classes > _FEW_CLASSES else 0):
             duals = np.zeros_like(pricing.capacity)
-            duals[TIME] = np.where(np.arange(len(ranks)) == rank_class, 1, _PROHIBITIVE)
+            duals[TIME] = np.where(np.arange(classes) == rank_class, 1, _PROHIBITIVE)
             master.add(pricing.respond(duals))
         return master
 
@@ -123,12 +143,18 @@ class Relaxation:
         range_us: tuple[float, float],
     ) -> float:
         space = self._space
-        memory = float((duals * pricing.capacity).sum())
-        worth = duals[TIME] * ranks
+        memory = float(duals[BYTES] @ pricing.capacity[BYTES])
+        worth = duals[TIME] * clocks(space, ranks)
         slope, calls = float(worth.sum()), float((worth * space.first_call_us).sum())
         makespan_us = range_us[1] if slope > 1 else range_us[0]
-        rounding = _ROUNDING * (paid + memory + makespan_us * slope)
-        return paid - memory + makespan_us * (1 - slope) + calls - rounding
+        # A rank is in use if what it brings is worth its start. Each module needs some start.
+        brought = (duals[HELD:] * pricing.capacity[HELD:]).sum(axis=0)
+        net = space.start_us - brought
+        used = np.where(net <= 0, ranks[1], ranks[0])
+        further = max(len(space.cost.call_us) - used.sum(), 0)
+        starts = net @ used + further * net.min(where=used < ranks[1], initial=space.start_us.min())
+        rounding = _ROUNDING * (paid + memory + brought @ used + makespan_us * slope)
+        return float(paid - memory + starts + makespan_us * (1 - slope) + calls - rounding)
 
     def shares(self, solution: Solution) -> tuple[Floats, Floats]:
         """Deal each bucket's mixture out to its units, so that few are left between two responses.

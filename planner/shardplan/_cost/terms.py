@@ -1,0 +1,227 @@
+"""The cost model's prices: what the hardware figures make of each step that the runtime takes.
+
+A shard on one of the launcher's cpu ranks is looked up directly, in one pass with the others. Any
+other is routed: the launcher makes its job, starts its rank, and merges its answer.
+"""
+
+import numpy as np
+
+from shardplan._cost.arrays import Bools, Floats
+from shardplan._cost.ranks import Ranks
+from shardplan._schema import (
+    BITS,
+    OUTPUT_BYTES,
+    OVERHEAD_COLUMNS,
+    WORK_PER_THREAD,
+    DataType,
+    Module,
+    Request,
+    cuda_kernels,
+    scale_bias_bytes,
+)
+from shardplan._schema.storage import ROW_ALIGNMENT, padded_row_bytes
+
+# What a coefficient multiplies. `batch` is the shard's part of the batch, `share` its part of the
+# table's lookups, `missed` the part of the table's lookups that are its own and miss the cache.
+TERMS = (
+    "1",
+    "batch",
+    "batch * columns",
+    "batch * share",
+    "batch * share * columns",
+    "batch * missed",
+    "batch * missed * columns",
+)
+TIME, GATHER = 0, 1
+# A shard's extent is what it has of its table: all; some rows; some columns; or all, as one of
+# several copies. Its costs follow from that, whatever its sharding type is called.
+WHOLE, ROWS, COLUMNS, COPY = EXTENTS = range(4)
+# In times the cost of routing an id: scattering a sequence's row into its output, and finding an
+# id's shard in the direct lookup.
+_SCATTER_IN_ROUTES, _LOCATE_IN_ROUTES = 2, 0.25
+# Waking a call's threads takes about as long as this part of the least work that each gets.
+_WAKING = 0.4
+
+# Ids and offsets are sent as 32-bit numbers.
+_SENT_BYTES = 4
+WEIGHT_BYTES = 4
+# Partial sums stay FP32 until they are added up.
+PARTIAL_BYTES = 4
+
+
+class Terms:
+    """A request's prices. Arrays are by table, unless they say otherwise."""
+
+    def __init__(self, request: Request, ranks: Ranks) -> None:
+        self._request, self._ranks = request, ranks
+        self._modules = modules = request.model.modules
+        self._groups = [ranks.groups[site.group] for site in ranks.sites]
+        self._outputs = [ranks.group_of(rank) for rank in ranks.output_ranks]
+        self._module = np.repeat(np.arange(len(modules)), [len(m.tables) for m in modules])
+        self._pooled = np.array([m.pooled for m in modules])[self._module]
+        self._gathered = np.array([m.output == "gathered" for m in modules])[self._module]
+        self._weighted = np.array([m.is_weighted for m in modules])[self._module]
+        self._element = np.array([OUTPUT_BYTES[m.output_dtype] for m in modules])[self._module]
+        tables = [table for _, table in request.model.tables()]
+        self._dim = np.array([table.embedding_dim for table in tables])
+        self._bits = np.array([BITS[table.data_type] for table in tables])
+        self._header = np.array([scale_bias_bytes(table.data_type) for table in tables])
+        self._features = np.array([len(table.feature_names) for table in tables])
+        self._bags = request.batch_size * self._features
+        self._ids = request.batch_size * np.array([table.mean_ids for table in tables])
+        #: [module, site]: how many times as quick as one core it is.
+        self.speed = np.stack([self._speed(site) for site in range(len(ranks.sites))], axis=1)
+
+    def python_us(self) -> float:
+        """Each module's call, and the objects that its outputs become."""
+        objects = self._features * ~(self._pooled & self._gathered)
+        calls_us = sum(group.hardware.call_us for group in self._outputs)
+        return float(calls_us + objects @ self._host("output_us"))
+
+    def check_us(self) -> float:
+        return float(self._bags @ self._host("check_ns")) / 1e3
+
+    def launch_us(self) -> Floats:
+        """[module, site]. A CUDA call is taken to have all of its module's types and widths."""
+        more = np.array([_kernels(module) - 1 for module in self._modules])[:, None]
+        return np.asarray((self._own("launch_us") + more * self._own("kernel_us")) * self._routed())
+
+    def start_us(self) -> Floats:
+        """[module, site]"""
+        return np.asarray((self._own("start_us") + self._remote("message_us")) * self._routed())
+
+    def trip_us(self) -> Floats:
+        """[module, site]"""
+        sites, gathered = self._ranks.sites, [m.output == "gathered" for m in self._modules]
+        back = np.array([[link.latency_us for link in site.links] for site in sites]) * gathered
+        there = np.array([site.ids_link.latency_us for site in sites]) + self._remote("worker_us")
+        return np.asarray(back.T + there)
+
+    def awaited(self) -> Bools:
+        """[module, site]. The launcher does not wait for its GPUs, if the output stays there."""
+        own_gpu = [
+            g.compute_device == "cuda" and not g.remote for g in (*self._groups, *self._outputs)
+        ]
+        sites, outputs = np.split(np.array(own_gpu), [len(self._groups)])
+        stays = outputs | [module.output == "sharded" for module in self._modules]
+        return np.asarray(~(stays[:, None] & sites))
+
+    def of_site(self, number: int) -> Floats:
+        """[table, extent, TIME or GATHER, term], in microseconds."""
+        terms = np.zeros((len(self._ids), len(EXTENTS), 2, len(TERMS)))
+        direct = ~self._routed()[self._module, number]
+        for extent in EXTENTS:
+            # The price of a shard cannot depend on where its table's others are. So rows are taken
+            # to be routed if some of the table may be outside the launcher.
+            own = direct & self._confined() if extent == ROWS and direct.any() else direct
+            terms[:, extent, TIME] = self._time_ns(number, extent, own).T
+            terms[:, extent, GATHER] = self._gather_ns(number, extent, own).T
+        return terms / 1e3
+
+    def _time_ns(self, number: int, extent: int, direct: Bools) -> Floats:
+        group, ids, pooled = self._groups[number], self._ids, self._pooled
+        own, bags = group.hardware, self._bags * pooled
+        column_bytes = self._output_bytes(extent, direct) / own.write_gb_per_s
+        # A CUDA kernel reads a row's padding too. Each width is taken to have the whole row's.
+        align = np.full_like(self._dim, ROW_ALIGNMENT[group.compute_device])
+        beside = (
+            padded_row_bytes(self._dim, self._bits, self._header, align)
+            - self._dim * self._bits // 8
+        )
+        time = np.zeros((len(TERMS), len(ids)))
+        # A rank's sequence tables are stacked into one, unless they are looked up directly.
+        time[0] = self._features * (pooled | direct) * own.feature_us * 1e3
+        time[1] = bags * own.bag_ns
+        time[2] = bags * column_bytes
+        time[3] = ids * (own.id_ns + own.bag_ns * ~pooled)
+        time[4] = ids * (own.element_ns + own.unpack_ns * (self._bits < 8) + column_bytes * ~pooled)
+        # A gigabyte a second is a byte a nanosecond.
+        time[5] = ids * (own.miss_ns + beside / own.read_gb_per_s)
+        time[6] = ids * self._bits / 8 / own.read_gb_per_s
+        if extent == ROWS:
+            # The direct lookup makes each bag once, so a shard pays only its share of that.
+            time[3:5] += time[1:3] * direct
+            time[1:3] *= ~direct
+            time[3] += ids * own.route_ns * _LOCATE_IN_ROUTES * direct
+        time /= self.speed[self._module, number]
+        byte_ns = 1 / self._ranks.sites[number].ids_link.gb_per_s
+        time[1] += bags * _SENT_BYTES * byte_ns
+        time[3] += ids * (_SENT_BYTES + WEIGHT_BYTES * self._weighted) * byte_ns
+        return time
+
+    def _gather_ns(self, number: int, extent: int, direct: Bools) -> Floats:
+        ids, pooled, gathered = self._ids, self._pooled, self._gathered
+        bags, size = self._bags * pooled, self._output_bytes(extent, direct) * gathered
+        links = self._ranks.sites[number].links
+        link_ns = np.array([1 / link.gb_per_s for link in links])[self._module]
+        on_gpu = np.array([group.compute_device == "cuda" for group in self._outputs])[self._module]
+        # A whole table's sequences are handed on as they are, and so is all that the direct lookup
+        # makes for the host.
+        merged = gathered & np.where(pooled, on_gpu | ~direct, ~direct & (extent != WHOLE))
+        byte_ns = link_ns + merged / self._host("merge_gb_per_s")
+        route_ns, send_ns = self._host("route_ns"), self._host("send_ns")
+        id_ns = np.maximum(route_ns * (extent == ROWS), send_ns) * ~direct
+        id_ns += route_ns * _SCATTER_IN_ROUTES * (merged & ~pooled)
+        gather = np.zeros((len(TERMS), len(ids)))
+        gather[0] = (
+            (self._host("piece_us") * gathered + self._host("copy_us") * (extent == COPY))
+            * ~direct
+            * 1e3
+        )
+        gather[1] = bags * self._host("check_ns") * ~direct
+        gather[2] = bags * size * byte_ns
+        gather[3] = ids * id_ns
+        gather[4] = ids * size * byte_ns * ~pooled
+        if extent == ROWS:
+            gather[4] += gather[2] * direct
+            gather[2] *= ~direct
+        return gather
+
+    def _output_bytes(self, extent: int, direct: Bools) -> Floats:
+        return np.where(self._pooled & ~direct & (extent == ROWS), PARTIAL_BYTES, self._element)
+
+    def _speed(self, number: int) -> Floats:
+        """[module]. A call's threads follow from its work: all of the module's for the launcher,
+        and an even part of it for a worker."""
+        group, items = self._groups[number], np.where(self._pooled, self._bags, self._ids)
+        work: Floats = np.zeros(len(self._modules))
+        np.add.at(work, self._module, (self._ids + items) * (self._dim + OVERHEAD_COLUMNS))
+        if group.compute_device == "cuda":
+            return np.ones(len(work))
+        cores: float = self._request.topology.launcher_cores
+        if not self._ranks.sites[number].in_launcher:
+            cores, work = group.host_cores / group.ranks_per_host, work / group.world_size
+        threads = np.clip(work // WORK_PER_THREAD, 1, max(int(cores), 1))
+        speed = min(cores, 1) + (threads - 1) * group.hardware.thread_gain
+        waking = (threads > 1) * _WAKING * WORK_PER_THREAD / np.maximum(work, 1)
+        return np.asarray(1 / (1 / speed + waking))
+
+    def _routed(self) -> Bools:
+        """[module, site]. Outputs that stay sharded are made rank by rank, in the launcher too."""
+        sharded = np.array([module.output == "sharded" for module in self._modules])
+        return np.asarray(sharded[:, None] | [not site.in_launcher for site in self._ranks.sites])
+
+    def _confined(self) -> Bools:
+        """Whether a table may be only on the launcher's cpu ranks."""
+        sites = zip(self._ranks.sites, self._groups, strict=True)
+        outside = {group.name for site, group in sites if not site.in_launcher}
+        allowed = (rule.device_group or outside for rule in self._request.rules())
+        return np.array([outside.isdisjoint(groups) for groups in allowed])
+
+    def _own(self, figure: str) -> Floats:
+        """[site]"""
+        return np.array([getattr(group.hardware, figure) for group in self._groups])
+
+    def _remote(self, figure: str) -> Floats:
+        return np.asarray(self._own(figure) * [group.remote for group in self._groups])
+
+    def _host(self, figure: str) -> Floats:
+        """A figure of each table's output device, which stands for the launcher's host too."""
+        return np.array([getattr(group.hardware, figure) for group in self._outputs])[self._module]
+
+
+def _kernels(module: Module) -> int:
+    widest: dict[DataType, int] = {}
+    for table in module.tables:
+        widest[table.data_type] = max(widest.get(table.data_type, 0), table.embedding_dim)
+    return sum(cuda_kernels(*pair) for pair in widest.items())
