@@ -1,60 +1,63 @@
-"""Predicted times against the clock: `python -m benchmarks.predictions [--help]`.
+"""Predictions against the clock: `python -m benchmarks.predictions [--help]`, about 8 minutes.
 
-**Rank times.** The machine is calibrated as by `shardplan calibrate`, whose probes have one or two
-ranks and tables that are all alike. The held-out cases share none of that: two to four ranks, and
-tables of mixed sizes, widths, types and bag lengths, some with hot rows, placed at random with
-uneven cuts of all four sharding types. A third of the models fit in the cache, a third are up to 64
-MiB, and a third 256 MiB to 1 GiB. A rank's time is its kernel calls on one core, on ids from the
-runtime's own routing, while no other rank runs: the lower quartile of several visits, each the
-median of seven new batches. Held-out visits alternate with the probes, so that both see the same
-machine; nothing of them enters the fit. The correlation is Spearman's, over the ranks of all cases.
+**Accuracy.** The machine is calibrated as by `shardplan calibrate`, whose probes have tables that
+are all alike, one thread and at most one worker. The cases share none of that. Half are public
+models, cut in proportion to at most 512 MiB, under the planner's plans. Half are random models with
+mixed sizes, widths, types and bag lengths, placed at random with uneven cuts of all four sharding
+types. They run at batch 1 to 1,024, on 1 or 4 local ranks with 1 or 2 cores; or with workers on
+loopback, whose network is priced as free: one worker alone, or one beside a local rank.
 
-**Plans.** Public models, their tables cut in proportion to about 1 GiB in all, are planned for four
-CPU ranks at batch 512 with the calibrated figures. TorchRec's default has the settings of
-`shard_quant_model`. Two tuned plans are told the batch size and pooling factors, one table-wise
-only and one with all types, and each column takes the better. All run on shardplan's runtime, so
-only the plans differ. "With routing and merging" adds the call's time outside the kernels to the
-slowest rank's: the latency of ranks that work in parallel, which the planner minimises. The whole
-call is in one process, where the ranks take turns and their times add.
+A case is measured as `shardplan bench` does it, on the wall clock, in several visits whose median
+counts. Visits alternate with the probes, so that both see the same machine; nothing of them enters
+the fit. "Between visits" is the same error for one visit against the others: the machine's noise.
 
-All times are the thread's CPU time, so that other processes' turns are not counted.
+**Plans.** The public models on four local ranks and two cores at batch 512, interleaved. Two of
+TorchRec's plans are tuned with the batch size and pooling factors, one table-wise only and one with
+all types, and the better counts. All run on shardplan's runtime, so only the plans differ.
 """
 
 import argparse
 import itertools
 import math
 import random
-import time
+from contextlib import ExitStack
 
 import numpy as np
 import yaml
 
-from benchmarks.runtime import verdict
+from benchmarks.runtime import median_us, verdict
 from benchmarks.scenarios import MODELS
-from benchmarks.stock_planner import ALL_TYPES, DEFAULT, TABLE_WISE, quiet, stock_plan
+from benchmarks.stock_planner import ALL_TYPES, TABLE_WISE, quiet, stock_plan
 from shardplan import Request, evaluate, make_plan
 from shardplan._cost import CostModel, GlobalShard, Split
 from shardplan._planner import assemble
 from shardplan._schema import DataType, ShardingType, column_step, row_bytes, shard_bytes
 from shardplan_torch import from_torchrec
-from shardplan_torch._calibrate import Calibration, undisturbed
-from shardplan_torch._calibrate.harness import TimingHarness, made_up_weights, one_thread
+from shardplan_torch._bench.bench import callers_for
+from shardplan_torch._bench.served import draw_calls, served
+from shardplan_torch._calibrate import Calibration
 
-ERROR_TARGET, CORRELATION_TARGET = 0.15, 0.9
-LARGEST = 1 << 30
-BANDS = {
-    "in the cache": (256 << 10, 2 << 20),
-    "in between": (4 << 20, 64 << 20),
-    "far beyond": (256 << 20, LARGEST),
-}
+LARGEST = 512 << 20
 PUBLIC = ["mlperf_dlrm_dcnv2", "criteo_kaggle", "taobao_din", "hugectr_7table", "nvidia_tiny"]
-RANKS, BATCH_SIZE = 4, 512
+BATCHES = [1, 8, 64, 256, 1024]
+FREE = {"network_link": {"latency_us": 0, "gb_per_s": 1e6}}
+#: name: (local ranks, their cores, workers)
+LOCAL = {
+    "1 rank": (1, 1, 0),
+    "4 ranks": (4, 1, 0),
+    "1 rank, 2 cores": (1, 2, 0),
+    "4 ranks, 2 cores": (4, 2, 0),
+}
+REMOTE = {"a worker": (0, 0, 1), "a rank and a worker": (1, 1, 1)}
+SECONDS, IDS, NOISE = 0.1, 400_000, 1.05
 
 
-def request_for(model, ranks, batch_size, figures):
-    group = {"name": "cpu", "compute_device": "cpu", "world_size": ranks, "memory": "64GiB"}
-    topology = {"device_groups": [group | {"hardware": figures}]}
-    return Request(model=model, topology=topology, batch_size=batch_size)
+def request_for(model, shape, batch_size, figures):
+    ranks, cores, workers = shape
+    group = {"compute_device": "cpu", "memory": "64GiB", "hardware": figures | FREE}
+    groups = [group | {"name": "cpu", "world_size": ranks, "cores": cores}] if ranks else []
+    groups += [group | {"name": "far", "world_size": workers, "remote": True}] if workers else []
+    return Request(model=model, topology={"device_groups": groups}, batch_size=batch_size)
 
 
 def random_model(rng, size):
@@ -72,10 +75,11 @@ def random_model(rng, size):
     return {"modules": [{"kind": "embedding_bag" if pooled else "embedding", "tables": tables}]}
 
 
-def random_split(rng, table, ranks):
-    sharding_type = rng.choices(list(ShardingType), [6, 2, 2, table.num_embeddings < 5000])[0]
+def random_split(rng, table, ranks, one_group):
+    chances = [6, 2, 2 * one_group, one_group * (table.num_embeddings < 5000)]
+    sharding_type = rng.choices(list(ShardingType), chances if ranks > 1 else [1, 0, 0, 0])[0]
     rows, columns = table.num_embeddings, table.embedding_dim
-    chosen = rng.sample(range(ranks), rng.randint(2, ranks))
+    chosen = rng.sample(range(ranks), rng.randint(min(2, ranks), ranks))
     if sharding_type is ShardingType.ROW_WISE:
         edges = [0, *sorted(rng.sample(range(1, rows), len(chosen) - 1)), rows]
         spans = zip(chosen, itertools.pairwise(edges), strict=True)
@@ -94,66 +98,6 @@ def random_split(rng, table, ranks):
     return Split(sharding_type, tuple(GlobalShard(rank, 0, rows, 0, columns) for rank in chosen))
 
 
-class HeldOut:
-    """A random model and placement that the fit never sees, with its measured rank times."""
-
-    def __init__(self, rng, band, weights):
-        self.band, self.ranks = band, rng.randint(2, 4)
-        self.model = random_model(rng, math.exp(rng.uniform(*map(math.log, BANDS[band]))))
-        pooled = self.model["modules"][0]["kind"] == "embedding_bag"
-        self.batch_size = rng.choice([8, 64, 256, 512] if pooled else [8, 32, 128])
-        self.request = request_for(self.model, self.ranks, self.batch_size, {})
-        tables = [table for _, table in self.request.model.tables()]
-        self.splits = {i: random_split(rng, table, self.ranks) for i, table in enumerate(tables)}
-        self.harness = TimingHarness(self.plan({}), weights)
-        self.visits = []
-
-    def plan(self, figures):
-        request = request_for(self.model, self.ranks, self.batch_size, figures)
-        return assemble(CostModel(request), self.splits, 0.0)
-
-    def visit(self):
-        self.visits += self.harness.rank_us([self.request])
-
-    def times(self, figures):
-        """Each busy rank's predicted and measured time."""
-        loads = self.plan(figures).ranks
-        return [
-            (loads[place.rank].latency_us, undisturbed([v[place] for v in self.visits]))
-            for place in self.visits[0]
-        ]
-
-
-def report_accuracy(options, weights):
-    rng = random.Random(options.seed)
-    cases = [HeldOut(rng, band, weights) for _ in range(12) for band in BANDS]
-    calibration, deadline = Calibration(LARGEST), time.monotonic() + options.seconds
-    for case in itertools.cycle(cases):
-        if time.monotonic() > deadline and case.visits:
-            break
-        calibration.step()
-        calibration.step()
-        case.visit()
-    figures, _ = calibration.fit()
-    print(f"Calibrated: `{figures}`\n")
-    print(
-        "| Tables | Ranks | Median error | 90th percentile | Median predicted ÷ measured | ", end=""
-    )
-    print("Rank correlation | Verdict |\n|---|--:|--:|--:|--:|--:|---|")
-    for band in (*BANDS, "all"):
-        pairs = [pair for c in cases if band in (c.band, "all") for pair in c.times(figures)]
-        predicted, measured = np.array(pairs).T
-        median, tail = np.quantile(np.abs(predicted / measured - 1), [0.5, 0.9])
-        correlation = np.corrcoef(predicted.argsort().argsort(), measured.argsort().argsort())[0, 1]
-        met = median <= ERROR_TARGET and correlation >= CORRELATION_TARGET
-        row = (
-            f"{median:.1%} | {tail:.0%} | {np.median(predicted / measured):.2f} | {correlation:.3f}"
-        )
-        print(f"| {band} | {len(pairs)} | {row} | {verdict(met)} |", flush=True)
-    print(f"\nTargets: an error of {ERROR_TARGET:.0%}, a correlation of {CORRELATION_TARGET}.\n")
-    return figures
-
-
 def scaled_down(name):
     """Tables of up to 10,000 rows keep their size."""
     model = yaml.safe_load((MODELS / f"{name}.yaml").read_text())["model"]
@@ -167,52 +111,125 @@ def scaled_down(name):
     return model
 
 
-def measure_plans(request, weights, visits):
-    """The three times of our plan, of TorchRec's default, and of its best tuned one."""
-    stock = [stock_plan(request, setting).plan for setting in (DEFAULT, TABLE_WISE, ALL_TYPES)]
-    plans = [make_plan(request), *(evaluate(request, from_torchrec(p, request)) for p in stock)]
-    harnesses = [TimingHarness(plan, weights) for plan in plans]
-    times = [
-        [[*harness.rank_us([request])[0].values(), *harness.call(request)] for harness in harnesses]
-        for _ in range(visits)
-    ]
-    found = []
-    for its_visits in zip(*times, strict=True):
-        *ranks, whole, outside = undisturbed(its_visits)
-        found.append((max(ranks), max(ranks) + outside, whole))
-    ours, default, *tuned = found
-    return np.array([ours, default, np.min(tuned, axis=0)])
+class Case:
+    """A model, a topology and a placement that the fit never sees, with what was measured."""
+
+    def __init__(self, rng, name, shape, size):
+        self.name, self.shape, self.size, self.visits = name, shape, size, []
+        if name in PUBLIC:
+            self.model = scaled_down(name)
+            self.groups = make_plan(self.request({})).groups
+            return
+        self.model = random_model(
+            rng, math.exp(rng.uniform(math.log(256 << 10), math.log(LARGEST)))
+        )
+        if self.model["modules"][0]["kind"] == "embedding":
+            self.size = min(size, 256)
+        cost = CostModel(self.request({}))
+        splits = [
+            random_split(rng, table, cost.ranks.count, not shape[2]) for _, table in cost.tables
+        ]
+        self.groups = assemble(cost, dict(enumerate(splits)), 0.0).groups
+
+    def request(self, figures):
+        return request_for(self.model, self.shape, self.size, figures)
+
+    def plan(self, figures):
+        return evaluate(self.request(figures), self.groups, bound=False)
+
+    def visit(self, rng):
+        plan = self.plan({})
+        with served(plan) as model:
+            calls = draw_calls(plan.request, IDS, rng)
+            times = model.latencies_us(calls, SECONDS)
+            together = model.calls_per_s(calls, SECONDS, callers_for(plan))
+        self.visits.append((np.median(times), self.size * max(together, 1e6 / np.mean(times))))
 
 
-def report_plans(options, weights, figures):
-    headings = ("Slowest rank", "With routing and merging", "Whole call")
-    print("| Model |" + "".join(f" {h}, µs | Default ÷ ours | Tuned ÷ ours |" for h in headings))
-    print("|---|" + "--:|" * 3 * len(headings))
-    ratios = []
+def report_accuracy(options):
+    rng, draws = random.Random(options.seed), np.random.default_rng(options.seed)
+    shapes = itertools.cycle([*LOCAL.values(), *REMOTE.values()])
+    names = [*PUBLIC, *["random"] * len(PUBLIC)]
+    cases = [Case(rng, name, next(shapes), size) for name in names for size in BATCHES]
+    calibration = Calibration(2 * LARGEST)
+    for number, case in enumerate(cases * options.visits):
+        if number % 2 == 0 or not calibration.can_fit:
+            calibration.step()
+        case.visit(draws)
+    figures, _ = calibration.fit()
+    print(f"Calibrated: `{figures}`\n")
+    plans = [case.plan(figures) for case in cases]
+    predicted = np.array([(plan.latency_us, plan.samples_per_s) for plan in plans])
+    visits = np.array([case.visits for case in cases])
+    ratios = predicted / np.median(visits, axis=1)
+    noise = visits[:, 0] / np.median(visits[:, 1:], axis=1)
+    for case, plan, ratio in zip(cases, plans, ratios, strict=True) if options.each else ():
+        print(
+            case.name,
+            case.shape,
+            case.size,
+            round(plan.latency_us),
+            ratio.round(2),
+            plan.limited_by,
+        )
+    remote = np.array([any(group.device_group == "far" for group in case.groups) for case in cases])
+    print(
+        "| | Cases | Median error | 90th percentile | Predicted ÷ real | Between visits | Target |"
+    )
+    print("|---|--:|--:|--:|--:|--:|---|")
+    for name, chosen, figure, most, most_tail in [
+        ("Whole call, local", ~remote, 0, 0.15, 0.4),
+        ("Whole call, with workers", remote, 0, 0.25, math.inf),
+        ("`samples_per_s`", remote | ~remote, 1, 0.25, math.inf),
+    ]:
+        median, tail = np.quantile(np.abs(ratios[chosen, figure] - 1), [0.5, 0.9])
+        target = f"{most:.0%}" + (f" and {most_tail:.0%}" if most_tail < math.inf else "")
+        print(
+            f"| {name} | {chosen.sum()} | {median:.0%} | {tail:.0%} "
+            f"| {np.median(ratios[chosen, figure]):.2f} "
+            f"| {np.median(np.abs(noise[chosen, figure] - 1)):.0%} "
+            f"| {target}: {verdict(median <= most and tail <= most_tail)} |"
+        )
+    return figures
+
+
+def report_plans(options, figures):
+    print(f"\n| Model | Ours, µs | ÷ one rank | ÷ TorchRec's tuned plan | At most {NOISE} |")
+    print("|---|--:|--:|--:|---|")
     for name in options.models:
-        request = request_for(scaled_down(name), RANKS, BATCH_SIZE, figures)
-        times = measure_plans(request, weights, options.visits)
-        ratios.append(times[1:] / times[0])
-        cells = [f"{ours:,.0f} | {a / ours:.2f} | {b / ours:.2f}" for ours, a, b in times.T]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    cells = [f" | {a:.2f} | {b:.2f}" for a, b in np.exp(np.log(ratios).mean(axis=0)).T]
-    print(f"| geometric mean | {' | '.join(cells)} |")
+        request = request_for(scaled_down(name), LOCAL["4 ranks, 2 cores"], 512, figures)
+        stock = (stock_plan(request, setting).plan for setting in (TABLE_WISE, ALL_TYPES))
+        plans = [
+            make_plan(request),
+            make_plan(
+                request.model_copy(
+                    update={"constraints": {"*": {"ranks": [0], "sharding_types": ["table_wise"]}}}
+                )
+            ),
+            *(evaluate(request, from_torchrec(plan, request), bound=False) for plan in stock),
+        ]
+        with ExitStack() as stack:
+            models = [stack.enter_context(served(plan)) for plan in plans]
+            calls = draw_calls(request, 5 * IDS, np.random.default_rng(0))
+            ours, one, *tuned = median_us(models, calls, 4)
+        met = verdict(ours / min(one, *tuned) <= NOISE)
+        print(
+            f"| {name} | {ours:,.0f} | {ours / one:.2f} | {ours / min(tuned):.2f} | {met} |",
+            flush=True,
+        )
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Predicted times against the clock.")
-    parser.add_argument("--seconds", type=float, default=80, help="for rank times; 0 skips them")
-    parser.add_argument("--seed", type=int, default=0, help="of the held-out cases")
-    parser.add_argument("--models", nargs="*", default=PUBLIC, help="from configs/models")
-    parser.add_argument("--visits", type=int, default=3, help="to each plan")
+    parser = argparse.ArgumentParser(description="Predictions against the clock.")
+    parser.add_argument("--visits", type=int, default=3, help="to each case; 0 skips the accuracy")
+    parser.add_argument("--seed", type=int, default=0, help="of the cases")
+    parser.add_argument("--models", nargs="*", default=PUBLIC, help="whose plans are compared")
+    parser.add_argument("--each", action="store_true", help="print each case's ratios")
     options = parser.parse_args()
     quiet()
-    # Column-wise shards and copies take more than their table.
-    weights = made_up_weights(LARGEST * 3 // 2)
-    with one_thread():
-        figures = report_accuracy(options, weights) if options.seconds else {}
-        if options.models:
-            report_plans(options, weights, figures)
+    figures = report_accuracy(options) if options.visits else {}
+    if options.models:
+        report_plans(options, figures)
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ import torch
 from shardplan import Request, evaluate, make_plan
 from shardplan._schema import DataType, row_bytes
 from shardplan_torch import describe, shard, to_torchrec
-from shardplan_torch._calibrate.harness import made_up_weights
 from shardplan_torch._fused.vectors import LOOKAHEAD, prefetch
+from shardplan_torch._ranks.local import on_huge_pages
 
 # isort: split
 # TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
@@ -170,7 +170,7 @@ def _touch(buffer, starts, row_bytes, out):
 
 def limit(case, batches):
     size = row_bytes(DataType(case.data_type), case.dim, "cpu")
-    buffer = made_up_weights(case.tables * case.rows * size).numpy()
+    buffer = on_huge_pages(case.tables * case.rows * size).fill_(1).numpy()
     work = {}
     for batch in batches:
         tables = np.arange(case.tables).repeat(batch.length_per_key())

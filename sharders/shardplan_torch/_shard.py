@@ -1,6 +1,7 @@
 """Swaps a model's collections for their sharded forms."""
 
 import os
+import warnings
 from typing import Any, Literal, TypeVar, cast, get_args
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from shardplan import InvalidRequestError, ModelError, Plan
 from shardplan._schema import Module
 from shardplan_torch._arguments import check_plan
+from shardplan_torch._fused.threads import cores
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.engine import OnBadId
 from shardplan_torch._lookup.gate import Gate
@@ -28,6 +30,7 @@ from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.from_modules import ModuleWeights
+from shardplan_torch._weights.source import WeightSource
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,7 +58,7 @@ def shard(
     `save_weights`, read instead of the model's own tables. With `output="sharded"` a module gives
     a dict of `Sharded`. With `on_bad_id="zero"` an id out of range reads zeros, and with "clamp"
     the nearest row; both count it. `threads` is the most that one call's CPU work may use: by
-    default one for each cpu rank in this host, and at most `torch.get_num_threads()`.
+    default the `cores` of the plan's local cpu groups, and at most `torch.get_num_threads()`.
 
     Remote groups need `weights`, and a `rendezvous`: the "host:port" where this process listens
     for its workers. They reach it at `bind`, which is that host by default. The timeouts are
@@ -66,7 +69,8 @@ def shard(
     specs = plan.request.model.modules
     sources = {spec.path: _matching_collection(model, spec) for spec in specs}
     devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
-    source = ModuleWeights(sources) if weights is None else Checkpoint(weights)
+    source = ModuleWeights(sources) if weights is None else _opened(weights)
+    _warn_of_cores(plan)
     local, remote = _layouts(plan)
     options = RemoteOptions(rendezvous, bind, timeout, connect_timeout)
     sharded: dict[str, ShardedCollection] = {}
@@ -103,11 +107,25 @@ def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -
         raise InvalidRequestError.at("threads", f"is a whole number above 0, not {threads!r}")
 
 
+def _opened(weights: str | os.PathLike[str] | WeightSource) -> WeightSource:
+    return weights if isinstance(weights, WeightSource) else Checkpoint(weights)
+
+
 def _default_threads(plan: Plan) -> int:
-    groups = plan.request.topology.device_groups
-    cpus = [group for group in groups if group.compute_device == "cpu" and not group.remote]
-    cores = sum(group.local_world_size or group.world_size for group in cpus)
-    return max(1, min(cores, torch.get_num_threads()))
+    return max(1, min(plan.request.topology.launcher_cores, torch.get_num_threads()))
+
+
+def _warn_of_cores(plan: Plan) -> None:
+    topology, held = plan.request.topology, {group.device_group for group in plan.groups}
+    used = any(g.host_cores and not g.remote for g in topology.device_groups if g.name in held)
+    if used and topology.launcher_cores > cores():
+        warnings.warn(
+            f"The plan counts on {topology.launcher_cores} cores for its local cpu groups, and "
+            f"this process may use {cores()}, so large batches will take longer than predicted. "
+            "Give those groups their `cores`, and plan again",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _matching_collection(model: nn.Module, spec: Module) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardplan import ShardplanError
-from shardplan_api._cli import calibrate, diff, doctor, plan, serve, show, worker
+from shardplan_api._cli import bench, calibrate, diff, doctor, plan, serve, show, worker
 from shardplan_api._cli.output import report
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(doctor.doctor)
 app.command()(calibrate.calibrate)
+app.command()(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,7 +30,8 @@ def calibrate(
     topology: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Write this topology, with the figures in its cpu groups."
+            metavar="FILE",
+            help="Write this topology, with the figures and cores in its cpu groups.",
         ),
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure.")] = 40,
@@ -37,14 +39,16 @@ def calibrate(
         int, typer.Option(min=1, help="The largest tables to time. Keep it far beyond the cache.")
     ] = 1024,
 ) -> None:
-    """Time FBGEMM on one core of this machine, and write figures for a cpu group's `hardware`."""
+    """Time lookups on this machine, and write figures for a cpu group's `hardware`."""
     base = _cpu_topology(topology) if topology else None
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
         raise InvalidRequestError.at("--output", f"cannot write the file {output}")
     if 2 * (memory_mib << 20) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise InvalidRequestError.at("--memory-mib", f"{memory_mib} is over half of the memory")
+    # Otherwise torch prints a C++ stack each time that a worker goes away.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     figures, error = _measure(seconds, memory_mib << 20)
-    hardware = {"preset": "cpu", **figures}
+    hardware = {"preset": "cpu", **figures, "measured": True}
     document = _with_hardware(base, hardware) if base else hardware
     if output:
         as_json = output.suffix.lower() == ".json"
@@ -70,7 +74,7 @@ def _measure(seconds: float, largest_bytes: int) -> tuple[dict[str, float], floa
     from shardplan_torch._calibrate import Calibration
 
     console = Console(stderr=True)
-    columns = ("Timing FBGEMM", BarColumn(), TimeRemainingColumn())
+    columns = ("Timing lookups", BarColumn(), TimeRemainingColumn())
     # It is redrawn between probes only: a thread that drew it would disturb the timings.
     with Progress(
         *columns,
@@ -91,12 +95,31 @@ def _measure(seconds: float, largest_bytes: int) -> tuple[dict[str, float], floa
 def _with_hardware(topology: Topology, hardware: dict[str, Any]) -> dict[str, Any]:
     """The topology with `hardware` in each cpu group. Other figures stay, unless the preset's."""
     groups = topology.model_dump(mode="json", exclude_defaults=True)["device_groups"]
-    for group in groups:
-        preset = presets()[group["hardware"]["preset"]]
+    for group, cores in zip(groups, _cores(topology), strict=True):
+        group |= {"cores": cores} if cores else {}
+        preset = presets().get(group["hardware"]["preset"], {})
         own = {
             name: value
             for name, value in group["hardware"].items()
-            if name == "preset" or value != preset[name]
+            if name == "preset" or value != preset.get(name)
         }
         group["hardware"] = own | hardware if group["compute_device"] == "cpu" else own
     return {"topology": {"device_groups": groups}}
+
+
+def _cores(topology: Topology) -> list[int]:
+    """Each group's part of this machine's cores, but no more than it was given. The local cpu
+    groups share one machine in proportion to their ranks, and a remote one has its own."""
+    from shardplan_torch._calibrate import usable_cores
+
+    cpus = [group.compute_device == "cpu" for group in topology.device_groups]
+    local = [
+        g.ranks_per_host * (cpu and not g.remote)
+        for g, cpu in zip(topology.device_groups, cpus, strict=True)
+    ]
+    edges = [usable_cores() * ranks // max(sum(local), 1) for ranks in accumulate(local, initial=0)]
+    parts = []
+    for group, cpu, (low, high) in zip(topology.device_groups, cpus, pairwise(edges), strict=True):
+        part = usable_cores() if group.remote else max(high - low, 1)
+        parts.append(min(part, group.cores or part) if cpu else 0)
+    return parts

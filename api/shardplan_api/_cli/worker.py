@@ -57,8 +57,9 @@ def worker(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
     from shardplan_torch._remote.worker.run import run_worker
+    from shardplan_torch._weights.checkpoint import Checkpoint
 
-    run_worker(plan, weights, rank_id, rendezvous, bind, emulate)
+    run_worker(plan, Checkpoint(weights), rank_id, rendezvous, bind, emulate)
 
 
 def _checked_rank(plan: Plan, name: str | None, rank: int | None) -> RankId:

@@ -1,86 +1,80 @@
-"""Runs the probes in turn, again and again, and fits the figures to their times."""
+"""Serves one probe after another, times its whole calls, and fits the figures to those times."""
 
-from itertools import cycle, islice
+import time
+from statistics import median
 
 import numpy as np
-from numpy.typing import ArrayLike
+import torch
 
 from shardplan import Request
-from shardplan._cost import Floats, GlobalShard, Split
-from shardplan._schema import Model, Module, ShardingType, Table
+from shardplan_torch._bench.served import Served, draw_calls, served
 from shardplan_torch._calibrate.fit import Fit, Sample, fit
-from shardplan_torch._calibrate.harness import TimingHarness, made_up_weights, one_thread
-from shardplan_torch._calibrate.probes import Probe, probes
+from shardplan_torch._calibrate.probes import CYCLE, Probe, cached_probe, probes, threaded_probe
+from shardplan_torch._fused.threads import cores
 
-_PROBES = 60
-# Fewer leave some figures without a measurement.
-_FEWEST_PROBES = 8
-# Shards are rounded up, so a probe may pass its size by this much.
-_SLACK_BYTES = 1 << 20
+# Each request is timed for this long, on batches with this many ids in all.
+_SECONDS, _IDS = 0.03, 200_000
+
+
+def usable_cores() -> int:
+    """The most that `shard` gives a call by default."""
+    return min(cores(), torch.get_num_threads())
 
 
 class Calibration:
     """A running measurement of this machine: call `step` repeatedly, and then `fit`.
 
-    A shared machine's speed drifts by the second. Each probe is timed several times, far apart, so
-    that a slow spell is not taken for a property of the probes that it hit.
+    A shared machine's speed drifts by the second. So the kinds of probe take turns, and the fit
+    counts a time that is far off for little.
     """
 
     def __init__(self, largest_bytes: int) -> None:
-        self._weights = made_up_weights(largest_bytes + _SLACK_BYTES)
-        self._probes = list(islice(probes(largest_bytes, seed=0), _PROBES))
-        self._turns = cycle(range(_PROBES))
-        self._harnesses: dict[int, TimingHarness] = {}
-        #: [probe][visit][request]: each rank's time, then the call's outside its kernels.
-        self._times: dict[int, list[list[list[float]]]] = {}
+        self._probes, self._largest_bytes = probes(largest_bytes, seed=0), largest_bytes
+        self._rng, self._steps = np.random.default_rng(0), 0
+        self._samples: list[Sample] = []
+        self._gains: list[float] = []
 
     @property
     def can_fit(self) -> bool:
-        return len(self._times) >= _FEWEST_PROBES
+        """With fewer probes, some figures would have no measurement."""
+        return self._steps >= len(CYCLE)
 
     def step(self) -> None:
-        """Times the next probe, which takes about a tenth of a second."""
-        index = next(self._turns)
-        probe = self._probes[index]
-        if index not in self._harnesses:
-            self._harnesses[index] = TimingHarness(probe.plan(), self._weights)
-        harness = self._harnesses[index]
-        with one_thread():
-            visit = [list(ranks.values()) for ranks in harness.rank_us(probe.requests)]
-            for times, request in zip(visit, probe.requests, strict=True):
-                times.append(harness.call(request).outside_kernels_us if len(times) > 1 else 0.0)
-        self._times.setdefault(index, []).append(visit)
+        """Times the next probe, which takes some tenths of a second."""
+        if self._steps % len(CYCLE) == 0 and (count := usable_cores()) > 1:
+            self._gains.append(self._thread_gain(count))
+        self._steps += 1
+        probe = next(self._probes)
+        with served(probe.plan(), threads=1) as model:
+            self._samples += [self._sample(model, probe, request) for request in probe.requests]
 
     def fit(self) -> Fit:
-        return fit(
-            [
-                Sample(request, self._probes[index].splits, times[:-1], times[-1])
-                for index, visits in self._times.items()
-                for request, times in zip(
-                    self._probes[index].requests, undisturbed(visits).tolist(), strict=True
-                )
-            ]
-        )
+        figures, error = fit(self._samples)
+        if self._gains:
+            figures["thread_gain"] = round(min(max(median(self._gains), 0), 1), 2)
+        return Fit(figures, error)
 
+    def _sample(self, model: Served, probe: Probe, request: Request) -> Sample:
+        calls = draw_calls(request, _IDS, self._rng)
+        wall_s, busy_s = time.perf_counter(), time.process_time()
+        call_us = median(model.latencies_us(calls, _SECONDS))
+        busy = (time.process_time() - busy_s) / (time.perf_counter() - wall_s)
+        remote = request.topology.device_groups[-1].remote
+        return Sample(request, probe.splits, call_us, busy * call_us if remote else None)
 
-def undisturbed(visits: ArrayLike) -> Floats:
-    """The lower quartile over the first axis. A neighbour only ever slows a visit down, often by
-    half or more, and the minimum would be too lucky."""
-    return np.asarray(np.quantile(np.asarray(visits), 0.25, axis=0))
+    def _thread_gain(self, count: int) -> float:
+        probe = threaded_probe(self._largest_bytes // 8, count)
+        calls = draw_calls(probe.requests[0], _IDS, self._rng)
+        with served(probe.plan(), threads=1) as one, served(probe.plan(), threads=count) as every:
+            alone, together = (
+                median(model.latencies_us(calls, _SECONDS)) for model in (one, every)
+            )
+        return (alone / together - 1) / (count - 1)
 
 
 def cached_row_ns() -> float:
     """The time to add one INT8 row of 128 columns to a bag, from a table in the cache."""
-    rows, columns, length, samples = 1000, 128, 64, 256
-    table = Table(name="t", num_embeddings=rows, embedding_dim=columns, pooling_factors=length)
-    group = {"name": "cpu", "compute_device": "cpu", "memory": "1GiB"}
-    model = Model(modules=(Module(kind="embedding_bag", tables=(table,)),))
-    request = Request.parse(
-        {"model": model, "topology": {"device_groups": [group]}, "batch_size": samples}
-    )
-    probe = Probe(
-        {0: Split(ShardingType.TABLE_WISE, (GlobalShard(0, 0, rows, 0, columns),))}, [request]
-    )
-    with one_thread():
-        (times,) = TimingHarness(probe.plan(), made_up_weights(_SLACK_BYTES)).rank_us([request])
-    return 1e3 * max(times.values()) / (length * samples)
+    probe = cached_probe()
+    calls = draw_calls(probe.requests[0], _IDS, np.random.default_rng(0))
+    with served(probe.plan(), threads=1) as model:
+        return 1e3 * median(model.latencies_us(calls, _SECONDS)) / len(calls[0][0].values())

@@ -11,20 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan import Request
-from shardplan._cost import CostModel, Floats, Split, Totals, add_up, cache_levels
+from shardplan._cost import CostModel, Floats, Split, add_up, cache_levels
 from shardplan._schema import Link, presets
 
-_KERNEL = (
-    "launch_us",
-    "feature_us",
-    "bag_ns",
-    "id_ns",
-    "element_ns",
-    "unpack_ns",
-    "write_gb_per_s",
-)
 _MISS = ("miss_ns", "read_gb_per_s")
-_GATHER = ("route_ns", "piece_us", "merge_gb_per_s")
+_OTHERS = (
+    *("feature_us", "bag_ns", "id_ns", "element_ns", "unpack_ns", "write_gb_per_s"),
+    *("call_us", "output_us", "check_ns", "send_ns", "route_ns", "piece_us", "merge_gb_per_s"),
+    *("launch_us", "start_us", "message_us", "worker_us", "message_gb_per_s"),
+)
 _INSTANT_GB_PER_S = 1e9
 _CACHE_SIZES = [1 << bits for bits in range(18, 31, 2)]
 _REACHES = (1, 16, 256)
@@ -40,66 +35,58 @@ class Sample(NamedTuple):
 
     request: Request
     splits: dict[int, Split]
-    rank_us: list[float]
-    outside_kernels_us: float
+    call_us: float
+    #: With a worker: the part of the call in which the launcher was busy.
+    launcher_us: float | None
 
 
 class Fit(NamedTuple):
     """Hardware figures by name, and how well they reproduce the samples."""
 
     figures: dict[str, float]
-    #: Of predicted rank times, on the samples that were fitted.
+    #: Of predicted times, on the samples that were fitted.
     median_error: float
 
 
 def fit(samples: Sequence[Sample]) -> Fit:
-    figures, error = _fit_ranks(samples)
-    figures |= _fit_gather([sample for sample in samples if len(sample.rank_us) > 1])
-    return Fit({name: figures[name] for name in presets()["cpu"] if name in figures}, error)
-
-
-def _fit_ranks(samples: Sequence[Sample]) -> tuple[dict[str, float], float]:
     def multipliers(names: Sequence[str], cache_bytes: int) -> Floats:
-        columns = [[_price(s, name, cache_bytes).time_us for s in samples] for name in names]
-        return np.stack([np.concatenate(column) for column in columns], axis=1)
+        columns = [[us for s in samples for us in _price(s, name, cache_bytes)] for name in names]
+        return np.array(columns).T
 
-    measured = np.concatenate([sample.rank_us for sample in samples])
-    kernel = multipliers(_KERNEL, 0)
+    measured = np.array(
+        [us for s in samples for us in (s.call_us, s.launcher_us) if us is not None]
+    )
+    others, names = multipliers(_OTHERS, 0), _OTHERS + _MISS
     misses = {size: multipliers(_MISS, size) for size in _CACHE_SIZES}
     fits = []
     for size in _CACHE_SIZES:
         for reach in (reach for reach in _REACHES if size * reach in misses):
             missed = np.mean([misses[round(level)] for level in cache_levels(size, reach)], axis=0)
-            matrix = np.hstack([kernel, missed])
-            costs = _solve(matrix, measured, _preset_costs(_KERNEL + _MISS))
-            figures = _figures(_KERNEL + _MISS, costs) | {"cache_bytes": size, "cache_reach": reach}
+            matrix = np.hstack([others, missed])
+            costs = _solve(matrix, measured, _preset_costs(names))
+            figures = _figures(names, costs) | {"cache_bytes": size, "cache_reach": reach}
             fits.append((figures, matrix @ costs / measured))
     figures, ratios = min(fits, key=lambda found: np.abs(np.log(found[1])).mean())
-    return figures, float(np.median(np.abs(ratios - 1)))
+    ordered = {name: figures[name] for name in presets()["cpu"] if name in figures}
+    return Fit(ordered, float(np.median(np.abs(ratios - 1))))
 
 
-def _fit_gather(samples: Sequence[Sample]) -> dict[str, float]:
-    """A call also spends a fixed time, and some on each id, under every plan alike. The model
-    leaves those out, so they are fitted and dropped."""
-    priced = [[_price(sample, name, 0).gather_us for name in _GATHER] for sample in samples]
-    shared = [[1.0, CostModel(sample.request).ids.sum()] for sample in samples]
-    measured = np.array([sample.outside_kernels_us for sample in samples])
-    start = np.r_[_preset_costs(_GATHER), measured.min(), 0.003]
-    return _figures(_GATHER, _solve(np.hstack([priced, shared]), measured, start)[: len(_GATHER)])
-
-
-def _price(sample: Sample, name: str, cache_bytes: int) -> Totals:
+def _price(sample: Sample, name: str, cache_bytes: int) -> list[float]:
+    """The sample's times, on hardware where only this figure costs anything."""
     (group,) = sample.request.topology.device_groups
-    free = {n: _INSTANT_GB_PER_S if _is_rate(n) else 0.0 for n in _KERNEL + _MISS + _GATHER}
-    link = Link(latency_us=0.0, gb_per_s=_INSTANT_GB_PER_S)
+    free = {n: _INSTANT_GB_PER_S if _is_rate(n) else 0.0 for n in _OTHERS + _MISS}
+    links = dict.fromkeys(
+        ("peer_link", "network_link"), Link(latency_us=0, gb_per_s=_INSTANT_GB_PER_S)
+    )
     hardware = group.hardware.model_copy(
-        update={**free, name: 1.0, "cache_bytes": cache_bytes, "cache_reach": 1, "peer_link": link}
+        update={**free, **links, name: 1.0, "cache_bytes": cache_bytes, "cache_reach": 1}
     )
     groups = (group.model_copy(update={"hardware": hardware}),)
     topology = sample.request.topology.model_copy(update={"device_groups": groups})
-    return add_up(
+    totals = add_up(
         CostModel(sample.request.model_copy(update={"topology": topology})), sample.splits
     )
+    return [totals.latency_us] + ([] if sample.launcher_us is None else [totals.gather_us])
 
 
 def _solve(matrix: Floats, measured: Floats, start: Floats) -> Floats:

@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._shard import shard
 from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
+from shardplan_torch._torchrec.stand_ins import collection_of, stand_ins
 
 
 def load_exported(
@@ -51,7 +53,8 @@ def load_exported(
             )
         refuse_mismatch(specs[record.spec.path], record.spec, False)
     options = _as_exported(records.values(), plan) | options
-    tables = shard(_stand_ins(specs.values(), records), plan, weights=weights, **options)
+    model = stand_ins(specs.values(), partial(_collection, records, {}))
+    tables = shard(model, plan, weights=weights, **options)
     for record in records.values():
         module = tables.get_submodule(record.spec.path)
         assert isinstance(module, ShardedCollection)
@@ -105,48 +108,16 @@ def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
     }
 
 
-def _stand_ins(specs: Iterable[Module], records: dict[str, Record]) -> nn.Module:
-    """A model of nothing but the plan's collections, with no weights, for `shard` to swap."""
-    root = nn.Module()
-    tied: dict[str, nn.Parameter] = {}
-    for spec in specs:
-        collection = _collection(spec, record := records.get(spec.path))
-        for name, label in record.ties.items() if record else ():
-            table = float_tables(collection)[name]
-            table.weight = tied.setdefault(label, table.weight)
-        if not spec.path:
-            return collection
-        parent, (*steps, name) = root, spec.path.split(".")
-        for step in steps:
-            if not hasattr(parent, step):
-                parent.add_module(step, nn.Module())
-            parent = parent.get_submodule(step)
-        parent.add_module(name, collection)
-    return root
-
-
-def _collection(spec: Module, record: Record | None) -> nn.Module:
-    tables = {table.name: table for table in spec.tables}
-    configs = []
-    for name in record.table_order if record else tables:
-        table = tables[name]
-        fields = {
-            "name": name,
-            "num_embeddings": table.num_embeddings,
-            "embedding_dim": table.embedding_dim,
-            "feature_names": list(table.feature_names),
-        }
-        configs.append(
-            torchrec.EmbeddingBagConfig(**fields, pooling=torchrec.PoolingType[table.pooling])
-            if spec.pooled
-            else torchrec.EmbeddingConfig(**fields)
-        )
-    meta = torch.device("meta")
-    collection: nn.Module = (
-        torchrec.EmbeddingBagCollection(configs, is_weighted=spec.is_weighted, device=meta)
-        if spec.pooled
-        else torchrec.EmbeddingCollection(configs, meta, bool(record and record.need_indices))
-    )
+def _collection(
+    records: dict[str, Record], tied: dict[str, nn.Parameter], spec: Module
+) -> nn.Module:
+    """A stand-in for a module as it was exported. `tied` has each tie's weight, by its label."""
+    if (record := records.get(spec.path)) is None:
+        return collection_of(spec)
+    collection = collection_of(spec, record.table_order, record.need_indices)
+    for name, label in record.ties.items():
+        table = float_tables(collection)[name]
+        table.weight = tied.setdefault(label, table.weight)
     return collection
 
 

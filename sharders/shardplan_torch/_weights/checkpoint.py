@@ -22,6 +22,8 @@ _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
 class Checkpoint(WeightSource):
     """A folder written by `save_weights`. `digest` identifies its content."""
 
+    digest: str
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._path = file_format.file_in(folder)
         try:

@@ -1,5 +1,6 @@
 """No test here judges a time. benchmarks/predictions.py holds predictions against the clock."""
 
+import os
 from itertools import islice
 
 import numpy as np
@@ -10,10 +11,10 @@ from shardplan import Request, Topology, evaluate
 from shardplan_api._cli import main
 from shardplan_torch._calibrate.fit import Sample, fit
 from shardplan_torch._calibrate.probes import probes
-from shardplan_torch._calibrate.traffic import draw_batch
 
 MACHINE = {
-    "launch_us": 12.0,
+    "call_us": 80.0,
+    "output_us": 1.0,
     "feature_us": 0.9,
     "bag_ns": 11.0,
     "id_ns": 3.0,
@@ -23,10 +24,12 @@ MACHINE = {
     "cache_reach": 16,
     "miss_ns": 70.0,
     "read_gb_per_s": 4.0,
-    "write_gb_per_s": 9.0,
-    "route_ns": 7.0,
-    "merge_gb_per_s": 6.0,
+    "write_gb_per_s": 6.0,
+    "route_ns": 14.0,
+    "message_us": 500.0,
+    "worker_us": 120.0,
 }
+LOOPBACK = {"network_link": {"latency_us": 0, "gb_per_s": 1e9}}
 TOPOLOGY = """
 device_groups:
   - {name: gpu, compute_device: cuda, memory: 16GiB, hardware: {preset: t4, launch_us: 7}}
@@ -45,22 +48,30 @@ def run(*arguments):
     return stopped.value.code
 
 
-def on_machine(probe, request):
+def on_machine(probe, request, figures=MACHINE):
     data = request.model_dump()
-    data["topology"]["device_groups"][0]["hardware"] = MACHINE
+    data["topology"]["device_groups"][0]["hardware"] = figures | LOOPBACK
     return probe._replace(requests=[Request.parse(data)]).plan()
 
 
 def test_the_fit_recovers_a_known_machine_despite_busy_moments():
     samples = []
-    for index, probe in enumerate(islice(probes(1 << 30, seed=0), 30)):
+    for index, probe in enumerate(islice(probes(1 << 30, seed=0), 32)):
         for request in probe.requests:
             plan, slowdown = on_machine(probe, request), 3 if index % 15 == 7 else 1
-            times = [slowdown * rank.latency_us for rank in plan.ranks]
-            samples.append(Sample(request, probe.splits, times, 80 + plan.gather_us))
+            remote = request.topology.device_groups[0].remote
+            times = slowdown * plan.latency_us, slowdown * plan.gather_us if remote else None
+            samples.append(Sample(request, probe.splits, *times))
     figures, error = fit(samples)
-    assert {name: figures[name] for name in MACHINE} == pytest.approx(MACHINE, rel=0.25)
-    assert error < 0.03
+    assert error < 0.05
+
+    def errors(hardware):
+        unseen = [(p, p.requests[0]) for p in islice(probes(1 << 30, seed=1), 24)]
+        return [
+            abs(on_machine(*u, hardware).latency_us / on_machine(*u).latency_us - 1) for u in unseen
+        ]
+
+    assert np.quantile(errors(figures), 0.9) < 0.15 < np.median(errors({}))
 
 
 def test_the_figures_go_into_a_topology_and_price_a_plan(capsys):
@@ -78,7 +89,8 @@ def test_the_figures_go_into_a_topology_and_price_a_plan(capsys):
         request, [{"sharding_type": "table_wise", "device_group": "g", "shards": [shard]}]
     )
     assert plan.request.topology.group("g").hardware.id_ns == figures["id_ns"]
-    assert plan.latency_us > figures["launch_us"] > 0
+    assert plan.latency_us > figures["call_us"] > 0
+    assert plan.figures == "measured"
 
 
 def test_a_topology_gets_the_figures_in_its_cpu_groups_and_keeps_the_rest(tmp_path):
@@ -89,7 +101,8 @@ def test_a_topology_gets_the_figures_in_its_cpu_groups_and_keeps_the_rest(tmp_pa
     old, new = before.group("host"), after.group("host")
     assert new.hardware != old.hardware
     assert new.hardware.network_link == old.hardware.network_link
-    assert new.model_copy(update={"hardware": old.hardware}) == old
+    assert 1 <= new.cores <= os.cpu_count()
+    assert new.model_copy(update={"hardware": old.hardware, "cores": None}) == old
 
 
 def test_bad_arguments_are_refused_before_the_minute_is_spent(tmp_path, capsys):
@@ -99,16 +112,3 @@ def test_bad_arguments_are_refused_before_the_minute_is_spent(tmp_path, capsys):
     assert run("calibrate", "--memory-mib", 2**40) == 2
     errors = capsys.readouterr().err
     assert all(text in errors for text in ("cannot write", "no cpu group", "--memory-mib"))
-
-
-def test_made_up_traffic_follows_the_description():
-    table = {"name": "t", "num_embeddings": 1000, "embedding_dim": 8, "feature_names": ["a", "b"]}
-    table |= {"pooling_factors": [0.5, 6], "access_cdf": [[10, 0.8]]}
-    request = Request(
-        model={"modules": [{"kind": "embedding", "tables": [table]}]},
-        topology=yaml.safe_load(TOPOLOGY),
-    )
-    batch = draw_batch(request.model.modules[0], 20_000, np.random.default_rng(0))
-    assert batch.lengths.view(2, -1).double().mean(1).tolist() == pytest.approx([0.5, 6], rel=0.03)
-    assert (batch.values < 10).double().mean().item() == pytest.approx(0.8, abs=0.01)
-    assert batch.values.max() == 999

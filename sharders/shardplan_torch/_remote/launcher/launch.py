@@ -13,7 +13,6 @@ from shardplan_torch._remote.address import own_address, parse_rendezvous
 from shardplan_torch._remote.handshake import Identity
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
 from shardplan_torch._remote.launcher.workers import Workers, attach, checked_seconds
-from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.source import WeightSource
 
 
@@ -45,7 +44,7 @@ def remote_ranks(
         with closing(source):
             yield {}
         return
-    if options.rendezvous is None or not isinstance(source, Checkpoint):
+    if options.rendezvous is None or source.digest is None:
         raise InvalidRequestError.at(
             "rendezvous" if options.rendezvous is None else "weights",
             f"is needed, since {layouts[0].place} is remote: pass rendezvous='host:port' and "

@@ -17,7 +17,7 @@ from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
 from shardplan_torch._uninterrupted import uninterrupted
-from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.source import WeightSource
 
 _LONGEST_S = 1e6  # gloo's clock overflows on much more
 _RESTORE_ROWS = 4096
@@ -38,7 +38,7 @@ class WorkerStatus(NamedTuple):
 class Workers:
     """The workers of a model's remote ranks, as `workers(model)` gives them. Thread-safe."""
 
-    def __init__(self, rendezvous: Rendezvous, checkpoint: Checkpoint) -> None:
+    def __init__(self, rendezvous: Rendezvous, checkpoint: WeightSource) -> None:
         self._rendezvous = rendezvous
         self._checkpoint = checkpoint
         self._close = weakref.finalize(self, rendezvous.close)

@@ -1,7 +1,6 @@
 """`shardplan worker`: loads one rank's shards, then serves any launcher at the rendezvous."""
 
 import logging
-import os
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,7 +23,7 @@ from shardplan_torch._remote.link import HANDSHAKE, WORKER, Link, cause_of
 from shardplan_torch._remote.wire import limit_bytes
 from shardplan_torch._remote.worker.server import Server
 from shardplan_torch._remote.worker.shards import Shards
-from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.source import WeightSource
 
 Result = TypeVar("Result")
 
@@ -36,23 +35,27 @@ _STORE_TIMEOUT_S = 10.0
 
 def run_worker(
     plan: Plan,
-    weights: str | os.PathLike[str],
+    checkpoint: WeightSource,
     place: RankId,
     rendezvous: str,
     bind: str | None,
     emulate: bool,
+    on_loaded: Callable[[], object] = lambda: None,
 ) -> NoReturn:
     address = parse_rendezvous(rendezvous, "--rendezvous")
     bind = None if bind is None else own_address(bind, "--bind")
-    checkpoint = Checkpoint(weights)
+    assert checkpoint.digest is not None
     shards = Shards(_load(plan, place, checkpoint, emulate), checkpoint)
+    on_loaded()
     server = Server(shards, limit_bytes(plan, place))
     _Worker(server, Identity.of(plan, checkpoint.digest), place, address, bind).run()
 
 
-def _load(plan: Plan, place: RankId, source: Checkpoint, emulate: bool) -> LocalRank:
+def _load(plan: Plan, place: RankId, source: WeightSource, emulate: bool) -> LocalRank:
     layout = lay_out(plan)[place]
-    rank = load_ranks(plan, [layout], source, emulate)[place]
+    group = plan.request.topology.group(place.device_group)
+    threads = max(1, group.host_cores // group.ranks_per_host)
+    rank = load_ranks(plan, [layout], source, emulate, threads)[place]
     count, size = len(layout.shards), format_bytes(layout.size_bytes)
     shards = "1 shard" if count == 1 else f"{count} shards"
     _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, rank.device)

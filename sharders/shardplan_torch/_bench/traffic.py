@@ -1,24 +1,21 @@
 """Random batches with the bag lengths and hot rows that a module's description gives."""
 
-from typing import NamedTuple
+import logging
 
 import numpy as np
 import torch
+from torchrec import KeyedJaggedTensor
 
 from shardplan._cost import Ints
 from shardplan._schema import Module, Table
 
-
-class Inputs(NamedTuple):
-    """A raw batch, as an `Engine` takes it."""
-
-    keys: list[str]
-    values: torch.Tensor
-    lengths: torch.Tensor
-    weights: torch.Tensor | None
+# TorchRec's first batch makes torch log advice to TorchRec, which would clutter the commands.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
-def draw_batch(module: Module, size: int, rng: np.random.Generator) -> Inputs:
+def draw_batches(
+    module: Module, size: int, count: int, rng: np.random.Generator
+) -> list[KeyedJaggedTensor]:
     """A feature that several tables share is drawn for the smallest."""
     features: dict[str, tuple[Table, float]] = {}
     for table in sorted(module.tables, key=lambda table: -table.num_embeddings):
@@ -29,14 +26,25 @@ def draw_batch(module: Module, size: int, rng: np.random.Generator) -> Inputs:
     means = np.array([mean for _, mean in features.values()])[:, None]
     # A bag that is not empty on average has one id, and a Poisson number of others.
     first = np.minimum(means, 1).astype(np.int64)
-    lengths = first + rng.poisson(means - first, (len(features), size))
-    counts = lengths.sum(1).tolist()
-    ids = [
-        _draw_ids(t, count, rng) for (t, _), count in zip(features.values(), counts, strict=True)
+    lengths = first + rng.poisson(means - first, (count, len(features), size))
+    counts = lengths.sum(2)
+    feature_of = np.tile(np.arange(len(features), dtype=np.int32), count).repeat(counts.ravel())
+    totals = zip(features.values(), counts.sum(0).tolist(), strict=True)
+    ids = np.empty(len(feature_of), np.int64)
+    ids[feature_of.argsort(kind="stable")] = np.concatenate(
+        [_draw_ids(table, total, rng) for (table, _), total in totals]
+    )
+    return [
+        KeyedJaggedTensor(
+            list(features),
+            values,
+            torch.from_numpy(rng.random(len(values), np.float32)) if module.is_weighted else None,
+            torch.from_numpy(bags.ravel()),
+        )
+        for values, bags in zip(
+            torch.from_numpy(ids).split_with_sizes(counts.sum(1).tolist()), lengths, strict=True
+        )
     ]
-    values = torch.from_numpy(np.concatenate(ids))
-    weights = torch.ones(len(values)) if module.is_weighted else None
-    return Inputs(list(features), values, torch.from_numpy(lengths.ravel()), weights)
 
 
 def _draw_ids(table: Table, count: int, rng: np.random.Generator) -> Ints:

@@ -1,0 +1,1 @@
+"""Runs a plan with no model code, and times it: `shardplan bench`, and the calibration's probes."""

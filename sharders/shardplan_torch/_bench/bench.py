@@ -1,0 +1,81 @@
+"""`shardplan bench`: checks a plan's answers on this machine, and measures what it predicts."""
+
+import gc
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardplan import DeviceError, Plan
+from shardplan._schema import format_bytes
+from shardplan_torch._bench.check import check_answer
+from shardplan_torch._bench.served import draw_calls, remote_ranks, served, source_of
+
+# Ids enough for their rows to be several times any cache.
+_IDS = 2_000_000
+# What a worker takes before it holds any shard, most of it for torch.
+_WORKER_BYTES = 400 << 20
+
+
+class Measured(NamedTuple):
+    """What a plan did on this machine."""
+
+    latency_us: float  # the median
+    p99_us: float
+    samples_per_s: float
+    memory_bytes: int  # that the launcher's shards held, on the host and on GPUs
+    checked_ids: int
+
+
+def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Measured:
+    """Half of the time goes to one caller, and half to as many as keep every core and rank busy."""
+    _check_memory(plan, emulate)
+    with served(plan, weights, emulate) as model, closing(source_of(weights)) as source:
+        calls = draw_calls(plan.request, _IDS, np.random.default_rng(0))
+        outputs = [module.engine.outputs for module in model.modules]
+        checked = sum(
+            check_answer(*lookup, source, not emulate and _has_cuda(plan))
+            for lookup in zip(outputs, calls[0], model(calls[0]), strict=True)
+        )
+        times = model.latencies_us(calls, seconds / 2)
+        together = model.calls_per_s(calls, seconds / 2, callers_for(plan))
+        gpus = model.gpus
+        held = _memory_bytes(gpus)
+    # The growth since before `shard` would count the compiler too.
+    gc.collect()
+    held -= _memory_bytes(gpus)
+    calls_per_s = max(together, 1e6 / float(np.mean(times)))
+    median, p99 = np.percentile(times, [50, 99]).tolist()
+    return Measured(median, p99, calls_per_s * plan.request.batch_size, max(held, 0), checked)
+
+
+def callers_for(plan: Plan) -> int:
+    """One for each core, and two more to keep GPUs and workers busy."""
+    return max(plan.request.topology.launcher_cores, 1) + 2 * bool(
+        remote_ranks(plan) or _has_cuda(plan)
+    )
+
+
+def _has_cuda(plan: Plan) -> bool:
+    group = plan.request.topology.group
+    return any(group(shards.device_group).compute_device == "cuda" for shards in plan.groups)
+
+
+def _check_memory(plan: Plan, emulate: bool) -> None:
+    group = plan.request.topology.group
+    on_host = (r for r in plan.ranks if emulate or group(r.device_group).compute_device == "cpu")
+    needed = sum(rank.weight_bytes + rank.buffer_bytes for rank in on_host)
+    needed += _WORKER_BYTES * len(remote_ranks(plan))
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise DeviceError(
+            f"the plan needs {format_bytes(needed)} of this machine's memory, with all its workers "
+            f"here, and the machine has {format_bytes(memory)}. Bench a plan for smaller tables"
+        )
+
+
+def _memory_bytes(gpus: list[torch.device]) -> int:
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resident + sum(torch.cuda.memory_allocated(gpu) for gpu in gpus)

@@ -1,0 +1,164 @@
+"""A plan that is being served on this machine, with its workers on loopback, and its timing."""
+
+import logging
+import multiprocessing
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+
+from shardplan import Plan, RankDownError, Request
+from shardplan._schema import RankId
+from shardplan_torch._bench.made_up import MadeUpWeights
+from shardplan_torch._bench.traffic import draw_batches
+from shardplan_torch._remote.launcher.workers import workers
+from shardplan_torch._remote.worker.run import run_worker
+from shardplan_torch._shard import shard
+from shardplan_torch._torchrec.stand_ins import stand_ins
+from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.source import WeightSource
+
+#: One call's batches: one for each module.
+Call = Sequence[KeyedJaggedTensor]
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FEWEST_CALLS, _MOST_CALLS = 7, 2000
+_CALL_TIMEOUT_S = 120
+
+
+class Served:
+    """A plan's sharded modules. Any request with the plan's tables gives traffic for them."""
+
+    def __init__(self, plan: Plan, model: torch.nn.Module) -> None:
+        self.modules: list[Any] = [model.get_submodule(m.path) for m in plan.request.model.modules]
+        ranks = [rank for module in self.modules for rank in module.engine.ranks.values()]
+        devices = {*(rank.device for rank in ranks), *(module.device for module in self.modules)}
+        self.gpus = sorted((device for device in devices if device.type == "cuda"), key=str)
+
+    def __call__(self, call: Call) -> list[Any]:
+        """The modules' outputs, once they are on their devices."""
+        outputs = [module(batch) for module, batch in zip(self.modules, call, strict=True)]
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+        return outputs
+
+    def latencies_us(self, calls: Sequence[Call], seconds: float) -> list[float]:
+        """The time of each call, as they are made in turn for so many seconds."""
+        times: list[float] = []
+        with torch.inference_mode():
+            self(calls[-1])
+            deadline = time.perf_counter() + seconds
+            for call in cycle(calls):
+                start = time.perf_counter()
+                self(call)
+                times.append(1e6 * ((end := time.perf_counter()) - start))
+                if end > deadline and len(times) >= _FEWEST_CALLS:
+                    break
+        return times
+
+    def calls_per_s(self, calls: Sequence[Call], seconds: float, callers: int) -> float:
+        """With so many threads calling at once."""
+        turns = [list(islice(cycle(calls), n, n + len(calls))) for n in range(callers)]
+        start = time.perf_counter()
+        with ThreadPoolExecutor(callers) as threads:
+            done = sum(
+                len(t) + 1 for t in threads.map(self.latencies_us, turns, [seconds] * callers)
+            )
+        return done / (time.perf_counter() - start)
+
+
+def draw_calls(request: Request, ids: int, rng: np.random.Generator) -> list[Call]:
+    """Calls with about so many ids in all, so that few of their rows are still in a cache."""
+    each = request.batch_size * sum(max(table.mean_ids, 1) for _, table in request.model.tables())
+    count = min(max(int(ids / each), _FEWEST_CALLS + 1), _MOST_CALLS)
+    batches = (draw_batches(m, request.batch_size, count, rng) for m in request.model.modules)
+    return list(zip(*batches, strict=True))
+
+
+def source_of(weights: Path | None) -> WeightSource:
+    return MadeUpWeights() if weights is None else Checkpoint(weights)
+
+
+def remote_ranks(plan: Plan) -> list[RankId]:
+    group = plan.request.topology.group
+    used = (RankId(rank.device_group, rank.rank) for rank in plan.ranks if rank.weight_bytes)
+    return [place for place in used if group(place.device_group).remote]
+
+
+@contextmanager
+def served(
+    plan: Plan, weights: Path | None = None, emulate: bool = False, threads: int | None = None
+) -> Iterator[Served]:
+    """With no `weights`, the rows are made up. The workers end with it."""
+    modules = plan.request.model.modules
+    options: dict[str, Any] = {"emulate": emulate, "threads": threads, "timeout": _CALL_TIMEOUT_S}
+    options["output"] = "sharded" if all(m.output == "sharded" for m in modules) else "gathered"
+    options["weights"] = source_of(weights)
+    with ExitStack() as stack:
+        if places := remote_ranks(plan):
+            options["rendezvous"] = _free_address()
+            arguments = [(plan, weights, place, options["rendezvous"], emulate) for place in places]
+            processes = [stack.enter_context(_worker(*each)) for each in arguments]
+            for place, (process, loaded) in zip(places, processes, strict=True):
+                try:
+                    loaded.recv()
+                except EOFError:
+                    process.join()
+                    raise RankDownError(
+                        *place, f"its worker ended with {process.exitcode}"
+                    ) from None
+        model = shard(stand_ins(modules), plan, **options)
+        if places:
+            stack.callback(workers(model).close)
+        serving = Served(plan, model)
+        del model
+        try:
+            yield serving
+        finally:
+            serving.modules.clear()
+
+
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return "{}:{}".format(*listener.getsockname())
+
+
+@contextmanager
+def _worker(*arguments: Any) -> Iterator[tuple[BaseProcess, Any]]:
+    """A worker process, and a pipe on which it says that it has loaded its shards."""
+    _FORKS.set_forkserver_preload([__name__])
+    loaded, report = _FORKS.Pipe(duplex=False)
+    process = _FORKS.Process(target=_work, args=(report, *arguments), daemon=True)
+    process.start()
+    report.close()
+    try:
+        yield process, loaded
+    finally:
+        process.kill()
+        process.join()
+
+
+def _work(
+    report: Any, plan: Plan, weights: Path | None, place: RankId, address: str, emulate: bool
+) -> None:
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(0)
+
+    Thread(target=end_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    logging.getLogger("shardplan.remote").setLevel(logging.ERROR)  # its link is meant to end
+    run_worker(plan, source_of(weights), place, address, None, emulate, lambda: report.send(True))

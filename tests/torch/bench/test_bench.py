@@ -1,0 +1,130 @@
+"""`shardplan bench`. No test here judges a time."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from shardplan import Plan, make_plan
+from shardplan_api._cli import main
+from shardplan_torch import save_weights, shard
+from shardplan_torch._bench.traffic import draw_batches
+from tests.release.surface import KEPT
+from tests.support import builders as b
+from tests.support.cluster import NO_DNS, farm, topology
+from tests.support.requests import group, request, table
+from tests.support.simulated_cuda import SimulatedCuda
+
+TABLES = [
+    b.Table(kind, 3000, 32, kind, pooling=["SUM", "MEAN"][i % 2])
+    for i, kind in enumerate(b.DATA_TYPES)
+]
+GPU = ("gpu", 0)
+MIXED = {
+    "INT8": b.row_wise(GPU, 0),
+    "INT4": b.column_wise(0, 1),
+    "INT2": b.table_wise(GPU),
+    "FP16": b.data_parallel(GPU, ("gpu", 1)),
+    "FP32": b.table_wise(2),
+}
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    def run(plan, *options):
+        plan.save(tmp_path / "plan.json")
+        with pytest.raises(SystemExit) as stopped:
+            main(["bench", str(tmp_path / "plan.json"), "--seconds", "0.1", *map(str, options)])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("given", [True, False], ids=["checkpoint", "random rows"])
+def test_every_type_and_sharding_type_is_checked_and_measured(bench, tmp_path, pooled, given):
+    source = b.collection(TABLES, pooled, weighted=True)
+    plan = b.plan_for(source, MIXED, b.MIXED_TOPOLOGY)
+    save_weights(source, tmp_path)
+    status, out, err = bench(plan, "--emulate", "--json", *["--weights", tmp_path] * given)
+    found = json.loads(out)
+    assert (status, found["plan"], found["figures"]) == (0, plan.id, "assumed")
+    assert found["predicted"]["latency_us"] == plan.latency_us
+    assert found["predicted"]["samples_per_s"] == plan.samples_per_s
+    assert 0 < found["measured"]["latency_us"] <= found["measured"]["p99_us"]
+    assert found["measured"]["samples_per_s"] > 0
+    assert found["measured"]["checked_ids"] == 4 * len(TABLES)
+    assert "say nothing of a GPU" in err
+
+
+def test_a_wrong_answer_fails_the_run(bench, monkeypatch):
+    def shard_and_spoil(*arguments, **options):
+        model = shard(*arguments, **options)
+        next(rows for name, rows in model.state_dict().items() if "INT4" in name)[:, 5] ^= 1
+        return model
+
+    monkeypatch.setattr("shardplan_torch._bench.served.shard", shard_and_spoil)
+    status, out, err = bench(b.plan_for(b.collection(TABLES), MIXED, b.MIXED_TOPOLOGY), "--emulate")
+    assert (status, out) == (1, "")
+    assert "a wrong answer: output 'INT4'" in err
+
+
+def test_gpus_are_needed_unless_emulated_and_get_cudas_tolerance(bench, monkeypatch):
+    plan = b.plan_for(b.collection(TABLES), MIXED, b.MIXED_TOPOLOGY)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    assert "torch sees no CUDA device" in bench(plan)[2]
+    monkeypatch.setattr("torch.cuda.memory_allocated", lambda _: 0)
+    # The pretend GPUs exist in one thread only.
+    monkeypatch.setattr("shardplan_torch._bench.served.Served.calls_per_s", lambda *_: 0)
+    with SimulatedCuda(monkeypatch):
+        assert bench(plan)[0] == 0
+
+
+def test_remote_groups_get_workers_and_the_memory_is_the_plans(bench, monkeypatch):
+    monkeypatch.setenv(*NO_DNS)
+    tables = [b.Table("near", 500_000, 124), b.Table("far", 5000)]
+    source = b.torchrec.EmbeddingBagCollection([t.config(True) for t in tables], device="meta")
+    placements = {"near": b.table_wise(0), "far": b.row_wise(*farm(0, 1))}
+    status, out, err = bench(b.plan_for(source, placements, topology(2)), "--json")
+    found = json.loads(out)
+    assert (status, found["predicted"]["memory_bytes"]) == (0, 64_000_000)
+    assert found["measured"]["memory_bytes"] == pytest.approx(64_000_000, rel=0.2)
+    assert "on loopback" in err
+
+
+def test_a_released_plan_has_no_throughput_to_show(bench):
+    status, out, _ = bench(Plan.load(KEPT / "export" / "plan.json"), "--emulate")
+    assert status == 0
+    assert out.splitlines()[5].split()[:4] == ["Samples", "a", "second", "-"]
+
+
+def test_a_plan_beyond_the_machines_memory_is_refused(bench):
+    status, _, err = bench(make_plan(request([table("t", 2**40)], [group("host", 1, "64TiB")])))
+    assert status == 1
+    assert "20.00 TiB of this machine's memory" in err
+
+
+def test_shard_warns_of_cores_that_the_machine_lacks(recwarn):
+    source, cores = b.collection(TABLES[:1]), len(os.sched_getaffinity(0))
+
+    def warnings(count):
+        plan = b.plan_for(
+            source, {"INT8": b.table_wise(0)}, {"device_groups": [group("host", cores=count)]}
+        )
+        recwarn.clear()
+        shard(source, plan)
+        return [str(warning.message) for warning in recwarn if "cores" in str(warning.message)]
+
+    assert warnings(cores) == []
+    assert f"counts on {cores + 1} cores" in warnings(cores + 1)[0]
+
+
+def test_made_up_traffic_follows_the_description():
+    hot = table("t", feature_names=["a", "b"], pooling_factors=[0.5, 6], access_cdf=[[10, 0.8]])
+    (module,) = request([hot, table("small", 3)], [group("host")]).model.modules
+    for batch in draw_batches(module, 20_000, 2, np.random.default_rng(0)):
+        means = batch.lengths().view(3, -1).double().mean(1).tolist()
+        assert means == pytest.approx([0.5, 6, 1], rel=0.03)
+        assert (batch["b"].values() < 10).double().mean().item() == pytest.approx(0.8, abs=0.01)
+        assert (batch["b"].values().max(), batch["small"].values().max()) == (999, 2)
