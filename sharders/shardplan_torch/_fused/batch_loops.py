@@ -44,10 +44,8 @@ def compiled_sort(dtype: np.dtype[Any]) -> Any:
     def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> SortedIds:
         slots, ranges, pieces, pooled, clamp, _ = routes
         size, ids, weights, offsets, key_of = bags
-        rows, ends = (
-            np.empty(total, dtype),
-            np.zeros(pieces * (last - first if pooled else 1) + 2, dtype),
-        )
+        rows = np.empty(total, dtype)
+        ends = np.zeros(pieces * (last - first if pooled else 1) + 2, dtype)
         factors = NO_WEIGHTS if weights is None else np.empty(total, np.float32)
         positions = np.empty(0 if pooled else total, np.int64)
         given = size, either(ids), NO_WEIGHTS if weights is None else weights, offsets, key_of

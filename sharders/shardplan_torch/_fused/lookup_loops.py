@@ -53,18 +53,14 @@ def _cut(
             slot = slots[index]
             bag = key_of[slot.output] * size + sample
             end = bag + min(tile, size - sample)
-            first, items = (
-                (bag, end - bag) if pooled else (offsets[bag], offsets[end] - offsets[bag])
-            )
+            start, stop = offsets[bag], offsets[end]
+            first, items = (bag, end - bag) if pooled else (start, stop - start)
             cost = slot.columns + OVERHEAD_COLUMNS
-            cuts = min(items, (offsets[end] - offsets[bag] + items) * cost // _PART_WORK + 1)
+            cuts = min(items, (stop - start + items) * cost // _PART_WORK + 1)
             for cut in range(cuts):
                 run, before = runs[run_count], items * cut // cuts
-                run.slot, run.first, run.last = (
-                    index,
-                    first + before,
-                    first + items * (cut + 1) // cuts,
-                )
+                run.slot, run.first = index, first + before
+                run.last = first + items * (cut + 1) // cuts
                 run.start = offsets[run.first] if pooled else run.first
                 run.stop = offsets[run.last] if pooled else run.last
                 run.at = firsts[slot.output] + slot.first_column + (sample + before) * stride

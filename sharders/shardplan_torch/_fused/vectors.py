@@ -165,10 +165,8 @@ class _Code:
         for number, name in enumerate(OutputType):
             with b.if_then(b.icmp_signed("==", output_type, _I64(number))):
                 result = rounding[name](values) if name in rounding else values
-                start, size = (
-                    b.mul(at, _I64(OUTPUT_BYTES[name])),
-                    OUTPUT_BYTES[name] * values.type.count,
-                )
+                start = b.mul(at, _I64(OUTPUT_BYTES[name]))
+                size = OUTPUT_BYTES[name] * values.type.count
                 target = b.gep(self.data(kind, out, start, b.add(start, _I64(size))), [start])
                 self._write(result, b.bitcast(target, result.type.as_pointer()), size, streams)
 
