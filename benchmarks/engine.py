@@ -119,7 +119,13 @@ def compiled():
 def first_shard():
     (module,) = models()["mlperf_dlrm_dcnv2"]["modules"]
     source = collection([Table(t["name"], 1000, t["embedding_dim"]) for t in module["tables"]])
-    group = {"name": "host", "compute_device": "cpu", "world_size": RANKS, "memory": "1GiB"}
+    group = {
+        "name": "host",
+        "compute_device": "cpu",
+        "world_size": RANKS,
+        "memory": "1GiB",
+        "cores": 1,
+    }
     plan = make_plan(Request(model=describe(source), topology={"device_groups": [group]}))
     times = [time.perf_counter()]
     for _ in range(2):
