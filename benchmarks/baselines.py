@@ -34,7 +34,7 @@ class Side:
     def __init__(self, cost: CostModel, group: int) -> None:
         self.cost = cost
         self.ranks = np.flatnonzero(cost.ranks.group == group)
-        self.room = cost.room[self.ranks]
+        self.room, self.most_rows = cost.room[self.ranks], cost.ranks.max_count[self.ranks]
         tables = np.arange(len(cost.tables))
         costs = cost.price_whole(tables, self.ranks)
         self.time_us, self.buffers = costs.time_us, costs.buffer_bytes[:, 0]
@@ -52,7 +52,7 @@ class Side:
         busy, free, splits = np.zeros(len(self.ranks)), self.room.copy(), {}
         for table in tables:
             total, dim = int(self.cost.rows[table]), int(self.cost.dim[table])
-            fits = free >= self.bytes[table]
+            fits = (free >= self.bytes[table]) & (total <= self.most_rows)
             if fits.any():
                 rows = np.zeros_like(free)
                 rows[np.where(fits, busy + self.time_us[table], np.inf).argmin()] = total
@@ -79,6 +79,7 @@ class Side:
         """Rows for each rank, in proportion to its room: on all ranks, or on the fewest."""
         total = int(self.cost.rows[table])
         most = np.maximum(free - self.buffers[table] - SHARD_ALIGNMENT, 0) // self.row_bytes[table]
+        most = np.minimum(most, self.most_rows)
         if most.sum() < total:
             return None
         order = np.argsort(-most, kind="stable")
