@@ -61,7 +61,7 @@ class Ranks:
         for rank in range(self.count):
             fields = [self._link_field(rank, output_rank) for output_rank in output_ranks]
             group = self.group_of(rank)
-            with_launcher = group.host(self.ids[rank][1]) == _LAUNCHER_HOST
+            with_launcher = self._host(rank) == _LAUNCHER_HOST
             key = (group.name, with_launcher, *fields)
             if key not in known:
                 known[key] = len(self.sites)
@@ -74,10 +74,16 @@ class Ranks:
                 self.sites.append(Site(int(self.group[rank]), ids_link, out, in_launcher))
             self.site[rank] = known[key]
 
+    def _host(self, rank: int) -> tuple[str, int]:
+        """A cpu rank that is not remote runs in the launcher, whatever `local_world_size` says."""
+        group = self.group_of(rank)
+        own = group.compute_device == "cpu" and not group.remote
+        return _LAUNCHER_HOST if own else group.host(self.ids[rank][1])
+
     def _link_field(self, rank: int, output_rank: int) -> str:
         """The field of `Hardware` that has the link between two ranks. Empty if they are one."""
         group, other = self.group_of(rank), self.group_of(output_rank)
-        if group.remote or group.host(self.ids[rank][1]) != other.host(self.ids[output_rank][1]):
+        if group.remote or self._host(rank) != self._host(output_rank):
             return "network_link"
         if rank == output_rank:
             return ""

@@ -54,6 +54,9 @@ def test_local_cpu_ranks_take_as_long_as_one_with_their_cores():
     one = latency_us([group("a", cores=2)], ("a", 0))
     assert latency_us([group("a", 2)], ("a", 1)) == pytest.approx(one, rel=1e-3)
     assert latency_us([group("a"), group("b")], ("b", 0)) == pytest.approx(one, rel=1e-3)
+    assert latency_us([group("a", 2, cores=2, local_world_size=1)], ("a", 1)) == pytest.approx(
+        one, rel=1e-3
+    )
     assert 1.3 * one < latency_us([group("a", 2, cores=1)], ("a", 1)) < 2 * one
 
 
