@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
+from string import digits
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
@@ -72,6 +73,9 @@ def one_of(
             return folded[re.sub("[-_ ]", "", match[1].lower())]
         word = text.rpartition(".")[2] or text
         hint = did_you_mean(word, exact, hints)
+        stem = word.strip().rstrip(digits).lower()
+        if sum(choice.rstrip(digits).lower() == stem for choice in exact) > 1:
+            hint = did_you_mean("", exact)  # INT32 is another type, and no slip for INT2
         raise ValueError(f"{shown(text)} is not known{hint}")
 
     canonical = Annotated[str, Field(json_schema_extra={"enum": list(exact)})]
