@@ -3,7 +3,7 @@
 import os
 import threading
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal handler may count, or fork, while it is held
 _counts = {"gathers": 0, "gathered_bytes": 0, "bad_ids": 0}
 # A child would find the lock held for ever, by a thread that it does not have.
 os.register_at_fork(

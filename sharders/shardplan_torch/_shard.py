@@ -21,6 +21,7 @@ from shardplan_torch._modules.collections import (
     ShardedEmbeddingBagCollection,
     ShardedEmbeddingCollection,
 )
+from shardplan_torch._modules.padding import check_padding
 from shardplan_torch._modules.ties import keep_ties
 from shardplan_torch._ranks.local import device_of, load_ranks
 from shardplan_torch._remote.launcher.launch import RemoteOptions, remote_ranks
@@ -70,6 +71,8 @@ def shard(
     sources = {spec.path: _matching_collection(model, spec) for spec in specs}
     devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
     source = ModuleWeights(sources) if weights is None else _opened(weights)
+    for spec in specs:
+        check_padding(spec, sources[spec.path], source)
     _warn_of_cores(plan)
     local, remote = _layouts(plan)
     options = RemoteOptions(rendezvous, bind, timeout, connect_timeout)
@@ -92,7 +95,7 @@ def shard(
             )
             kind = ShardedEmbeddingBagCollection if spec.pooled else ShardedEmbeddingCollection
             sharded[spec.path] = kind(engine, collection)
-        keep_ties(model, sources, sharded)
+    keep_ties(model, sources, sharded)
     return cast(Model, _swap(model, sources, sharded))
 
 

@@ -17,6 +17,10 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
     """
     if current_thread() is not main_thread():
         return work()
+    try:
+        tasks = _tasks()
+    except RuntimeError:  # the system allows no more threads, or Python is shutting down
+        return work()
     claim, done = Lock(), Lock()
     results: list[Result] = []
     errors: list[BaseException] = []
@@ -32,7 +36,7 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
 
     done.acquire()
     try:
-        _tasks().put(task)
+        tasks.put(task)
         done.acquire()
     finally:
         claim.acquire()  # after an interruption, this cancels the task or waits for its end

@@ -13,8 +13,8 @@ from shardplan_torch._weights.quantize import FLOAT_DTYPES
 from shardplan_torch._weights.source import WeightSource
 
 _SAMPLES = 4
-# The error allowed, as a part of the sum of the sizes of what was added up: for the order of FP32
-# sums, and for CUDA's FP16 decoding. The output's own rounding comes on top.
+# The error allowed, as a part of the sum of the sizes of what was added up: for decoding rows,
+# which CUDA does in FP16. The rounding of the sum and of the output comes on top.
 _ON_CPU, _ON_GPU = 1e-5, 2**-10
 
 
@@ -36,9 +36,10 @@ def check_answer(
             if module.pooled:
                 count = max(len(rows), 1) if table.pooling == "MEAN" else 1
                 expected, sizes, mine = rows.sum(0) / count, sizes.sum(0) / count, found[sample]
-            allowed = (
-                sizes * ((_ON_GPU if on_gpu else _ON_CPU) + torch.finfo(found.dtype).eps) + 1e-6
-            )
+            # Each FP32 addition of a bag may round, and all in one direction.
+            added = len(rows) * 2**-24 if module.pooled else 0
+            part = (_ON_GPU if on_gpu else _ON_CPU) + added + torch.finfo(found.dtype).eps
+            allowed = sizes * part + 1e-6
             if (
                 not torch.isclose(mine.double(), expected, 0, 0, equal_nan=True)
                 .logical_or((mine - expected).abs() <= allowed)

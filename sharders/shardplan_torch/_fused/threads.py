@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from threading import Lock, Thread, get_ident
+from threading import Lock, RLock, Thread, get_ident
 
 
 class _Offer:
@@ -24,7 +24,7 @@ class _Team:
 
     def __init__(self) -> None:
         self.offers: SimpleQueue[_Offer] = SimpleQueue()
-        self.helpers, self.hiring = 0, Lock()
+        self.helpers, self.hiring = 0, RLock()
         #: For each thread that is in a large lookup, how many threads work on that lookup.
         self.busy: dict[int, int] = {}
 
@@ -50,7 +50,7 @@ def share(work: Callable[[], int], threads: int) -> int:
         helpers = max(0, min(threads - 1, cores() - sum(list(busy.values()))))
         busy[me] += helpers
         _hire(min(sum(list(busy.values())) - len(busy), cores() - 1))
-        offers = [_Offer(work) for _ in range(helpers)]
+        offers = [_Offer(work) for _ in range(min(helpers, _team.helpers))]
         for offer in offers:
             _team.offers.put(offer)
         total = work()
@@ -68,8 +68,8 @@ def _hire(helpers: int) -> None:
     # The system may allow no more threads, or Python may be shutting down.
     with _team.hiring, suppress(RuntimeError):
         while _team.helpers < helpers:
-            _team.helpers += 1
             Thread(target=_help, args=[_team.offers], name="shardplan lookup", daemon=True).start()
+            _team.helpers += 1
 
 
 def _help(offers: SimpleQueue[_Offer]) -> None:

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from threading import Lock, RLock, local
+from threading import RLock, local
+from typing import Any
 from weakref import WeakSet
 
 
@@ -22,7 +23,7 @@ class Gate:
     def _reset(self) -> None:
         #: Held by every write. Hold it to check, and then write, in one step.
         self.updating = RLock()
-        self._entrance = Lock()
+        self._entrance = RLock()  # a signal handler may look up, or fork, while it is held
         self._own = local()
         self._readers: WeakSet[RLock] = WeakSet()
 
@@ -35,6 +36,11 @@ class Gate:
                 self._own.lock = lock
             return lock
 
+    def read_by_this_thread(self) -> bool:
+        """Whether this thread is inside a lookup, as a signal handler may be."""
+        locks: list[Any] = [self._entrance, getattr(self._own, "lock", self._entrance)]
+        return any(lock._is_owned() for lock in locks)
+
     @contextmanager
     def alone(self) -> Iterator[None]:
         """For a write, which must be inside `uninterrupted`."""
@@ -45,7 +51,7 @@ class Gate:
 
 
 _gates: WeakSet[Gate] = WeakSet()
-_forking = Lock()
+_forking = RLock()
 _held_for_fork = ExitStack()
 
 

@@ -18,6 +18,7 @@ from shardplan._schema import Module
 from shardplan_torch._lookup.engine import Engine, LookupResult
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._modules.custom_op import TracedLookup
+from shardplan_torch._modules.padding import padding_rows
 from shardplan_torch._modules.ties import Tie
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._torchrec.internals import jagged_tensor
@@ -35,6 +36,7 @@ class ShardedCollection(nn.Module):
         self.engine = engine
         self.spec = engine.outputs.module
         self.ties: dict[str, Tie] = {}  # by table name
+        self.padding_rows = padding_rows(self.spec, source)
         self.traced = TracedLookup(self)
         self.training = source.training
         self._take_hooks(source)

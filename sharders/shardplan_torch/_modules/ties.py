@@ -2,20 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from weakref import ref
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
 from shardplan._schema import Table
-from shardplan_torch._torchrec.collections import table_weights
+from shardplan_torch._torchrec.collections import is_sharded, table_weights
 
 
 class Tie(NamedTuple):
-    """Everything that shared one tensor: sharded tables, and other layers' parameters."""
+    """Everything that shared one tensor: sharded tables, and what other layers still use of it."""
 
     tables: list[tuple[ref[Any], Table]]  # weakly, since each of these modules holds the tie
-    parameters: list[nn.Parameter]
+    tensors: list[Tensor]
 
     @property
     def label(self) -> str:
@@ -28,22 +28,32 @@ def keep_ties(
 ) -> None:
     """Gives the sharded modules the ties of the collections that they are about to replace."""
     ties: dict[object, Tie] = defaultdict(lambda: Tie([], []))
-    weights = {path: table_weights(source) for path, source in sources.items()}
-    for path, module in sharded.items():
-        for table in module.spec.tables:
-            ties[_identity(weights[path][table.name])].tables.append((ref(module), table))
+    for layer in model.modules():  # an earlier `shard` may have left ties to these collections
+        for tie in layer.ties.values() if is_sharded(layer) else ():  # type: ignore[operator]
+            ties.update({_identity(tensor): tie for tensor in tie.tensors})
     replaced = {inner for source in sources.values() for inner in source.modules()}
-    for layer in model.modules():
-        for parameter in () if layer in replaced else layer.parameters(recurse=False):
-            if tie := ties.get(_identity(parameter)):
-                tie.parameters.append(parameter)
+    kept: dict[int, list[Tensor]] = defaultdict(list)
+    for layer in set(model.modules()) - replaced:
+        for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+            kept[_identity(tensor)[0]].append(tensor)
+    for path, module in sharded.items():
+        weights = table_weights(sources[path])
+        for table in module.spec.tables:
+            weight = weights[table.name]
+            tie = ties[identity := _identity(weight)]
+            tie.tables.append((ref(module), table))
+            # A view, such as a transpose, follows the weight itself.
+            users = kept[identity[0]] if weight.is_floating_point() else []
+            tie.tensors[:] = {user if _identity(user) == identity else weight for user in users}
     for tie in ties.values():
-        for reference, table in tie.tables if len(tie.tables) + len(tie.parameters) > 1 else ():
-            cast(Any, reference()).ties[table.name] = tie
+        for reference, table in tie.tables if len(tie.tables) + len(tie.tensors) > 1 else ():
+            if (holder := reference()) is not None:
+                holder.ties[table.name] = tie
 
 
-def _identity(weight: Tensor) -> object:
-    if type(weight) not in (Tensor, nn.Parameter) or weight.is_sparse:
-        return id(weight)  # such as a lazy layer's parameter, which has no storage yet
+def _identity(weight: Tensor) -> tuple[Any, ...]:
+    """Its storage, and then its place there."""
+    if type(weight) not in (Tensor, nn.Parameter) or weight.layout != strided:
+        return (id(weight),)  # such as a lazy layer's parameter, which has no storage yet
     # Unlike an address, the storage's identity also tells tensors on the meta device apart.
     return weight.untyped_storage()._cdata, weight.storage_offset(), weight.shape, weight.stride()

@@ -1,5 +1,6 @@
 """Writes new rows into a model while it serves."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -11,6 +12,8 @@ from torch import nn
 from shardplan import BatchError, InvalidRequestError, ModelError
 from shardplan._schema import Table, find_table
 from shardplan_torch._arguments import check_model
+from shardplan_torch._lookup.gate import Gate
+from shardplan_torch._lookup.rows import TableRows, Update
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._uninterrupted import uninterrupted
 from shardplan_torch._weights.quantize import first_garbled, quantize_rows
@@ -25,6 +28,11 @@ def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
     change nothing, and no checkpoint is ever changed.
     """
     module, spec = _find(model, table)
+    if module.engine.rows.gate.read_by_this_thread():
+        raise ModelError(
+            "update_rows was called in the middle of this thread's own lookup, as by a signal "
+            "handler, and would wait for ever. Hand the update to another thread"
+        )
     uninterrupted(partial(_update, module, spec, _tensor(ids, "ids"), _tensor(values, "values")))
 
 
@@ -37,17 +45,28 @@ def _update(
         return
     distinct, from_end = np.unique(ids.numpy()[::-1], return_index=True)
     ids, values = torch.from_numpy(distinct), values[torch.from_numpy(len(ids) - 1 - from_end)]
-    tied, parameters = module.ties.get(spec.name, ([(ref(module), spec)], []))
-    updates = [
-        holder.engine.rows.prepare(table, ids, _quantized(ids, values, table))
-        for reference, table in tied
-        if (holder := reference()) is not None
-    ]
-    with module.engine.rows.gate.updating:
-        module.engine.rows.write(*updates)
+    tied, tensors = module.ties.get(spec.name, ([(ref(module), spec)], []))
+    # Modules share a gate if one `shard` call made them.
+    writes: dict[Gate, tuple[TableRows, list[Update]]] = {}
+    for reference, table in tied:
+        if (holder := reference()) is not None:
+            _check_padding(ids, values, table, holder.padding_rows.get(table.name))
+            rows = holder.engine.rows
+            update = rows.prepare(table, ids, _quantized(ids, values, table))
+            writes.setdefault(rows.gate, (rows, []))[1].append(update)
+    with ExitStack() as held:
+        for gate in sorted(writes, key=id):
+            held.enter_context(gate.updating)
+        for rows, updates in writes.values():
+            rows.write(*updates)
         with torch.inference_mode():
-            for parameter in parameters:
-                parameter[ids.to(parameter.device)] = values.to(parameter)
+            for tensor in tensors:
+                tensor[ids.to(tensor.device)] = values.to(tensor)
+
+
+def _check_padding(ids: torch.Tensor, values: torch.Tensor, table: Table, row: int | None) -> None:
+    if row is not None and values[ids == row].any():
+        raise BatchError(f"id {row} is the padding_idx of table {table.name!r}, and stays zeros")
 
 
 def _quantized(ids: torch.Tensor, values: torch.Tensor, table: Table) -> torch.Tensor:

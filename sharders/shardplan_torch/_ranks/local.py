@@ -32,7 +32,7 @@ def device_of(group: DeviceGroup, rank: int, emulate: bool) -> torch.device:
         found = f"only {count} CUDA {noun}" if count else "no CUDA device"
         raise DeviceError(
             f"rank {rank} of device group {group.name!r} runs on cuda:{index}, but torch sees "
-            f"{found}. Pass emulate=True to run cuda groups on the CPU"
+            f"{found}. Pass emulate=True, or --emulate, to run cuda groups on the CPU"
         )
     return torch.device("cuda", index)
 

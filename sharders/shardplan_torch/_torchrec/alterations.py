@@ -22,10 +22,10 @@ def refuse_alterations(path: str, collection: nn.Module) -> None:
 def _alterations(collection: Any) -> Iterator[str]:
     yield from _replaced_methods("it", collection)
     configs = {config.name: config for config in configs_of(collection)}
-    if sorted(looked_up_features(collection)) != sorted(
-        feature for config in configs.values() for feature in config.feature_names
-    ):
-        yield "its configs' feature names were changed after it was built. Build it from them again"
+    features = looked_up_features(collection)
+    for name, config in configs.items():
+        if features.get(name) != list(config.feature_names):
+            yield f"the feature names of table {name!r} were changed. Build the collection again"
     if is_float(collection):
         for name, table in float_tables(collection).items():
             yield from _inner(f"table {name!r}", table)
@@ -33,12 +33,14 @@ def _alterations(collection: Any) -> Iterator[str]:
         return
     for kernel, name, built, pruned in kernel_tables(collection):
         yield from _inner(f"the kernel of table {name!r}", kernel)
+        if type(kernel).__module__.partition(".")[0] not in ("fbgemm_gpu", "torchrec"):
+            yield f"the kernel of table {name!r} is a {type(kernel).__name__}. Use TorchRec's own"
         if pruned:
             yield f"table {name!r} has an index remapping. Pruned tables are not supported"
         config = configs[name]
         pooling = config.pooling.name if hasattr(config, "pooling") else "NONE"
-        said = config.num_embeddings, config.embedding_dim, config.data_type.name, pooling
-        if built != said:
+        shape = config.num_embeddings, config.embedding_dim, config.data_type.name
+        if built != (said := (*shape, pooling, collection.output_dtype())):
             yield f"table {name!r} is looked up as {built}, but its config says {said}. Mend either"
 
 
@@ -66,7 +68,7 @@ def _float_table(what: str, table: Any, config: Any) -> Iterator[str]:
         return
     pooled = hasattr(config, "pooling")
     if not isinstance(table, kind := nn.EmbeddingBag if pooled else nn.Embedding) or (
-        type(table).forward is not kind.forward
+        (type(table).forward, type(table).__call__) != (kind.forward, kind.__call__)
     ):
         yield f"{what} is a {type(table).__name__}. Copy its rows into a plain {kind.__name__}"
         return
@@ -79,11 +81,8 @@ def _float_table(what: str, table: Any, config: Any) -> Iterator[str]:
             f"{what} has mode={table.mode!r} and include_last_offset={table.include_last_offset}, "
             f"but its config says {config.pooling.name}. Build the collection from the right config"
         )
-    if (padding := table.padding_idx) is not None and (
-        table.mode != "sum" or table.weight.is_meta or table.weight[padding].any()
-    ):
+    if table.padding_idx is not None and table.mode != "sum":
         yield (
-            f"{what} has padding_idx={padding}, which a sharded lookup would not skip. Leave that "
-            "id out of the batches, and set padding_idx to None. With SUM pooling it is enough to "
-            "set that row to zeros"
+            f"{what} has padding_idx={table.padding_idx}, which a sharded lookup would not skip. "
+            "Leave that id out of the batches, and set padding_idx to None"
         )

@@ -47,7 +47,7 @@ def find_collections(model: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     inside: set[nn.Module] = set()
     for path, module in model.named_modules():
-        if _is_collection(module) and module not in inside and not _is_empty(module):
+        if _is_collection(module) and module not in inside and not is_empty(module):
             found[path] = module
             inside.update(module.modules())
     return found
@@ -141,7 +141,7 @@ def _is_collection(module: nn.Module) -> bool:
     return isinstance(module, (*_COLLECTIONS, *_UNSUPPORTED)) or is_sharded(module)
 
 
-def _is_empty(module: nn.Module) -> bool:
+def is_empty(module: nn.Module) -> bool:
     inner = [m for m in module.modules() if isinstance(m, (*_FLOAT, *_QUANTIZED))]
     return bool(inner) and not any(map(configs_of, inner))
 

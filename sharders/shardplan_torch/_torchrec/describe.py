@@ -10,6 +10,7 @@ from shardplan._schema import Model, Module
 from shardplan_torch._torchrec.collections import (
     collection_at,
     find_collections,
+    is_empty,
     is_float,
     module_spec,
     validated,
@@ -60,7 +61,8 @@ def describe(
 
 def _at_paths(model: nn.Module, paths: Iterable[str]) -> dict[str, nn.Module]:
     listed = [paths] if isinstance(paths, str) else paths
-    return {path: collection_at(model, path) for path in listed}
+    found = {path: collection_at(model, path) for path in listed}
+    return {path: module for path, module in found.items() if not is_empty(module)}
 
 
 def _data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> dict[int, object]:

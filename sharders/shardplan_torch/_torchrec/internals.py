@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import Tensor, nn
 from torchrec.sparse.jagged_tensor import JaggedTensor
@@ -30,20 +31,28 @@ def quantized_table_order(collection: Any) -> list[str]:
 
 def kernel_tables(collection: Any) -> Iterator[tuple[nn.Module, str, tuple[object, ...], bool]]:
     """What a quantized collection's kernels hold of each table: the kernel, the table's name, its
-    rows, columns, data type and pooling, and whether its ids are remapped."""
+    rows, columns, data type, pooling and output type, and whether its ids are remapped."""
     for kernel in collection._emb_modules:
         remapped = bool(
             kernel.index_remappings_array.numel() + kernel.index_remapping_hash_table.numel()
         )
         for name, rows, columns, data_type, _ in kernel.embedding_specs:
             pooling = PoolingMode(kernel.pooling_mode).name
-            yield kernel, name, (rows, columns, data_type.name, pooling), remapped
+            output = SparseType.from_int(kernel.output_dtype).as_dtype()
+            yield kernel, name, (rows, columns, data_type.name, pooling, output), remapped
 
 
-def looked_up_features(collection: Any) -> list[str]:
-    """The features that `forward` reads. A float collection lists them by table."""
-    names = collection._feature_names
-    return [name for item in names for name in ([item] if isinstance(item, str) else item)]
+def looked_up_features(collection: Any) -> dict[str, list[str]]:
+    """The features that `forward` reads from each table."""
+    if not hasattr(collection, "_emb_modules"):
+        tables = getattr(collection, "embedding_bags", None) or collection.embeddings
+        return dict(zip(tables, collection._feature_names, strict=False))
+    found: dict[str, list[str]] = {}
+    features = iter(collection._feature_names)
+    for kernel in collection._emb_modules:
+        for index in kernel.feature_table_map:
+            found.setdefault(kernel.embedding_specs[index][0], []).append(next(features))
+    return found
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

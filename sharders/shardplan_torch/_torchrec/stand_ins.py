@@ -6,6 +6,7 @@ import torch
 import torchrec
 from torch import nn
 
+from shardplan import ModelError
 from shardplan._schema import Module
 
 
@@ -14,6 +15,11 @@ def collection_of(spec: Module, order: Iterable[str] = (), need_indices: bool = 
     tables = {table.name: table for table in spec.tables}
     configs = []
     for name in order or tables:
+        if "." in name:
+            raise ModelError(
+                f"table {name!r} of module {spec.path!r} cannot be built: torch allows no dot in "
+                "a table's name. Rename it, and plan again"
+            )
         table = tables[name]
         fields = {
             "name": name,

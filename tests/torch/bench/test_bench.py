@@ -105,6 +105,17 @@ def test_a_plan_beyond_the_machines_memory_is_refused(bench):
     assert "20.00 TiB of this machine's memory" in err
 
 
+def test_long_bags_are_allowed_their_rounding(bench):
+    long = table("t", 1, pooling_factors=[20_000])
+    assert bench(make_plan(request([long], [group("host")], batch_size=4)))[0] == 0
+
+
+def test_a_table_name_that_torch_cannot_hold_is_named(bench):
+    status, _, err = bench(make_plan(request([table("a.b")], [group("host")])))
+    assert status == 2
+    assert "no dot in a table's name" in err
+
+
 def test_shard_warns_of_cores_that_the_machine_lacks(recwarn):
     source, cores = b.collection(TABLES[:1]), len(os.sched_getaffinity(0))
 

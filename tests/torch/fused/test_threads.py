@@ -3,13 +3,14 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
 
 from shardplan import InvalidRequestError
-from shardplan_torch import counters
+from shardplan_torch import counters, update_rows
 from tests.support import builders as b
 from tests.support.cluster import FORKS
 from tests.support.oracle import tensors
@@ -87,3 +88,19 @@ def test_one_table_on_one_rank_is_divided(pooled):
 def test_threads_is_a_count(threads):
     with pytest.raises(InvalidRequestError, match="threads: is a whole number above 0"):
         sharded(threads=threads)
+
+
+def answers_when_no_thread_can_start():
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    model, batch = sharded(threads=2), batch_of(2000, 100)
+    with patch.object(threading.Thread, "start", refuse):
+        update_rows(model, "huge", range(100), torch.ones(100, 128))
+        assert model(batch)["huge"].eq(100).all()
+    model(batch)
+    return len(helpers())
+
+
+def test_a_process_that_can_start_no_thread_still_serves_and_hires_later():
+    assert in_a_new_process(answers_when_no_thread_can_start) == min(CORES - 1, 1)

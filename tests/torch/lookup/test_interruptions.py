@@ -1,6 +1,7 @@
 """Ctrl-C and forks, at any moment of a lookup or an update."""
 
 import multiprocessing
+import os
 import random
 import signal
 import threading
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from shardplan import ModelError
 from shardplan_torch import counters, update_rows
 from tests.support import builders as b
 from tests.support.cluster import FORKS
@@ -75,6 +77,27 @@ def interrupt_lookups():
     assert version_in(model, LARGE) == 1
 
 
+def fork_and_update_in_a_signal_handler():
+    model, handled, refused = cut_table(), [], []
+
+    def handler(*_):
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        try:
+            write(model, 0)
+        except ModelError as error:
+            refused.append(str(error))
+        handled.append(True)
+
+    signal.signal(signal.SIGALRM, handler)
+    for attempt in range(40):
+        signal.setitimer(signal.ITIMER_REAL, 1e-4 * (1 + attempt))
+        while len(handled) <= attempt:
+            model(SMALL)
+    assert "this thread's own lookup" in refused[0]
+
+
 @contextmanager
 def repeating(*calls):
     done = threading.Event()
@@ -119,7 +142,13 @@ def fork_beside_lookups_and_updates():
 
 
 @pytest.mark.parametrize(
-    "scenario", [interrupt_updates, interrupt_lookups, fork_beside_lookups_and_updates]
+    "scenario",
+    [
+        interrupt_updates,
+        interrupt_lookups,
+        fork_beside_lookups_and_updates,
+        fork_and_update_in_a_signal_handler,
+    ],
 )
 def test_nothing_hangs_and_no_update_is_half_written(scenario):
     in_a_process(scenario)

@@ -157,6 +157,20 @@ def test_an_update_changes_everything_that_was_tied_to_the_table(through, device
     assert device == "meta" or model["scores"].weight[:, 0].eq(5).nonzero().tolist() == [[3]]
 
 
+def test_ties_to_buffers_and_views_and_across_two_plans_hold():
+    model = tied_model()
+    weight = model["scores"].weight.detach()
+    model.register_buffer("whole", weight)
+    model.register_buffer("transposed", weight.T)
+    for path in ("bags", "sequences"):
+        shard(model, b.plan_for(model, PLACEMENTS, paths=[path]))
+    for row, through in enumerate(["bags:a", "sequences:b"]):
+        update_rows(model, through, [row], torch.full((1, 16), 5.0))
+        looked_up = model["bags"](EVERY_ROW)["a"], model["sequences"](EVERY_ROW)["b"].values()
+        for rows in (*looked_up, model["scores"].weight, model.whole, model.transposed.T):
+            assert rows[row].eq(5).all()
+
+
 def test_one_collection_planned_under_two_paths_stays_one():
     source = b.collection(TABLES)
     model = nn.ModuleDict({"x": source, "y": source})

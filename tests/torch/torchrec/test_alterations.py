@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from shardplan import ModelError
-from shardplan_torch import describe, shard
+from shardplan import BatchError, ModelError
+from shardplan_torch import describe, save_weights, shard, update_rows
 from tests.support import builders as b
 from tests.support.oracle import tensors
 
@@ -18,6 +18,21 @@ BATCH = b.make_batch({"a": [[0, 0, 0, 4]], "b": [[0, 4]]})
 class Doubled(nn.EmbeddingBag):
     def forward(self, *arguments, **options):
         return 2 * super().forward(*arguments, **options)
+
+
+class CalledTwice(nn.EmbeddingBag):
+    def __call__(self, *arguments, **options):
+        return 2 * super().__call__(*arguments, **options)
+
+
+def swap_features(source):
+    first, second = source.embedding_bag_configs()
+    first.feature_names, second.feature_names = second.feature_names, first.feature_names
+
+
+def subclass_kernel(source):
+    kernel = source._emb_modules[0]
+    kernel.__class__ = type("Own", (type(kernel),), {"forward": print, "__module__": __name__})
 
 
 def bag(name, **changes):
@@ -45,14 +60,19 @@ FLOAT = {
     "table 'b' has mode='max'": bag("b", mode="max"),
     "include_last_offset=False": bag("b", include_last_offset=False),
     "mode='mean' .* config says SUM": config(pooling=b.torchrec.PoolingType.SUM),
-    "feature names were changed": config(feature_names=["c"]),
+    "feature names of table 'a' were changed": config(feature_names=["c"]),
+    "feature names of table 'a'": swap_features,
+    "table 'b' is a CalledTwice": lambda s: s.embedding_bags.update({"b": CalledTwice(10, 16)}),
     "table 'b' is a Doubled": lambda s: s.embedding_bags.update({"b": Doubled(10, 16)}),
     "table 'a' has a forward hook": lambda s: s.embedding_bags["a"].register_forward_hook(print),
 }
 QUANTIZED = {
     r"it has its own forward\(\)": patch_forward,
     r"kernel of table 'a' has its own forward\(\)": kernel(forward=print),
-    r"table 'a' is looked up as \(10, 16, 'INT8', 'SUM'\)": kernel(pooling_mode=0),
+    r"table 'a' is looked up as \(10, 16, 'INT8', 'SUM'": kernel(pooling_mode=0),
+    r"looked up as \(.*torch.float16\), but": kernel(output_dtype=1),
+    "feature names of table 'a'": swap_features,
+    "the kernel of table 'a' is a Own": subclass_kernel,
     r"its config says \(9, 16": config(num_embeddings=9),
     "table 'a' has an index remapping": lambda s: s._emb_modules[0].set_index_remappings_array(
         [torch.arange(10, dtype=torch.int32).flip(0)]
@@ -83,6 +103,21 @@ def test_changes_that_the_sharded_module_keeps():
     torch.testing.assert_close(tensors(b.sharded(source, PLACEMENTS)(BATCH)), expected)
 
 
+def test_a_padding_row_is_zeros_in_the_checkpoint_and_stays_so(tmp_path):
+    source = b.float_collection(TABLES)
+    save_weights(source, tmp_path / "full")
+    source.embedding_bags["b"].weight.data[4] = 0
+    save_weights(source, tmp_path / "zeros")
+    source.embedding_bags["b"].padding_idx = 4
+    with pytest.raises(ModelError, match="table 'b' has padding_idx=4"):
+        b.sharded(source, PLACEMENTS, weights=tmp_path / "full")
+    model = b.sharded(source.to("meta"), PLACEMENTS, weights=tmp_path / "zeros")
+    with pytest.raises(BatchError, match="id 4 is the padding_idx of table 'b'"):
+        update_rows(model, "b", [0, 4], torch.ones(2, 16))
+    update_rows(model, "b", [0], torch.ones(1, 16))
+    assert model(BATCH)["b"].eq(1).all()
+
+
 def test_clamping_takes_the_place_of_a_patch():
     source = b.float_collection(TABLES, pooled=False)
     model = b.sharded(source, PLACEMENTS, on_bad_id="clamp")
@@ -96,5 +131,6 @@ def test_a_collection_with_no_tables_is_left_as_it_is(pooled):
     empty = b.float_collection([], pooled)
     model = nn.ModuleDict({"empty": empty, "sparse": b.collection(TABLES)})
     assert [module.path for module in describe(model).modules] == ["sparse"]
+    assert describe(model, paths=["empty", "sparse"]) == describe(model)
     shard(model, b.plan_for(model, PLACEMENTS))
     assert model["empty"] is empty
