@@ -121,6 +121,8 @@ def read_size(value: object) -> int:
 def _size_fault(text: str) -> str:
     if re.match(r"\s*[0-9.]+,[0-9]", text):
         return comma_fault(text)
+    if re.match(r"\s*0[0-9]", text):
+        return f"{shown(text)} has leading zeros. If it is the end of a size, take out its commas"
     if match := re.fullmatch(r"\s*([0-9.]{1,20})\s{0,9}([kmgtpKMGTP])([a-zA-Z]{0,10})\s*", text):
         stem = match[1] + match[2].upper()
         cause = "has no known unit" if match[3] else "may be binary or decimal"

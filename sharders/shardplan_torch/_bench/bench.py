@@ -16,8 +16,8 @@ from shardplan_torch._bench.served import draw_calls, remote_ranks, served, sour
 
 # Ids enough for their rows to be several times any cache.
 _IDS = 2_000_000
-# What a worker takes before it holds any shard, most of it for torch.
-_WORKER_BYTES = 400 << 20
+# What a worker takes before it holds any shard, most of it for torch and Numba.
+_WORKER_BYTES = 500 << 20
 
 
 class Measured(NamedTuple):

@@ -144,6 +144,7 @@ def test_a_wrong_table_is_refused_at_its_field(fields, path, words):
         ({"memory": ["16GiB", "16"]}, "memory[1]", "needs a unit"),
         ({"reserve": 2}, "reserve", "needs a unit"),
         ({"memory": "16G"}, "memory", "write 16GiB or 16GB"),
+        ({"memory": "024MiB"}, "memory", "has leading zeros"),
         ({"memory": ["1GB"] * 3}, "memory", "3 entries for a world_size of 2"),
         ({"reserve": [0, "17GiB"]}, "reserve", "1.00 GiB more than the memory of rank 1"),
         ({"devices": [0]}, "devices", "1 entries for a world_size of 2"),

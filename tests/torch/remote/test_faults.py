@@ -183,7 +183,7 @@ def test_an_update_that_a_rank_dies_in_is_reported_and_owed(running):
         lookup = threads.submit(model, random_batch(TABLES, 8))
         wait_for(lambda: any("owner=0" not in repr(lock) for lock in model.engine._gate._readers))
         writing = threads.submit(update, model, running.oracle, "columns", [4, 5])
-        wait_for(model.engine._gate._entrance.locked)
+        wait_for(lambda: "owner=0" not in repr(model.engine._gate._entrance))
         running.workers[0].kill()
         running.workers[2].resume()
         with pytest.raises(ShardplanError, match=r"rank 0 .* missed this update"):
