@@ -16,15 +16,9 @@ import numpy as np
 from shardplan._cost.arrays import Floats, Ints
 from shardplan._cost.cache import Segments, cache_levels, miss_rates
 from shardplan._cost.ranks import Ranks
+from shardplan._cost.tables import TableArrays
 from shardplan._cost.terms import COLUMNS, COPY, PARTIAL_BYTES, ROWS, WEIGHT_BYTES, WHOLE, Terms
-from shardplan._schema import (
-    BITS,
-    OUTPUT_BYTES,
-    ROW_ALIGNMENT,
-    Request,
-    kernel_call,
-    scale_bias_bytes,
-)
+from shardplan._schema import ROW_ALIGNMENT, Request, kernel_call
 from shardplan._schema.storage import padded_row_bytes, padded_shard_bytes
 
 # A rank's buffers have room for 64-bit ids and offsets.
@@ -56,22 +50,23 @@ class ShardCosts(NamedTuple):
     buffer_bytes: Ints
 
 
-class CostModel:
+class CostModel(TableArrays):
     """A request's tables and ranks as arrays, and the price of any shard on any rank."""
 
     def __init__(self, request: Request) -> None:
+        super().__init__(request)
         self.request = request
         self.batch_size = request.batch_size
         self.ranks = Ranks(request)
-        self.tables = request.model.tables()
         self.segments = Segments([table for _, table in self.tables])
-        self._read_tables()
+        self.id_bytes = ID_BYTES + WEIGHT_BYTES * self.weighted
+        self._outputs = np.where(self.pooled, self.features, self.max_ids)
         sites = self.ranks.sites
         #: [site]
         self.alignment = np.array(
             [ROW_ALIGNMENT[self.ranks.groups[site.group].compute_device] for site in sites]
         )
-        prices = Terms(request, self.ranks)
+        prices = Terms(request, self.ranks, self)
         #: What the launcher spends under any placement, and the part of that which checks bags.
         self.check_us = prices.check_us()
         self.fixed_us = prices.python_us() + self.check_us
@@ -180,24 +175,6 @@ class CostModel:
     def output_rows(self, table: Ints, samples: Ints | int) -> Ints:
         """The most rows in a shard's output: one for each bag, or for each id of a sequence."""
         return np.ceil(samples * self._outputs[table]).astype(np.int64)
-
-    def _read_tables(self) -> None:
-        modules = self.request.model.modules
-        self.module = np.repeat(np.arange(len(modules)), [len(m.tables) for m in modules])
-        self.pooled = np.array([m.pooled for m in modules])[self.module]
-        self.gathered = np.array([m.output == "gathered" for m in modules])[self.module]
-        self.output_bytes = np.array([OUTPUT_BYTES[m.output_dtype] for m in modules])[self.module]
-        weighted = np.array([m.is_weighted for m in modules])[self.module]
-        self.id_bytes = ID_BYTES + WEIGHT_BYTES * weighted
-        tables = [table for _, table in self.tables]
-        self.rows = np.array([t.num_embeddings for t in tables], dtype=np.int64)
-        self.dim = np.array([t.embedding_dim for t in tables], dtype=np.int64)
-        self.bits = np.array([BITS[t.data_type] for t in tables])
-        self.scale_bias = np.array([scale_bias_bytes(t.data_type) for t in tables])
-        self.features = np.array([len(t.feature_names) for t in tables])
-        self.ids = self.batch_size * np.array([t.mean_ids for t in tables])
-        self.max_ids = np.array([t.max_ids for t in tables])
-        self._outputs = np.where(self.pooled, self.features, self.max_ids)
 
     def _missed(self) -> Floats:
         """[segment, site]: the part of its table's lookups that fall in it and miss the cache.

@@ -8,16 +8,14 @@ import numpy as np
 
 from shardplan._cost.arrays import Bools, Floats
 from shardplan._cost.ranks import Ranks
+from shardplan._cost.tables import TableArrays
 from shardplan._schema import (
-    BITS,
-    OUTPUT_BYTES,
     OVERHEAD_COLUMNS,
     WORK_PER_THREAD,
     DataType,
     Module,
     Request,
     cuda_kernels,
-    scale_bias_bytes,
 )
 from shardplan._schema.storage import ROW_ALIGNMENT, padded_row_bytes
 
@@ -52,29 +50,19 @@ PARTIAL_BYTES = 4
 class Terms:
     """A request's prices. Arrays are by table, unless they say otherwise."""
 
-    def __init__(self, request: Request, ranks: Ranks) -> None:
-        self._request, self._ranks = request, ranks
-        self._modules = modules = request.model.modules
+    def __init__(self, request: Request, ranks: Ranks, tables: TableArrays) -> None:
+        self._request, self._ranks, self._tables = request, ranks, tables
+        self._modules = request.model.modules
         self._groups = [ranks.groups[site.group] for site in ranks.sites]
         self._outputs = [ranks.group_of(rank) for rank in ranks.output_ranks]
-        self._module = np.repeat(np.arange(len(modules)), [len(m.tables) for m in modules])
-        self._pooled = np.array([m.pooled for m in modules])[self._module]
-        self._gathered = np.array([m.output == "gathered" for m in modules])[self._module]
-        self._weighted = np.array([m.is_weighted for m in modules])[self._module]
-        self._element = np.array([OUTPUT_BYTES[m.output_dtype] for m in modules])[self._module]
-        tables = [table for _, table in request.model.tables()]
-        self._dim = np.array([table.embedding_dim for table in tables])
-        self._bits = np.array([BITS[table.data_type] for table in tables])
-        self._header = np.array([scale_bias_bytes(table.data_type) for table in tables])
-        self._features = np.array([len(table.feature_names) for table in tables])
-        self._bags = request.batch_size * self._features
-        self._ids = request.batch_size * np.array([table.mean_ids for table in tables])
+        self._bags = request.batch_size * tables.features
         #: [module, site]: how many times as quick as one core it is.
         self.speed = np.stack([self._speed(site) for site in range(len(ranks.sites))], axis=1)
 
     def python_us(self) -> float:
         """Each module's call, and the objects that its outputs become."""
-        objects = self._features * ~(self._pooled & self._gathered)
+        tables = self._tables
+        objects = tables.features * ~(tables.pooled & tables.gathered)
         calls_us = sum(group.hardware.call_us for group in self._outputs)
         return float(calls_us + objects @ self._host("output_us"))
 
@@ -108,8 +96,8 @@ class Terms:
 
     def of_site(self, number: int) -> Floats:
         """[table, extent, TIME or GATHER, term], in microseconds."""
-        terms = np.zeros((len(self._ids), len(EXTENTS), 2, len(TERMS)))
-        direct = ~self._routed()[self._module, number]
+        terms = np.zeros((len(self._tables.ids), len(EXTENTS), 2, len(TERMS)))
+        direct = ~self._routed()[self._tables.module, number]
         for extent in EXTENTS:
             # The price of a shard cannot depend on where its table's others are. So rows are taken
             # to be routed if some of the table may be outside the launcher.
@@ -119,42 +107,48 @@ class Terms:
         return terms / 1e3
 
     def _time_ns(self, number: int, extent: int, direct: Bools) -> Floats:
-        group, ids, pooled = self._groups[number], self._ids, self._pooled
+        tables = self._tables
+        group, ids, pooled = self._groups[number], tables.ids, tables.pooled
         own, bags = group.hardware, self._bags * pooled
         column_bytes = self._output_bytes(extent, direct) / own.write_gb_per_s
         # A CUDA kernel reads a row's padding too. Each width is taken to have the whole row's.
-        align = np.full_like(self._dim, ROW_ALIGNMENT[group.compute_device])
+        align = np.full_like(tables.dim, ROW_ALIGNMENT[group.compute_device])
         beside = (
-            padded_row_bytes(self._dim, self._bits, self._header, align)
-            - self._dim * self._bits // 8
+            padded_row_bytes(tables.dim, tables.bits, tables.scale_bias, align)
+            - tables.dim * tables.bits // 8
         )
         time = np.zeros((len(TERMS), len(ids)))
         # A rank's sequence tables are stacked into one, unless they are looked up directly.
-        time[0] = self._features * (pooled | direct) * own.feature_us * 1e3
+        time[0] = tables.features * (pooled | direct) * own.feature_us * 1e3
         time[1] = bags * own.bag_ns
         time[2] = bags * column_bytes
         time[3] = ids * (own.id_ns + own.bag_ns * ~pooled)
-        time[4] = ids * (own.element_ns + own.unpack_ns * (self._bits < 8) + column_bytes * ~pooled)
+        time[4] = ids * (
+            own.element_ns + own.unpack_ns * (tables.bits < 8) + column_bytes * ~pooled
+        )
         # A gigabyte a second is a byte a nanosecond.
         time[5] = ids * (own.miss_ns + beside / own.read_gb_per_s)
-        time[6] = ids * self._bits / 8 / own.read_gb_per_s
+        time[6] = ids * tables.bits / 8 / own.read_gb_per_s
         if extent == ROWS:
             # The direct lookup makes each bag once, so a shard pays only its share of that.
             time[3:5] += time[1:3] * direct
             time[1:3] *= ~direct
             time[3] += ids * own.route_ns * _LOCATE_IN_ROUTES * direct
-        time /= self.speed[self._module, number]
+        time /= self.speed[tables.module, number]
         byte_ns = 1 / self._ranks.sites[number].ids_link.gb_per_s
         time[1] += bags * _SENT_BYTES * byte_ns
-        time[3] += ids * (_SENT_BYTES + WEIGHT_BYTES * self._weighted) * byte_ns
+        time[3] += ids * (_SENT_BYTES + WEIGHT_BYTES * tables.weighted) * byte_ns
         return time
 
     def _gather_ns(self, number: int, extent: int, direct: Bools) -> Floats:
-        ids, pooled, gathered = self._ids, self._pooled, self._gathered
+        tables = self._tables
+        ids, pooled, gathered = tables.ids, tables.pooled, tables.gathered
         bags, size = self._bags * pooled, self._output_bytes(extent, direct) * gathered
         links = self._ranks.sites[number].links
-        link_ns = np.array([1 / link.gb_per_s for link in links])[self._module]
-        on_gpu = np.array([group.compute_device == "cuda" for group in self._outputs])[self._module]
+        link_ns = np.array([1 / link.gb_per_s for link in links])[tables.module]
+        on_gpu = np.array([group.compute_device == "cuda" for group in self._outputs])[
+            tables.module
+        ]
         # A whole table's sequences are handed on as they are, and so is all that the direct lookup
         # makes for the host.
         merged = gathered & np.where(pooled, on_gpu | ~direct, ~direct & (extent != WHOLE))
@@ -178,14 +172,19 @@ class Terms:
         return gather
 
     def _output_bytes(self, extent: int, direct: Bools) -> Floats:
-        return np.where(self._pooled & ~direct & (extent == ROWS), PARTIAL_BYTES, self._element)
+        return np.where(
+            self._tables.pooled & ~direct & (extent == ROWS),
+            PARTIAL_BYTES,
+            self._tables.output_bytes,
+        )
 
     def _speed(self, number: int) -> Floats:
         """[module]. A call's threads follow from its work: all of the module's for the launcher,
         and an even part of it for a worker."""
-        group, items = self._groups[number], np.where(self._pooled, self._bags, self._ids)
+        tables = self._tables
+        group, items = self._groups[number], np.where(tables.pooled, self._bags, tables.ids)
         work: Floats = np.zeros(len(self._modules))
-        np.add.at(work, self._module, (self._ids + items) * (self._dim + OVERHEAD_COLUMNS))
+        np.add.at(work, tables.module, (tables.ids + items) * (tables.dim + OVERHEAD_COLUMNS))
         if group.compute_device == "cuda":
             return np.ones(len(work))
         cores: float = self._request.topology.launcher_cores
@@ -217,7 +216,9 @@ class Terms:
 
     def _host(self, figure: str) -> Floats:
         """A figure of each table's output device, which stands for the launcher's host too."""
-        return np.array([getattr(group.hardware, figure) for group in self._outputs])[self._module]
+        return np.array([getattr(group.hardware, figure) for group in self._outputs])[
+            self._tables.module
+        ]
 
 
 def _kernels(module: Module) -> int:
