@@ -2,17 +2,16 @@
 
 import os
 import warnings
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import nn
 
 from shardplan import InvalidRequestError, ModelError, Plan
 from shardplan._schema import Module
-from shardplan_torch._arguments import check_plan
+from shardplan_torch._arguments import OnBadId, check_on_bad_id, check_plan
 from shardplan_torch._fused.threads import cores
 from shardplan_torch._layout import RankLayout, lay_out
-from shardplan_torch._lookup.engine import OnBadId
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.plan_engine import PlanEngine
@@ -43,7 +42,7 @@ def shard(
     emulate: bool = False,
     weights: str | os.PathLike[str] | None = None,
     output: Literal["gathered", "sharded"] = "gathered",
-    on_bad_id: Literal["raise", "zero", "clamp"] = "raise",
+    on_bad_id: OnBadId = "raise",
     rendezvous: str | None = None,
     bind: str | None = None,
     timeout: float = 10.0,
@@ -103,9 +102,7 @@ def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -
     check_plan(plan)
     if output not in ("gathered", "sharded"):
         raise InvalidRequestError.at("output", f"is 'gathered' or 'sharded', not {output!r}")
-    if on_bad_id not in get_args(OnBadId):
-        problem = f"is 'raise', 'zero' or 'clamp', not {on_bad_id!r}"
-        raise InvalidRequestError.at("on_bad_id", problem)
+    check_on_bad_id(on_bad_id)
     if threads is not None and not (type(threads) is int and threads > 0):
         raise InvalidRequestError.at("threads", f"is a whole number above 0, not {threads!r}")
 

@@ -1,18 +1,17 @@
 """What a sharded module needs of the engine behind it: a batch in, outputs out."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from shardplan._schema import RankId
+from shardplan_torch._arguments import OnBadId
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._ranks.protocol import Rank
 from shardplan_torch._spmd.sharded import Sharded, Spread
-
-OnBadId = Literal["raise", "zero", "clamp"]
 
 
 class LookupResult(NamedTuple):

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from shardplan import RankDownError
 from shardplan._schema import RankId
+from shardplan_torch._arguments import OnBadId
 from shardplan_torch._counters import count
 from shardplan_torch._fused import has_numba
 from shardplan_torch._fused.slots import Array, Bags
 from shardplan_torch._layout import OUTPUT_DTYPES
 from shardplan_torch._lookup.batch import BatchReader, ids_by_output
 from shardplan_torch._lookup.direct import DirectLookup
-from shardplan_torch._lookup.engine import LookupResult, OnBadId, ShardedLayout
+from shardplan_torch._lookup.engine import LookupResult, ShardedLayout
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.merging import BagMerger, SequenceMerger
 from shardplan_torch._lookup.outputs import Outputs

@@ -22,11 +22,11 @@ def padding_rows(spec: Module, collection: nn.Module) -> dict[str, int]:
 
 
 def check_padding(spec: Module, collection: nn.Module, weights: WeightSource) -> None:
-    rows = padding_rows(spec, collection)
+    if rows := padding_rows(spec, collection):
+        weights.check(spec)
     for table in spec.tables:
         if (row := rows.get(table.name)) is None:
             continue
-        weights.check(spec)
         zeros = quantize_rows(torch.zeros(1, table.embedding_dim, device=HOST), table.data_type)
         if not weights.read(spec.path, table, row, row + 1).cpu().equal(zeros):
             raise ModelError(

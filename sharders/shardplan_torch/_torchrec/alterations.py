@@ -11,7 +11,12 @@ from torch import nn
 
 from shardplan import ModelError
 from shardplan_torch._torchrec.collections import configs_of, float_tables, is_float
-from shardplan_torch._torchrec.internals import has_forward_hooks, kernel_tables, looked_up_features
+from shardplan_torch._torchrec.internals import (
+    float_features,
+    has_forward_hooks,
+    kernel_tables,
+    quantized_features,
+)
 
 
 def refuse_alterations(path: str, collection: nn.Module) -> None:
@@ -22,7 +27,11 @@ def refuse_alterations(path: str, collection: nn.Module) -> None:
 def _alterations(collection: Any) -> Iterator[str]:
     yield from _replaced_methods("it", collection)
     configs = {config.name: config for config in configs_of(collection)}
-    features = looked_up_features(collection)
+    features = (
+        dict(zip(float_tables(collection), float_features(collection), strict=False))
+        if is_float(collection)
+        else quantized_features(collection)
+    )
     for name, config in configs.items():
         if features.get(name) != list(config.feature_names):
             yield f"the feature names of table {name!r} were changed. Build the collection again"

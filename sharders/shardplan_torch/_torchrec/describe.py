@@ -1,12 +1,13 @@
 """`describe`: the `model` part of a request, read from a torch model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from torch import nn
 
-from shardplan import InvalidRequestError, ModelError
+from shardplan import ModelError
 from shardplan._schema import Model, Module
+from shardplan_torch._arguments import OnBadId, check_on_bad_id
 from shardplan_torch._torchrec.collections import (
     collection_at,
     find_collections,
@@ -15,7 +16,7 @@ from shardplan_torch._torchrec.collections import (
     module_spec,
     validated,
 )
-from shardplan_torch._torchrec.samples import OnBadId, Traffic, batches_in
+from shardplan_torch._torchrec.samples import Traffic, batches_in
 
 
 def describe(
@@ -38,10 +39,7 @@ def describe(
         on_bad_id: as in `shard`, for an id out of range in the samples. With "zero" it counts in
             its bag's length and for no row. With "clamp" it counts for the nearest row.
     """
-    if on_bad_id not in get_args(OnBadId):
-        raise InvalidRequestError.at(
-            "on_bad_id", f"is 'raise', 'zero' or 'clamp', not {on_bad_id!r}"
-        )
+    check_on_bad_id(on_bad_id)
     chosen = find_collections(model) if paths is None else _at_paths(model, paths)
     if not chosen:
         raise ModelError(

@@ -36,17 +36,19 @@ def kernel_tables(collection: Any) -> Iterator[tuple[nn.Module, str, tuple[objec
         remapped = bool(
             kernel.index_remappings_array.numel() + kernel.index_remapping_hash_table.numel()
         )
+        pooling = PoolingMode(kernel.pooling_mode).name
+        output = SparseType.from_int(kernel.output_dtype).as_dtype()
         for name, rows, columns, data_type, _ in kernel.embedding_specs:
-            pooling = PoolingMode(kernel.pooling_mode).name
-            output = SparseType.from_int(kernel.output_dtype).as_dtype()
             yield kernel, name, (rows, columns, data_type.name, pooling, output), remapped
 
 
-def looked_up_features(collection: Any) -> dict[str, list[str]]:
-    """The features that `forward` reads from each table."""
-    if not hasattr(collection, "_emb_modules"):
-        tables = getattr(collection, "embedding_bags", None) or collection.embeddings
-        return dict(zip(tables, collection._feature_names, strict=False))
+def float_features(collection: Any) -> list[list[str]]:
+    """The features that a float collection's `forward` reads from each table, in turn."""
+    return list(collection._feature_names)
+
+
+def quantized_features(collection: Any) -> dict[str, list[str]]:
+    """The features that a quantized collection's `forward` reads from each table."""
     found: dict[str, list[str]] = {}
     features = iter(collection._feature_names)
     for kernel in collection._emb_modules:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -11,8 +11,7 @@ from torchrec import KeyedJaggedTensor
 
 from shardplan import ModelError
 from shardplan._schema import Table
-
-OnBadId = Literal["raise", "zero", "clamp"]
+from shardplan_torch._arguments import OnBadId
 
 _MAX_POINTS = 12
 _SHARE_TOLERANCE = 0.005
