@@ -42,7 +42,7 @@ from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows, workers
 from shardplan_torch._remote.link import LAUNCHER, WORKER, Link
 from tests.support.builders import Table, collection, plan_for, random_batch, row_wise, table_wise
-from tests.support.cluster import FORKS, NO_DNS, Cluster, farm, topology
+from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, topology
 from tests.support.oracle import Oracle
 from tests.support.remote_models import MIXED, TABLES, update
 
@@ -297,7 +297,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no part is named {unknown.pop()}")
-    os.environ.update([NO_DNS, ("OMP_NUM_THREADS", "1")])
+    os.environ.update(WORKER_ENVIRONMENT)
     torch.set_num_threads(1)
     logging.getLogger("shardplan.remote").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,10 +1,12 @@
 """Which exported error each fault raises, and what a caller can rely on in each."""
 
 import copy
+import os
 import pickle
 import socket
 import sys
 from functools import cached_property
+from unittest import mock
 
 import pytest
 import torch
@@ -41,7 +43,7 @@ from shardplan_torch import (
     workers,
 )
 from tests.support.builders import Table, collection, make_batch, plan_for, table_wise
-from tests.support.cluster import NO_DNS, Cluster, topology
+from tests.support.cluster import WORKER_ENVIRONMENT, Cluster, topology
 from tests.support.server_requests import request
 
 # The builtin exceptions that also catch each error.
@@ -145,9 +147,7 @@ def remote_cluster(folder):
 @pytest.fixture(scope="module", autouse=True)
 def _environment():
     """As for the remote tests, whose workers are forked from the same parent as ours."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(*NO_DNS)
-        patch.setenv("OMP_NUM_THREADS", "1")
+    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
         yield
 
 

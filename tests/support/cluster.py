@@ -23,6 +23,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["shardplan_torch._remote.worker.run", "shardplan_api._cli", "pytest"])
 # torch's store asks DNS for its peer's name, only to log it. This keeps that off the network.
 NO_DNS = "RES_OPTIONS", "attempts:0"
+WORKER_ENVIRONMENT = dict([NO_DNS], OMP_NUM_THREADS="1")
 # Long enough for a machine that is very busy. Tests of the timeout give their own.
 PATIENT = {"timeout": 60, "connect_timeout": 300}
 

@@ -70,14 +70,9 @@ def where(plan, name):
     return placement.sharding_type, [(g, s.rank, s.offsets, s.sizes) for g, s in placement.shards]
 
 
-def random_request(seed, most_tables=12, tightness=(0.9, 4.0)):
-    """Any mix of modules, types, groups, constraints, hot rows and memory, from tight to roomy."""
-    rng = random.Random(seed)
-    names = rng.sample(["gpu", "gpu2", "host", "pool"], rng.randint(1, 3))
-    sizes = {name: rng.choice([1, 2, 3, 5, 8]) for name in names}
-    tables = [_random_table(rng, f"t{index}") for index in range(rng.randint(1, most_tables))]
-    cut = rng.randint(0, len(tables))
-    modules = [
+def _random_modules(rng, tables, cut):
+    """Bags for the tables before `cut`, and sequences for the others."""
+    return [
         {
             "path": path,
             "kind": module_kind,
@@ -91,6 +86,16 @@ def random_request(seed, most_tables=12, tightness=(0.9, 4.0)):
         )
         if part
     ]
+
+
+def random_request(seed, most_tables=12, tightness=(0.9, 4.0)):
+    """Any mix of modules, types, groups, constraints, hot rows and memory, from tight to roomy."""
+    rng = random.Random(seed)
+    names = rng.sample(["gpu", "gpu2", "host", "pool"], rng.randint(1, 3))
+    sizes = {name: rng.choice([1, 2, 3, 5, 8]) for name in names}
+    tables = [_random_table(rng, f"t{index}") for index in range(rng.randint(1, most_tables))]
+    cut = rng.randint(0, len(tables))
+    modules = _random_modules(rng, tables, cut)
     bits = {"INT2": 2, "INT4": 4, "INT8": 8, "FP16": 16, "FP32": 32}
     total = sum(
         t["num_embeddings"] * (t["embedding_dim"] * bits[t["data_type"]] // 8 + 12) for t in tables
@@ -156,20 +161,7 @@ def small_request(seed, tables=(1, 3), ranks=(2, 3)):
     tiny = rng.random() < 0.4
     specs = [_small_table(rng, f"t{index}", tiny) for index in range(rng.randint(*tables))]
     cut = rng.choice([0, len(specs), len(specs), rng.randint(0, len(specs))])
-    modules = [
-        {
-            "path": path,
-            "kind": module_kind,
-            "tables": part,
-            "output_dtype": rng.choice(["FP32", "FP16"]),
-        }
-        | {"output": rng.choice(["gathered", "gathered", "sharded"])}
-        for path, module_kind, part in (
-            ("a", "embedding_bag", specs[:cut]),
-            ("b", "embedding", specs[cut:]),
-        )
-        if part
-    ]
+    modules = _random_modules(rng, specs, cut)
     groups = [
         group(name, size, "1TiB", local_world_size=rng.choice([None, None, 1]))
         # Cheap calls make cuts pay on batches this small.

@@ -1,14 +1,15 @@
+import os
+from unittest import mock
+
 import pytest
 
-from tests.support.cluster import NO_DNS
+from tests.support.cluster import WORKER_ENVIRONMENT
 from tests.support.remote_models import cluster_of
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _environment():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(*NO_DNS)
-        patch.setenv("OMP_NUM_THREADS", "1")
+    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
         yield
 
 
