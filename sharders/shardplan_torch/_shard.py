@@ -1,13 +1,12 @@
 """Swaps a model's collections for their sharded forms."""
 
-import os
 import warnings
-from typing import Any, Literal, TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import torch
 from torch import nn
 
-from shardplan import InvalidRequestError, ModelError, Plan
+from shardplan import InvalidRequestError, Plan
 from shardplan._schema import Module
 from shardplan_torch._arguments import OnBadId, check_on_bad_id, check_plan
 from shardplan_torch._fused.threads import cores
@@ -15,22 +14,12 @@ from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.plan_engine import PlanEngine
-from shardplan_torch._modules.collections import (
-    ShardedCollection,
-    ShardedEmbeddingBagCollection,
-    ShardedEmbeddingCollection,
-)
-from shardplan_torch._modules.padding import check_padding
-from shardplan_torch._modules.ties import keep_ties
+from shardplan_torch._modules.swap import Swap
 from shardplan_torch._ranks.local import device_of, load_ranks
 from shardplan_torch._remote.launcher.launch import RemoteOptions, remote_ranks
-from shardplan_torch._torchrec.alterations import refuse_alterations
-from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec, table_order
-from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.opening import Weights, open_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,7 +29,7 @@ def shard(
     plan: Plan,
     *,
     emulate: bool = False,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Weights | None = None,
     output: Literal["gathered", "sharded"] = "gathered",
     on_bad_id: OnBadId = "raise",
     rendezvous: str | None = None,
@@ -66,36 +55,30 @@ def shard(
     """
     _check_arguments(plan, output, on_bad_id, threads)
     threads = threads or _default_threads(plan)
-    specs = plan.request.model.modules
-    sources = {spec.path: _matching_collection(model, spec) for spec in specs}
+    specs, swap = plan.request.model.modules, Swap(model, plan)
     devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
-    source = ModuleWeights(sources) if weights is None else _opened(weights)
-    for spec in specs:
-        check_padding(spec, sources[spec.path], source)
+    source = ModuleWeights(swap.sources) if weights is None else open_weights(weights)
+    swap.check(source)
     _warn_of_cores(plan)
     local, remote = _layouts(plan)
     options = RemoteOptions(rendezvous, bind, timeout, connect_timeout)
-    sharded: dict[str, ShardedCollection] = {}
-    with remote_ranks(plan, remote, source, options, sharded) as served:
+    engines: dict[str, PlanEngine] = {}
+    with remote_ranks(plan, remote, source, options, engines) as served:
         ranks = served | load_ranks(plan, local, source, emulate, threads)
         gate = Gate()
         for spec in specs:
-            collection = sources[spec.path]
-            engine = PlanEngine(
+            engines[spec.path] = PlanEngine(
                 plan.id,
-                Outputs(spec, table_order(collection)),
+                Outputs(spec, swap.table_order(spec)),
                 ranks,
                 devices[spec.path],
                 gate,
                 sharded=output == "sharded",
-                need_indices=not spec.pooled and bool(collection.need_indices()),
+                need_indices=swap.need_indices(spec),
                 on_bad_id=on_bad_id,
                 threads=threads,
             )
-            kind = ShardedEmbeddingBagCollection if spec.pooled else ShardedEmbeddingCollection
-            sharded[spec.path] = kind(engine, collection)
-    keep_ties(model, sources, sharded)
-    return cast(Model, _swap(model, sources, sharded))
+    return cast(Model, swap.finish(engines))
 
 
 def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -> None:
@@ -105,10 +88,6 @@ def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -
     check_on_bad_id(on_bad_id)
     if threads is not None and not (type(threads) is int and threads > 0):
         raise InvalidRequestError.at("threads", f"is a whole number above 0, not {threads!r}")
-
-
-def _opened(weights: str | os.PathLike[str] | WeightSource) -> WeightSource:
-    return weights if isinstance(weights, WeightSource) else Checkpoint(weights)
 
 
 def _default_threads(plan: Plan) -> int:
@@ -128,18 +107,6 @@ def _warn_of_cores(plan: Plan) -> None:
         )
 
 
-def _matching_collection(model: nn.Module, spec: Module) -> Any:
-    source = collection_at(model, spec.path)
-    if isinstance(source, ShardedCollection):
-        raise ModelError(
-            f"module {spec.path!r} is already sharded. For another plan, use save_weights() "
-            "and shard a new model with weights=folder"
-        )
-    refuse_mismatch(spec, module_spec(spec.path, source), is_float(source))
-    refuse_alterations(spec.path, source)
-    return source
-
-
 def _output_device(plan: Plan, spec: Module, emulate: bool) -> torch.device:
     assert spec.output_device is not None
     group = plan.request.topology.group(spec.output_device.device_group)
@@ -154,16 +121,3 @@ def _layouts(plan: Plan) -> tuple[list[RankLayout], list[RankLayout]]:
         [layout for layout in used if layout.place.device_group not in remote],
         [layout for layout in used if layout.place.device_group in remote],
     )
-
-
-def _swap(
-    model: nn.Module, sources: dict[str, nn.Module], sharded: dict[str, ShardedCollection]
-) -> nn.Module:
-    if "" in sharded:
-        return sharded[""]
-    # A collection may be registered under several paths, and each would keep it alive.
-    replacements = {source: sharded[path] for path, source in sources.items()}
-    for path, module in list(model.named_modules(remove_duplicate=False)):
-        if module in replacements:
-            model.set_submodule(path, sharded.get(path, replacements[module]))
-    return model

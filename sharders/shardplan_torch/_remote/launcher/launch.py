@@ -1,13 +1,13 @@
 """Connects `shard` to the workers that serve a plan's remote ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from shardplan import InvalidRequestError, Plan
 from shardplan._schema import RankId
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._ranks.protocol import Rank
 from shardplan_torch._remote.address import own_address, parse_rendezvous
 from shardplan_torch._remote.handshake import Identity
@@ -31,9 +31,9 @@ def remote_ranks(
     layouts: Sequence[RankLayout],
     source: WeightSource,
     options: RemoteOptions,
-    modules: dict[str, ShardedCollection],
+    engines: Mapping[str, Engine],
 ) -> Iterator[dict[RankId, Rank]]:
-    """Workers join while the body loads the local ranks and fills `modules`, which then own them.
+    """Workers join while the body loads the local ranks and fills `engines`, which then own them.
 
     It ends when all have joined. After any error the rendezvous is free again. It takes `source`
     over: with workers the checkpoint stays open, to undo updates from even if it is replaced.
@@ -61,4 +61,4 @@ def remote_ranks(
     except BaseException:
         workers.close()
         raise
-    attach(workers, modules.values())
+    attach(workers, engines.values())

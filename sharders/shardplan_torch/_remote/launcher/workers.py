@@ -12,6 +12,7 @@ from shardplan import InvalidRequestError, ModelError
 from shardplan._documents.messages import shown
 from shardplan._schema import Table
 from shardplan_torch._fused.slots import Array
+from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
@@ -23,7 +24,7 @@ _LONGEST_S = 1e6  # gloo's clock overflows on much more
 _RESTORE_ROWS = 4096
 
 # The workers stay connected for as long as any module of their model lives.
-_OF_MODULE: "weakref.WeakKeyDictionary[nn.Module, Workers]" = weakref.WeakKeyDictionary()
+_OF_MODULE: "weakref.WeakKeyDictionary[Engine, Workers]" = weakref.WeakKeyDictionary()
 
 
 class WorkerStatus(NamedTuple):
@@ -97,7 +98,8 @@ class Workers:
 def workers(model: nn.Module) -> Workers:
     """The workers that serve a model's remote groups: their states, and what to do about them."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = {_OF_MODULE[module] for module in modules if module in _OF_MODULE}
+    engines = [module.engine for module in modules if isinstance(module, ShardedCollection)]
+    found = {_OF_MODULE[engine] for engine in engines if engine in _OF_MODULE}
     if not found:
         raise ModelError("the model has no workers: pass one that shard() gave remote ranks")
     if len(found) > 1:
@@ -105,11 +107,11 @@ def workers(model: nn.Module) -> Workers:
     return found.pop()
 
 
-def attach(workers: Workers, modules: Iterable[ShardedCollection]) -> None:
-    for module in modules:
-        _OF_MODULE[module] = workers
-        path, rows = module.spec.path, module.engine.rows
-        workers._tables |= {_name(path, table): (path, table, rows) for table in module.spec.tables}
+def attach(workers: Workers, engines: Iterable[Engine]) -> None:
+    for engine in engines:
+        _OF_MODULE[engine] = workers
+        spec, rows = engine.outputs.module, engine.rows
+        workers._tables |= {_name(spec.path, t): (spec.path, t, rows) for t in spec.tables}
 
 
 def checked_seconds(value: object, name: str) -> float:
