@@ -11,7 +11,7 @@ RELEASED = json.loads((KEPT / "surface.json").read_text())
 EXPORTED_SINCE = {
     f"shardplan.{cause}Error"
     for cause in ("Batch", "Device", "Model", "RankDown", "Setup", "Sharding", "Weights")
-}
+} | {"shardplan_torch.publish_rows"}
 KEYWORD_KINDS = ("KEYWORD_ONLY", "VAR_KEYWORD")
 
 

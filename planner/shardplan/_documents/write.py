@@ -10,6 +10,9 @@ from typing import BinaryIO
 
 from shardplan._documents.read import FilePath, file_errors, file_name
 
+#: The names of files that are not whole yet. A writer that is killed leaves one behind.
+DRAFTS = ".shardplan-*.tmp"
+
 
 def write_atomically(path: FilePath, content: bytes) -> None:
     name = file_name(path)
@@ -25,7 +28,7 @@ def write_atomically(path: FilePath, content: bytes) -> None:
 def replacing(target: Path) -> Iterator[BinaryIO]:
     """A new file, which takes the place and the mode of `target` once it is whole and synced."""
     # Not `tempfile`, whose files only their owner can read.
-    draft = target.with_name(f".shardplan-{secrets.token_hex(8)}.tmp")
+    draft = target.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
     try:
         with draft.open("xb") as file:
             if target.exists():
@@ -36,8 +39,13 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-    if os.access(target.parent, os.R_OK):  # a folder may allow writing and no listing
-        folder = os.open(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes the names in a folder last."""
+    if os.access(path, os.R_OK):  # a folder may allow writing and no listing
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -16,7 +15,7 @@ from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.rows import TableRows, Update
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._uninterrupted import uninterrupted
-from shardplan_torch._weights.quantize import first_garbled, quantize_rows
+from shardplan_torch._weights.new_rows import checked_rows, quantized
 
 
 def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
@@ -33,18 +32,14 @@ def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
             "update_rows was called in the middle of this thread's own lookup, as by a signal "
             "handler, and would wait for ever. Hand the update to another thread"
         )
-    uninterrupted(partial(_update, module, spec, _tensor(ids, "ids"), _tensor(values, "values")))
+    ids, values = checked_rows(spec, ids, values)
+    if len(ids):
+        uninterrupted(partial(_update, module, spec, ids, values))
 
 
 def _update(
     module: ShardedCollection, spec: Table, ids: torch.Tensor, values: torch.Tensor
 ) -> None:
-    ids = _checked_ids(ids, spec)
-    values = _checked_values(values, len(ids), spec)
-    if not len(ids):
-        return
-    distinct, from_end = np.unique(ids.numpy()[::-1], return_index=True)
-    ids, values = torch.from_numpy(distinct), values[torch.from_numpy(len(ids) - 1 - from_end)]
     tied, tensors = module.ties.get(spec.name, ([(ref(module), spec)], []))
     # Modules share a gate if one `shard` call made them.
     writes: dict[Gate, tuple[TableRows, list[Update]]] = {}
@@ -52,7 +47,7 @@ def _update(
         if (holder := reference()) is not None:
             _check_padding(ids, values, table, holder.padding_rows.get(table.name))
             rows = holder.engine.rows
-            update = rows.prepare(table, ids, _quantized(ids, values, table))
+            update = rows.prepare(table, ids, quantized(ids, values, table))
             writes.setdefault(rows.gate, (rows, []))[1].append(update)
     with ExitStack() as held:
         for gate in sorted(writes, key=id):
@@ -69,18 +64,6 @@ def _check_padding(ids: torch.Tensor, values: torch.Tensor, table: Table, row: i
         raise BatchError(f"id {row} is the padding_idx of table {table.name!r}, and stays zeros")
 
 
-def _quantized(ids: torch.Tensor, values: torch.Tensor, table: Table) -> torch.Tensor:
-    rows = quantize_rows(values, table.data_type)
-    not_finite = (~values.isfinite().all(1)).nonzero()
-    bad = int(not_finite[0]) if len(not_finite) else first_garbled(values, rows, table.data_type)
-    if bad is not None:
-        raise BatchError(
-            f"the new row for id {int(ids[bad])} of table {table.name!r} has a value that is not "
-            f"finite, or is beyond the range of {table.data_type}"
-        )
-    return rows
-
-
 def _find(model: nn.Module, name: str) -> tuple[ShardedCollection, Table]:
     check_model(model)
     modules = [module for module in model.modules() if isinstance(module, ShardedCollection)]
@@ -91,36 +74,3 @@ def _find(model: nn.Module, name: str) -> tuple[ShardedCollection, Table]:
         return tables[find_table([(module.spec, table) for module, table in tables], name)]
     except InvalidRequestError as error:
         raise ModelError(str(error)) from None
-
-
-def _tensor(data: Any, name: str) -> torch.Tensor:
-    try:
-        return torch.as_tensor(data).detach().cpu()
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise BatchError(f"{name} cannot be read as a tensor: {error}") from None
-
-
-def _checked_ids(ids: torch.Tensor, table: Table) -> torch.Tensor:
-    if ids.dim() != 1:
-        raise BatchError(f"ids must have one dimension, not shape {list(ids.shape)}")
-    if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
-        raise BatchError(f"ids must be integers, not {ids.dtype}")
-    ids = ids.long()
-    if len(bad := ids[(ids < 0) | (ids >= table.num_embeddings)]):
-        raise BatchError(
-            f"id {int(bad[0])} is out of range: table {table.name!r} has rows "
-            f"0 to {table.num_embeddings - 1}"
-        )
-    return ids
-
-
-def _checked_values(values: torch.Tensor, count: int, table: Table) -> torch.Tensor:
-    shape = [count, table.embedding_dim]
-    if list(values.shape) != shape and (count or values.numel()):
-        raise BatchError(
-            f"values for {count} ids of table {table.name!r} must have shape {shape}, "
-            f"not {list(values.shape)}"
-        )
-    if not values.is_floating_point():
-        raise BatchError(f"values must be floats, not {values.dtype}")
-    return values.float()

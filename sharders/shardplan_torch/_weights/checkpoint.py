@@ -1,152 +1,145 @@
-"""Reads slices of a checkpoint, and verifies every block that it reads."""
+"""A checkpoint at one version: its weights file, and the changes published up to that version."""
 
-import json
 import os
-import weakref
-import zlib
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 
 from shardplan import WeightsError
 from shardplan._schema import Module, Table
-from shardplan_torch._weights import file_format
-from shardplan_torch._weights.file_format import BLOCK_BYTES, CHECKSUM_BYTES, LENGTH_BYTES, Extent
-from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_table
+from shardplan_torch._weights.changes import Change, change_error, read_change
+from shardplan_torch._weights.file_format import Version, file_in
+from shardplan_torch._weights.folder import change_file, published, replaced_files
+from shardplan_torch._weights.new_rows import last_of_each, quantized_like
 from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.weights_file import WeightsFile
 
-_MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
+_Rows = tuple[torch.Tensor, torch.Tensor]  # rising ids, and their whole rows
 
 
 class Checkpoint(WeightSource):
-    """A folder written by `save_weights`. `digest` identifies its content."""
+    """A folder written by `save_weights`. While it is open, the folder keeps what it needs.
 
-    digest: str
+    By default it is the folder's newest version. Another lineage, or an earlier version, can be
+    opened for as long as some process holds it.
+    """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._path = file_format.file_in(folder)
+    lineage: str
+
+    def __init__(
+        self, folder: str | os.PathLike[str], lineage: str | None = None, version: int | None = None
+    ) -> None:
+        path = file_in(folder)
+        self.folder = path.parent.resolve()  # a symbolic link may come to point elsewhere
+        self.file = newest_file(path, lineage, version)
+        self.lineage, self.version = self.file.lineage, self.file.version
+        self._versions: dict[tuple[str, str], list[int]] = defaultdict(list)
+        self._last_table: tuple[tuple[str, Table], _Rows] | None = None
         try:
-            # Held open, so that a checkpoint saved over this one meanwhile is never mixed in.
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-        except OSError as error:
-            raise WeightsError(
-                f"cannot open the checkpoint {self._path}: {error.strerror}. "
-                "save_weights(model, folder) writes one"
-            ) from None
-        self._closer = weakref.finalize(self, os.close, self._descriptor)
-        try:
-            self._data_start, header = self._read_header()
-            self.digest, extents = self._parse(header)
-            self._check_size(extents)
+            last = self.newest() if version is None else version
+            for change in self.changes_after(self.version, last):
+                self._versions[change.module, change.table].append(change.version.number)
+                self.version = change.version
         except BaseException:
             self.close()
             raise
-        self._extents = {(extent.table.module, extent.table.name): extent for extent in extents}
 
     def check(self, module: Module) -> None:
         for table in module.tables:
-            self._extent(module.path, table)
+            self.file.extent(module.path, table)
 
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
-        extent = self._extent(module_path, table)
-        stored = extent.table
-        data = self._read_verified(extent, start * stored.row_bytes, stop * stored.row_bytes)
-        rows = data.view(stop - start, stored.row_bytes)
-        if stored.data_type == table.data_type:
-            return rows
-        return quantize_table(rows.view(FLOAT_DTYPES[stored.data_type]), module_path, table, start)
+        rows = self.file.read(module_path, table, start, stop)
+        if (module_path, table.name) in self._versions:
+            ids, new = self.published_rows(module_path, table)
+            first, last = np.searchsorted(ids.numpy(), [start, stop])
+            rows.numpy()[ids.numpy()[first:last] - start] = new.numpy()[first:last]
+        return self.file.converted(module_path, table, rows, start)
 
     def close(self) -> None:
-        self._closer()
-        self._descriptor = -1
+        self.file.close()
+        self._last_table = None
 
-    def _error(self, problem: str) -> WeightsError:
-        return WeightsError(f"the checkpoint {self._path} {problem}")
+    def published_rows(self, module_path: str, table: Table) -> _Rows:
+        """The rows of a table that differ from the file's, in the file's type."""
+        if (known := self._last_table) is None or known[0] != (module_path, table):
+            width = self.file.extent(module_path, table).table.row_bytes
+            parts = [(torch.from_numpy(np.empty(0, np.int64)), _no_rows(width))]
+            waiting = 0
+            for number in self._versions.get((module_path, table.name), ()):
+                change = self._change(number)
+                parts.append((change.ids, change.rows))
+                # Hot rows are published again and again, and only the last of each is kept.
+                if (waiting := waiting + len(change.ids)) > len(parts[0][0]):
+                    parts, waiting = [_merged(parts)], 0
+            self._last_table = known = (module_path, table), _merged(parts)
+        return known[1]
 
-    def _extent(self, module_path: str, table: Table) -> Extent:
-        extent = self._extents.get((module_path, table.name))
-        if extent is None:
-            others = [repr(path) for path, name in self._extents if name == table.name]
-            hint = f"; it has that table in module {', '.join(others)}" if others else ""
-            raise self._error(f"has no table {table.name!r} of module {module_path!r}{hint}")
-        stored = extent.table
-        if (stored.rows, stored.columns) != (table.num_embeddings, table.embedding_dim):
-            raise self._error(
-                f"has {stored} as {stored.rows} x {stored.columns}, "
-                f"but the plan has {table.num_embeddings} x {table.embedding_dim}"
-            )
-        if stored.data_type != table.data_type and stored.data_type not in FLOAT_DTYPES:
-            raise self._error(
-                f"has {stored} as {stored.data_type.name}, but the plan has "
-                f"{table.data_type.name}; only a float checkpoint can be quantized to another type"
-            )
-        return extent
-
-    def _read_header(self) -> tuple[int, Any]:
-        length = int.from_bytes(self._read_bytes(0, LENGTH_BYTES, "its header"), "little")
-        if length > _MAX_HEADER_BYTES:
-            raise self._error("is not a safetensors file")
-        text = self._read_bytes(LENGTH_BYTES, length, "its header")
+    def newest(self) -> int:
+        """The last version that has been published."""
         try:
-            return LENGTH_BYTES + length, json.loads(text)
-        except (ValueError, RecursionError):
-            raise self._error("is not a safetensors file, or its header is damaged") from None
+            return max(self.file.version.number, 0, *published(self.folder, self.lineage))
+        except OSError as error:
+            raise WeightsError(f"cannot list {error.filename}: {error.strerror}") from None
 
-    def _parse(self, header: Any) -> tuple[str, list[Extent]]:
-        metadata = header.pop("__metadata__", None) if isinstance(header, dict) else None
-        if not isinstance(metadata, dict) or metadata.get("format") != file_format.FORMAT:
-            raise self._error("was not written by save_weights")
-        try:
-            version = int(metadata["format_version"])
-            if version > file_format.FORMAT_VERSION:
-                raise self._error(
-                    f"has format version {version}, which is newer than this shardplan reads "
-                    f"({file_format.FORMAT_VERSION}). Upgrade shardplan"
-                )
-            extents = file_format.lay_out(file_format.decode_tables(metadata["tables"]))
-            if header == file_format.tensor_index(extents):
-                return str(metadata["digest"]), extents
-        except (LookupError, TypeError, ValueError, OverflowError):
-            pass
-        raise self._error("has a damaged header")
+    def changes_after(self, version: Version, last: int | None = None) -> Iterator[Change]:
+        """The verified changes in order, up to `last` or for as long as there is a next one."""
+        number = version.number + 1
+        while last is None or number <= last:
+            path = change_file(self.folder, self.lineage, number)
+            if (change := read_change(path) if last is None else self._change(number)) is None:
+                return
+            if change.parent != version.digest:
+                raise change_error(path, f"does not follow from version {version.number}")
+            yield change
+            version, number = change.version, number + 1
 
-    def _check_size(self, extents: list[Extent]) -> None:
-        size = os.fstat(self._descriptor).st_size
-        cut = [extent.table for extent in extents if self._data_start + extent.stop > size]
-        if cut:
-            more = f" and {len(cut) - 1} more" if len(cut) > 1 else ""
-            raise self._error(
-                f"is truncated: it has {size:,} of {self._data_start + extents[-1].stop:,} "
-                f"bytes, which cuts off {cut[0]}{more}"
-            )
+    def rows_of(self, change: Change, table: Table) -> torch.Tensor:
+        """A change's rows in the plan's type."""
+        stored = self.file.extent(change.module, table).table
+        return quantized_like(change.ids, change.rows, stored.data_type, table)
 
-    def _read_verified(self, extent: Extent, start: int, stop: int) -> torch.Tensor:
-        table = extent.table
-        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
-        checksums = self._read_bytes(
-            self._data_start + extent.checksums + CHECKSUM_BYTES * first,
-            CHECKSUM_BYTES * (last - first),
-            str(table),
-        )
-        begin, end = first * BLOCK_BYTES, min(last * BLOCK_BYTES, table.size_bytes)
-        data = self._read_bytes(self._data_start + extent.start + begin, end - begin, str(table))
-        view = memoryview(data)
-        for block, expected in enumerate(np.frombuffer(checksums, dtype="<u4")):
-            if zlib.crc32(view[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]) != expected:
-                row = (begin + block * BLOCK_BYTES) // table.row_bytes
-                raise self._error(f"is damaged: {table} fails its checksum near row {row:,}")
-        return torch.frombuffer(data, dtype=torch.uint8)[start - begin : stop - begin]
+    def reopened(self, version: int | None = None) -> Self:
+        """The same lineage, from its newest weights file."""
+        return type(self)(self.folder, self.lineage, version)
 
-    def _read_bytes(self, offset: int, size: int, what: str) -> bytearray:
-        data = bytearray(size)
-        done = 0
-        while done < size:
-            try:
-                count = os.preadv(self._descriptor, [memoryview(data)[done:]], offset + done)
-            except OSError as error:
-                raise self._error(f"cannot be read at {what}: {error.strerror}") from None
-            if not count:
-                raise self._error(f"is truncated within {what}")
-            done += count
-        return data
+    def _change(self, number: int) -> Change:
+        path = change_file(self.folder, self.lineage, number)
+        if (change := read_change(path)) is None:
+            raise change_error(path, "is missing")
+        return change
+
+
+def newest_file(path: Path, lineage: str | None, version: int | None = None) -> WeightsFile:
+    """The folder's weights file, or the newest replaced one of a lineage up to a version."""
+    file = WeightsFile(path)
+    if lineage in (None, file.lineage) and (version is None or file.version.number <= version):
+        return file
+    file.close()
+    for other, its_lineage, number in sorted(replaced_files(path.parent), key=lambda x: -x[2]):
+        if its_lineage == lineage and (version is None or number <= version):
+            with suppress(WeightsError):  # it may just have been removed
+                return WeightsFile(other)
+    raise NotInFolderError(file.lineage, file.version.number)
+
+
+class NotInFolderError(WeightsError):
+    """A folder does not have the lineage or the version that was asked for."""
+
+    def __init__(self, lineage: str, version: int) -> None:
+        super().__init__(f"the folder now starts at version {version} of weights {lineage}")
+        self.lineage = lineage
+
+
+def _no_rows(width: int) -> torch.Tensor:
+    return torch.from_numpy(np.empty((0, width), np.uint8))
+
+
+def _merged(parts: list[_Rows]) -> _Rows:
+    ids, rows = (np.concatenate([x.numpy() for x in xs]) for xs in zip(*parts, strict=True))
+    return last_of_each(torch.from_numpy(ids), torch.from_numpy(rows))

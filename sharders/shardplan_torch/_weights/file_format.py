@@ -17,13 +17,21 @@ from typing import Any, NamedTuple
 from shardplan import WeightsError
 from shardplan._schema import DataType, Model, row_bytes
 
-_FILE_NAME = "weights.safetensors"
+FILE_NAME = "weights.safetensors"
 FORMAT = "shardplan-weights"
-FORMAT_VERSION = 1
+# Format 2 has changes beside it, which a reader of format 1 would miss. It is used only then.
+FORMAT_VERSION = 2
 BLOCK_BYTES = 64 << 10
 CHECKSUM_BYTES = 4
 LENGTH_BYTES = 8
 _FLOAT_CODES = {DataType.FP32: "F32", DataType.FP16: "F16"}
+
+
+class Version(NamedTuple):
+    """One state of a checkpoint. Copies of a folder that went different ways differ in `digest`."""
+
+    number: int
+    digest: str
 
 
 class StoredTable(NamedTuple):
@@ -67,7 +75,7 @@ def file_in(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise WeightsError(f"a checkpoint's folder must be a path, not {type(folder).__name__}")
     path = Path(folder)
-    return path if path.name == _FILE_NAME else path / _FILE_NAME
+    return path if path.name == FILE_NAME else path / FILE_NAME
 
 
 def stored_tables(model: Model) -> list[StoredTable]:
@@ -120,11 +128,16 @@ def tensor_index(extents: Sequence[Extent]) -> dict[str, Any]:
     return index
 
 
-def encode_header(extents: Sequence[Extent], digest: str) -> bytes:
+def encode_header(
+    extents: Sequence[Extent], digest: str, lineage: str, version: Version, changed: bool
+) -> bytes:
     metadata = {
         "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": "2" if changed else "1",
         "digest": digest,
+        "lineage": lineage,
+        "version": str(version.number),
+        "version_digest": version.digest,
         "tables": encode_tables([extent.table for extent in extents]),
     }
     text = json.dumps({"__metadata__": metadata, **tensor_index(extents)}).encode()

@@ -22,8 +22,8 @@ Advance = Callable[[int], None]  # adds bytes to a progress bar
 class WeightSource(ABC):
     """Something that gives any run of a table's rows, quantized to the plan's type."""
 
-    #: What identifies its content, if another process can open the same.
-    digest: str | None = None
+    #: The saved checkpoint that its rows come from, if another process can open the same.
+    lineage: str | None = None
 
     @abstractmethod
     def check(self, module: Module) -> None:

@@ -1,45 +1,104 @@
 """Writes a checkpoint in chunks, and puts it in place in one step."""
 
 import os
+import secrets
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import BinaryIO
 
 from shardplan import RankDownError, WeightsError
 from shardplan._documents.write import replacing
 from shardplan._schema import Model, Table
 from shardplan_torch._weights import file_format
+from shardplan_torch._weights.file_format import Version
+from shardplan_torch._weights.folder import changes_in, hold, locked, published, set_aside, unused
 from shardplan_torch._weights.source import Advance, WeightSource, chunks, progress_bar
+from shardplan_torch._weights.stamp import stamp_written
+from shardplan_torch._weights.weights_file import WeightsFile
 
 
-def write_checkpoint(folder: str | os.PathLike[str], model: Model, source: WeightSource) -> None:
-    """Writes these tables, each read once from its first row to its last."""
+class _OvertakenError(Exception):
+    """Another writer has put a newer file in place."""
+
+
+def write_checkpoint(
+    folder: str | os.PathLike[str],
+    model: Model,
+    source: WeightSource,
+    continues: tuple[str, Version] | None = None,
+) -> None:
+    """Writes these tables, each read once from its first row to its last, and closes `source`.
+
+    The file starts a new lineage, unless it `continues` one at some version. It is then dropped if
+    the folder has moved on meanwhile.
+    """
     target = file_format.file_in(folder)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target) as file:
-            _write(file, model, source)
+        with suppress(_OvertakenError), closing(source):
+            _replace(target, model, source, continues)
     except RankDownError:
         raise
     except OSError as error:
         raise WeightsError(f"cannot write the checkpoint {target}: {error.strerror}") from None
+    tidy(target)
 
 
-def _write(file: BinaryIO, model: Model, source: WeightSource) -> None:
-    tables = {(module.path, table.name): table for module, table in model.tables()}
+def tidy(target: Path) -> None:
+    """Removes what no process needs from around a weights file. The next writer tries again."""
+    with suppress(OSError, WeightsError):
+        with locked(target.parent), closing(WeightsFile(target)) as file:
+            folded = unused(target.parent, file.lineage, file.version.number)
+        for path in folded:
+            path.unlink(missing_ok=True)
+
+
+def _replace(
+    target: Path, model: Model, source: WeightSource, continues: tuple[str, Version] | None
+) -> None:
     stored = file_format.stored_tables(model)
-    extents = file_format.lay_out(stored)
+    extents, folder = file_format.lay_out(stored), target.parent
     # The header and checksums come first but are known last. Their size is known now.
-    placeholder = file_format.encode_header(extents, file_format.digest_of(stored, b""))
-    file.seek(len(placeholder) + extents[0].start)
-    checksums = bytearray()
+    digest = file_format.digest_of(stored, b"")
+    lineage, version = continues or (digest, Version(0, digest))
+    header_bytes = len(file_format.encode_header(extents, digest, lineage, version, False))
+    with ExitStack() as lock, replacing(target) as file:
+        hold(file.fileno())
+        file.seek(header_bytes + extents[0].start)
+        checksums = _write_tables(file, model, source)
+        digest = file_format.digest_of(stored, checksums)
+        file.flush()
+        os.fsync(file.fileno())  # now, since publishers wait while the folder is locked
+        with suppress(OSError):  # where there are no locks, nothing can be published either
+            lock.enter_context(locked(folder))
+        lineage, version = continues or (_new_lineage(folder, digest), Version(0, digest))
+        with suppress(WeightsError), closing(WeightsFile(target)) as old:
+            if continues and (old.lineage != lineage or old.version.number >= version.number):
+                raise _OvertakenError
+            set_aside(folder, old.lineage, old.version.number)
+        changed = max(published(folder, lineage), default=0) > version.number
+        file.seek(0)
+        file.write(file_format.encode_header(extents, digest, lineage, version, changed))
+        file.write(checksums)
+        file.flush()
+        stamp_written(file.fileno())
+
+
+def _new_lineage(folder: Path, digest: str) -> str:
+    """The digest, unless these very weights have been published to here before."""
+    return secrets.token_hex(32) if changes_in(folder, digest).exists() else digest
+
+
+def _write_tables(file: BinaryIO, model: Model, source: WeightSource) -> bytes:
+    tables = {(module.path, table.name): table for module, table in model.tables()}
+    stored, checksums = file_format.stored_tables(model), bytearray()
     with progress_bar("Saving weights", sum(table.size_bytes for table in stored)) as advance:
         for table in stored:
             data = _table_bytes(source, table.module, tables[table.module, table.name])
             checksums += _write_blocks(file, data, advance)
-    file.seek(0)
-    file.write(file_format.encode_header(extents, file_format.digest_of(stored, bytes(checksums))))
-    file.write(checksums)
+    return bytes(checksums)
 
 
 def _table_bytes(source: WeightSource, module_path: str, table: Table) -> Iterator[memoryview]:

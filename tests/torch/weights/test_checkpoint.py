@@ -175,7 +175,7 @@ def zero_a_page(data):
         (lambda data: data.replace(b"3000, 64", b"3001, 64"), "damaged header"),
         (lambda data: data.replace(b"INT4", b"INT5"), "damaged header"),
         (lambda data: data.replace(b"shardplan-", b"otherplan-"), "not written by save_weights"),
-        (lambda data: data.replace(b'n": "1"', b'n": "2"'), "version 2, which is newer.*Upgrade"),
+        (lambda data: data.replace(b'n": "1"', b'n": "9"'), "version 9, which is newer.*Upgrade"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_and_the_model_is_left_as_it_was(file, damage, message):

@@ -44,7 +44,7 @@ def remote_ranks(
         with closing(source):
             yield {}
         return
-    if options.rendezvous is None or source.digest is None:
+    if options.rendezvous is None or source.lineage is None:
         raise InvalidRequestError.at(
             "rendezvous" if options.rendezvous is None else "weights",
             f"is needed, since {layouts[0].place} is remote: pass rendezvous='host:port' and "
@@ -52,7 +52,7 @@ def remote_ranks(
         )
     address = parse_rendezvous(options.rendezvous, "rendezvous")
     bind = None if options.bind is None else own_address(options.bind, "bind")
-    identity = Identity.of(plan, source.digest)
+    identity = Identity.of(plan, source.lineage)
     rendezvous = Rendezvous(plan, layouts, identity, address, bind, timeout_s)
     workers = Workers(rendezvous, source)
     try:

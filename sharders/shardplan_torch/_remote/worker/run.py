@@ -44,11 +44,11 @@ def run_worker(
 ) -> NoReturn:
     address = parse_rendezvous(rendezvous, "--rendezvous")
     bind = None if bind is None else own_address(bind, "--bind")
-    assert checkpoint.digest is not None
+    assert checkpoint.lineage is not None
     shards = Shards(_load(plan, place, checkpoint, emulate), checkpoint)
     on_loaded()
     server = Server(shards, limit_bytes(plan, place))
-    _Worker(server, Identity.of(plan, checkpoint.digest), place, address, bind).run()
+    _Worker(server, Identity.of(plan, checkpoint.lineage), place, address, bind).run()
 
 
 def _load(plan: Plan, place: RankId, source: WeightSource, emulate: bool) -> LocalRank:

@@ -1,0 +1,131 @@
+"""A checkpoint's folder, and the file locks by which its readers and writers share it.
+
+    weights.safetensors                  the rows, as they were at some version
+    changes-LINEAGE/VERSION              what was published after that, a file for each version
+    replaced-LINEAGE-VERSION-TOKEN       an earlier weights file that some process still serves
+
+A lineage is one saved checkpoint and all that is published to it. Writers take turns through
+`locked`. A reader `hold`s its weights file, and `tidy` keeps that file and the changes after it.
+The system releases both kinds of lock when a process dies.
+"""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shardplan._documents.write import DRAFTS
+from shardplan_torch._weights.file_format import FILE_NAME
+
+_REPLACED = re.compile(r"replaced-([0-9a-f]{64})-([0-9]+)-[0-9a-f]+")
+_CHANGES = re.compile(r"changes-([0-9a-f]{64})")
+_VERSION_DIGITS = 12
+
+
+def changes_in(folder: Path, lineage: str) -> Path:
+    return folder / f"changes-{lineage}"
+
+
+def change_file(folder: Path, lineage: str, version: int) -> Path:
+    return changes_in(folder, lineage) / f"{version:0{_VERSION_DIGITS}}"
+
+
+def published(folder: Path, lineage: str) -> list[int]:
+    """The versions that have a file, in any order."""
+    try:
+        names = os.listdir(changes_in(folder, lineage))
+    except FileNotFoundError:
+        return []
+    return [int(name) for name in names if len(name) == _VERSION_DIGITS and name.isdecimal()]
+
+
+def replaced_files(folder: Path) -> Iterator[tuple[Path, str, int]]:
+    """Each with its lineage and version."""
+    for path in folder.glob("replaced-*"):
+        if found := _REPLACED.fullmatch(path.name):
+            yield path, found[1], int(found[2])
+
+
+def set_aside(folder: Path, lineage: str, version: int) -> None:
+    """Gives the weights file a second name, under which it outlasts being replaced."""
+    with suppress(OSError):  # some file systems have no hard links
+        os.link(folder / FILE_NAME, folder / f"replaced-{lineage}-{version}-{secrets.token_hex(4)}")
+
+
+def hold(descriptor: int) -> None:
+    """Marks an open file as in use, until it is closed or released."""
+    with suppress(OSError):  # some file systems have no locks
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def release(descriptor: int) -> None:
+    """Closing is not enough: a memory map, or a forked child, would keep the lock."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other writers out of the folder."""
+    path = folder / ".shardplan.lock"
+    while True:
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError:
+                path.unlink(missing_ok=True)
+                raise
+            try:
+                if is_at(file.fileno(), path):  # or else the last writer has removed it
+                    try:
+                        yield
+                    finally:
+                        path.unlink(missing_ok=True)
+                    return
+            finally:
+                release(file.fileno())
+
+
+def unused(folder: Path, lineage: str, version: int) -> list[Path]:
+    """Removes the files that nobody needs, and gives the folded changes, which may be many, for
+    the caller to remove after unlocking. The arguments are those of the folder's weights file."""
+    needed_after = {lineage: version}
+    for path, its_lineage, its_version in replaced_files(folder):
+        if not _remove_unless_held(path):
+            needed_after[its_lineage] = min(its_version, needed_after.get(its_lineage, its_version))
+    for draft in folder.glob(DRAFTS):
+        with suppress(FileNotFoundError):
+            if draft.stat().st_size:  # its writer held it before the first byte
+                _remove_unless_held(draft)
+    folded: list[Path] = []
+    for path in folder.glob("changes-*"):
+        if (found := _CHANGES.fullmatch(path.name)) is None:
+            continue
+        if (last := needed_after.get(found[1])) is None:
+            shutil.rmtree(path)
+        else:
+            versions = sorted(n for n in published(folder, found[1]) if n <= last)
+            folded += [*path.glob(DRAFTS), *(change_file(folder, found[1], n) for n in versions)]
+    return folded
+
+
+def _remove_unless_held(path: Path) -> bool:
+    # NFS gives an exclusive lock only on a file that is open for writing.
+    with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        path.unlink(missing_ok=True)
+    return True
