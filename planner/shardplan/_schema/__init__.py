@@ -6,6 +6,7 @@ from shardplan._schema.diff import PlanDiff, diff, used_bytes
 from shardplan._schema.display import picture_of
 from shardplan._schema.enums import DataType, OutputType, ShardingType
 from shardplan._schema.field_types import MIXED_TYPES
+from shardplan._schema.globs import most_specific
 from shardplan._schema.hardware import Link, presets
 from shardplan._schema.model import Model, Module, Table, find_table
 from shardplan._schema.moved_bytes import Holding
@@ -89,6 +90,7 @@ __all__ = [
     "format_bytes",
     "kernel_call",
     "max_columns",
+    "most_specific",
     "open_part",
     "parse_groups",
     "picture_of",

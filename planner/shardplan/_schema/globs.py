@@ -1,8 +1,9 @@
-"""Which tables a constraint's key matches."""
+"""Which tables a key matches: a table's name or a glob, as in constraints and `data_type`."""
 
 import fnmatch
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from functools import cached_property
 
 from shardplan._documents.limits import MAX_GLOB_TESTS
@@ -125,3 +126,21 @@ class Matcher:
         if re.search(r"[\[\]{}|^$+\\]|\.\*", key):
             return "; in a glob only * and ? are special"
         return did_you_mean(key, names)
+
+
+def most_specific(model: Model, values: Mapping[str, object], field: str) -> dict[int, object]:
+    """The value of the most specific key that matches each table, by index in `model.tables()`."""
+    matcher, chosen = Matcher(model), dict[int, str]()
+    for key in sorted(values, key=lambda key: specificity(str(key)), reverse=True):
+        indices = matcher.tables(key) if is_glob(str(key)) else [model.find(key)]
+        if not indices:
+            raise InvalidRequestError.at(field, f"{shown(key)} matches no table{matcher.hint(key)}")
+        for index in indices:
+            best = chosen.setdefault(index, key)
+            if values[best] != values[key] and specificity(best) == specificity(key):
+                raise InvalidRequestError.at(
+                    field,
+                    f"{shown(best)} and {shown(key)} both match table "
+                    f"{shown(model.labels()[index])}, are equally specific, and disagree",
+                )
+    return {index: values[key] for index, key in chosen.items()}

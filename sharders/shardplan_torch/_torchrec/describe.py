@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardplan import ModelError
-from shardplan._schema import Model, Module
+from shardplan._schema import Model, Module, most_specific
 from shardplan_torch._arguments import OnBadId, check_on_bad_id
 from shardplan_torch._torchrec.collections import (
     collection_at,
@@ -33,8 +33,8 @@ def describe(
         model: has TorchRec collections: float, quantized, on the meta device, or from `shard`.
         samples: batches of real traffic, from which pooling factors and `access_cdf` are measured:
             a KeyedJaggedTensor, or any iterable, mapping or dataclass that holds some.
-        data_type: what float tables are to be quantized to, such as "INT8", or that by table name.
-            Left out, they keep their own type.
+        data_type: what float tables are to be quantized to, such as "INT8", or that by table name
+            or glob, where the most specific key wins. Left out, they keep their own type.
         paths: the collections to describe, as in `named_modules()`; all of them by default.
         on_bad_id: as in `shard`, for an id out of range in the samples. With "zero" it counts in
             its bag's length and for no row. With "clamp" it counts for the nearest row.
@@ -67,7 +67,8 @@ def _data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> dict[
     if data_type is None:
         return {}
     if isinstance(data_type, Mapping):
-        return {spec.find(name): _spelled(kind) for name, kind in data_type.items()}
+        spelled = {key: _spelled(kind) for key, kind in data_type.items()}
+        return most_specific(spec, spelled, "data_type")
     return dict.fromkeys(range(len(spec.tables())), _spelled(data_type))
 
 

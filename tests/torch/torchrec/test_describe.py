@@ -56,6 +56,8 @@ def test_float_tables_keep_their_type_unless_one_is_asked_for():
     assert types(model) == ["FP32", "FP32"]
     assert types(model, data_type="int8") == ["INT8", "INT8"]
     assert types(model, data_type={"b": torchrec.DataType.INT4}) == ["FP32", "INT4"]
+    assert types(model, data_type={"b": "INT4", "*": "INT8"}) == ["INT8", "INT4"]
+    assert types(model, data_type={"*": "INT8", "a*": "FP16"}) == ["FP16", "INT8"]
     assert types(model.half()) == ["FP16", "FP16"]
 
 
@@ -79,6 +81,8 @@ def test_a_sharded_model_can_be_planned_for_another_topology():
         (collection(TABLES), {"data_type": "INT8"}, "'a'.* already quantized to INT4"),
         (float_collection(TABLES), {"data_type": "INT7"}, "table 'a'.*data_type"),
         (float_collection(TABLES), {"data_type": {"c": "INT8"}}, "no table is named 'c'"),
+        (float_collection(TABLES), {"data_type": {"c*": "INT8"}}, r"'c\*' matches no table"),
+        (float_collection(TABLES), {"data_type": {"a*": "INT8", "*a": "INT4"}}, "'a'.* disagree"),
         (nn.Sequential(meta_bags(5)), {"paths": ["1"]}, "no module '1'; its collections are '0'"),
         (collection([Table("a")], output_dtype=torch.uint8), {}, "output dtype torch.uint8"),
         (meta_bags(9, num_embeddings_post_pruning=5), {}, "table 't'.* is pruned"),
