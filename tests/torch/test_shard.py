@@ -180,6 +180,10 @@ def test_a_state_dict_loads_dense_weights_and_never_drops_tables_silently(plan):
     model = shard(two_modules(), plan)
     model.load_state_dict({**model.state_dict(), "dense.bias": torch.ones(2)})
     assert model["dense"].bias.tolist() == [1, 1]
-    for state in (source_state, copy.deepcopy(model.state_dict())):
-        with pytest.raises(ShardplanError, match=r"cannot write 'first\..*update_rows"):
-            model.load_state_dict(state, strict=False)
+    with pytest.raises(ShardplanError, match=r"cannot write 'first\..*update_rows"):
+        model.load_state_dict(copy.deepcopy(model.state_dict()), strict=False)
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"first\.embeddings'):
+        model.load_state_dict(source_state)
+    missing, unexpected = model.load_state_dict(source_state, strict=False)
+    assert model["dense"].bias.equal(source_state["dense.bias"])
+    assert (missing, unexpected) == ([], [key for key in source_state if "dense" not in key])

@@ -82,16 +82,21 @@ class ShardedCollection(nn.Module):
             self.register_forward_hook(hook, with_kwargs=with_kwargs, always_call=always)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(self.engine.rows.views(prefix))
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        """Writes no table. torch lists a trainer's keys for them as unexpected."""
         views = self.engine.rows.views(prefix)
-        for key, value in state_dict.items():
-            if key.startswith(prefix) and not (key in views and value.is_set_to(views[key])):
+        shards = {key for key in state_dict if key.startswith(f"{prefix}shards.")}
+        for key in sorted(shards):
+            if not (key in views and state_dict[key].is_set_to(views[key])):
                 raise ModelError(
                     f"load_state_dict() cannot write {key!r} into a sharded module. Load tables "
                     "before shard(), give it weights=folder, or use update_rows()"
                 )
+        others = {key: value for key, value in state_dict.items() if key not in shards}
+        super()._load_from_state_dict(others, prefix, *rest)
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         if not isinstance(features, KeyedJaggedTensor):
