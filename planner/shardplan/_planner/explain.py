@@ -40,9 +40,13 @@ class Explanation:
 def explain(plan: Plan, cost: CostModel, splits: Mapping[int, Split], table: int) -> Explanation:
     here = Choice(splits[table], add_up(cost, splits).latency_us)
     others, ruled_out = [], []
+    held = {cost.ranks.group_of(shard.rank).name for shard in here.split.shards}
     for (sharding_type, group), found in alternatives(cost, splits, table).items():
         if isinstance(found, str):
-            ruled_out.append(RuledOut(sharding_type, group, found))
+            # Choices are tried one group at a time, so the table's own may be among the failures.
+            own = sharding_type is here.split.sharding_type and (group in held or len(held) > 1)
+            if not own:
+                ruled_out.append(RuledOut(sharding_type, group, found))
         # The same type on the same ranks is another choice only if its cuts are better.
         elif _outline(found[0]) != _outline(here.split) or found[1] < here.latency_us * (1 - _TIE):
             others.append(Choice(*found))

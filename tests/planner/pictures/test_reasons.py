@@ -5,7 +5,7 @@ import re
 import pytest
 
 from shardplan import make_plan
-from tests.support.pictures import CPU, GPU, drawn, line_of, placed, request, table, words
+from tests.support.pictures import CPU, GPU, drawn, line_of, mixed, placed, request, table, words
 
 GROUPS = [{**GPU, "world_size": 1, "local_world_size": 1, "memory": "64MiB"}, CPU]
 TABLES = [table("small", pooling_factors=20), table("large", 3 << 19, pooling_factors=50)]
@@ -56,3 +56,9 @@ def test_a_preference_explains_a_slower_choice():
 def test_a_skipped_preference_is_given_with_its_reason():
     made = request(TABLES, GROUPS, constraints=WHOLE, preferred_sharding_types=["row_wise"])
     assert "The preferred row_wise was skipped:" in words(drawn(make_plan(made), table="small"))
+
+
+def test_the_type_that_a_table_has_across_groups_is_not_ruled_out():
+    ruled_out = drawn(mixed(), table="items").partition("Ruled out")[2]
+    assert "data_parallel" in ruled_out
+    assert "row_wise" not in ruled_out
