@@ -28,7 +28,7 @@ from shardplan._schema.plan import (
     SkippedPreference,
 )
 from shardplan._schema.plan_format import plan_id
-from shardplan._schema.request import Request, open_part, read_request
+from shardplan._schema.request import Request, open_part, read_part, read_request
 from shardplan._schema.storage import (
     BITS,
     MAX_COUNT,
@@ -96,6 +96,7 @@ __all__ = [
     "picture_of",
     "plan_id",
     "presets",
+    "read_part",
     "read_request",
     "row_bytes",
     "scale_bias_bytes",

@@ -165,8 +165,12 @@ def _foreign(data: object) -> str | None:
 
 
 def open_part(path: FilePath) -> Source:
+    return read_part(read_file(path), file_name(path))
+
+
+def read_part(content: bytes, name: str) -> Source:
     """One of the files of a request, ready to be merged."""
-    source = read_request(read_file(path), file_name(path))
+    source = read_request(content, name)
     keys = set(source.data)
     if keys >= {"format_version", "request"}:
         message = "is a plan, not a request; to replan from it, give it as `previous`"
