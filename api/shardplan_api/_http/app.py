@@ -4,6 +4,7 @@ from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 
 from shardplan_api._http import routes
 from shardplan_api._http.access import Access
@@ -23,12 +24,13 @@ def create_app(settings: Settings) -> FastAPI:
     topologies = load_topologies(settings.topologies) if settings.topologies else {}
     store, metrics = Store(settings.store), Metrics()
     planning = Planning(settings, store, topologies, metrics)
-    app = FastAPI(
+    app = FastAPIOffline(
         title="shardplan",
         version=version("shardplan"),
         summary="Where each embedding table lives, over named CPU and CUDA device groups.",
         lifespan=lambda _: planning.running(),
         redoc_url=None,
+        static_url="/docs/files",
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
