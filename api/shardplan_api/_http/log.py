@@ -5,6 +5,8 @@ import logging
 import time
 import traceback
 import uuid
+from collections import defaultdict
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPMethod
 
@@ -17,6 +19,44 @@ from shardplan_api._http.problems import problem_response
 from shardplan_api._metrics import Metrics
 
 log = logging.getLogger("shardplan")
+
+_LONGEST_PATH = 200
+# The lines of one kind that may be written in one period.
+_PERIOD_S, _MOST_INFO_LINES, _MOST_OTHER_LINES = 10, 2000, 20
+
+
+@dataclass
+class _Allowance:
+    """What one kind of line may still write in this period, and what it has lost."""
+
+    ends_at: float = 0.0
+    left: int = 0
+    dropped: int = 0
+
+
+class Throttle(logging.Filter):
+    """A log filter that bounds the rate of each kind of line: a logger, a level and a `code`.
+
+    A flood of one kind thus hides no other. The kind's next line says how many were `dropped`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kinds: dict[object, _Allowance] = defaultdict(_Allowance)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        fields = getattr(record, "fields", {})
+        kind = self._kinds[record.name, record.levelno, fields.get("code")]
+        if (now := time.monotonic()) >= kind.ends_at:
+            kind.ends_at = now + _PERIOD_S
+            kind.left = _MOST_INFO_LINES if record.levelno <= logging.INFO else _MOST_OTHER_LINES
+        if not kind.left:
+            kind.dropped += 1
+            return False
+        if kind.dropped:
+            record.fields = {**fields, "dropped": kind.dropped}
+        kind.left, kind.dropped = kind.left - 1, 0
+        return True
 
 
 class JsonLines(logging.Formatter):
@@ -39,6 +79,8 @@ class JsonLines(logging.Formatter):
         for field in ("path", "traceback"):
             if self._token and field in line:
                 line[field] = line[field].replace(self._token, "***")
+        if len(line.get("path", "")) > _LONGEST_PATH:
+            line["path"] = line["path"][:_LONGEST_PATH] + "..."
         return json.dumps(line)
 
 

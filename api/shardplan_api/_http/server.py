@@ -7,11 +7,10 @@ import logging
 import signal
 import socket
 
-import uvicorn
-
 from shardplan import InvalidRequestError, ServiceError
 from shardplan_api._http.app import create_app
-from shardplan_api._http.log import JsonLines, log
+from shardplan_api._http.connections import BACKLOG, LimitedServer, connection_limit
+from shardplan_api._http.log import JsonLines, Throttle, log
 from shardplan_api._settings import Settings
 from shardplan_api._store.store import Store
 
@@ -31,8 +30,10 @@ def run(settings: Settings, host: str, port: int, *, allow_unauthenticated: bool
         _log_as_json(settings.token)
         if outage:
             log.warning("%s. Requests get 503 until it answers.", outage)
-        config = uvicorn.Config(
+        limit = connection_limit(settings.workers)
+        server = LimitedServer(
             app,
+            limit,
             lifespan="on",
             ws="none",
             log_config=None,
@@ -48,8 +49,8 @@ def run(settings: Settings, host: str, port: int, *, allow_unauthenticated: bool
         # uvicorn raises the signal again once it has stopped; this makes that a clean exit.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
-            log.info("serving on %s", url, extra={"fields": {"url": url}})
-            uvicorn.Server(config).run([listener])
+            log.info("serving on %s", url, extra={"fields": {"url": url, "connections": limit}})
+            server.run([listener])
         log.info("stopped")
 
 
@@ -69,7 +70,7 @@ def _is_loopback(address: str) -> bool:
 
 def _listen(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
     try:
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         raise ServiceError(
             f"Cannot listen: {error.strerror}. Choose another --host or --port.",
@@ -96,5 +97,6 @@ def _check_store(store: Store) -> ServiceError | None:
 def _log_as_json(token: str | None) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines(token))
+    handler.addFilter(Throttle())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     log.setLevel(logging.INFO)
