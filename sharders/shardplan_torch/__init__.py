@@ -16,6 +16,7 @@ from shardplan_torch._spmd.mesh import Mesh
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._torchrec.describe import describe
 from shardplan_torch._torchrec.plans import from_torchrec, to_torchrec
+from shardplan_torch._weights.dense import load_dense
 from shardplan_torch._weights.publish import publish_rows
 from shardplan_torch._weights.save import save_weights
 
@@ -25,6 +26,7 @@ __all__ = [
     "counters",
     "describe",
     "from_torchrec",
+    "load_dense",
     "load_exported",
     "mark_sharding",
     "publish_rows",

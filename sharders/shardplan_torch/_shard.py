@@ -57,7 +57,7 @@ def shard(
     threads = threads or _default_threads(plan)
     specs, swap = plan.request.model.modules, Swap(model, plan)
     devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
-    source = ModuleWeights(swap.sources) if weights is None else open_weights(weights)
+    source = ModuleWeights(swap.sources) if weights is None else open_weights(weights, specs)
     swap.check(source)
     _warn_of_cores(plan)
     local, remote = _layouts(plan)

@@ -12,6 +12,7 @@ EXPORTED_SINCE = {
     f"shardplan.{cause}Error"
     for cause in ("Batch", "Device", "Model", "RankDown", "Setup", "Sharding", "Weights")
 } | {"shardplan_torch.publish_rows"}
+EXPORTED_SINCE |= {"shardplan_torch.load_dense"}
 KEYWORD_KINDS = ("KEYWORD_ONLY", "VAR_KEYWORD")
 
 

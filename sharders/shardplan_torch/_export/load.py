@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,13 @@ from shardplan_torch._shard import shard
 from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._torchrec.stand_ins import collection_of, stand_ins
+from shardplan_torch._weights.opening import Weights
 
 
 def load_exported(
     path: str | os.PathLike[str],
     plan: Plan,
-    weights: str | os.PathLike[str],
+    weights: Weights,
     *,
     check_weights: bool = True,
     **options: Any,
@@ -38,7 +39,7 @@ def load_exported(
     """A program that `torch.export.save` wrote, as a module that is ready to run.
 
     `plan` may be any plan for the same tables that leaves the outputs on the same devices.
-    `weights` is a folder from `save_weights`. Its rows must be those that the model held when it
+    `weights` is a checkpoint, as in `shard`. Its rows must be those that the model held when it
     was exported, unless `check_weights=False`. `options` go to `shard`; `emulate` and `on_bad_id`
     default to what the exported model had. Like any pickle, the file must be one that you trust.
     """
@@ -135,11 +136,12 @@ def _check_outputs(engine: Engine, record: Record) -> None:
     )
 
 
-def _check_rows(engine: Engine, record: Record, folder: object) -> None:
+def _check_rows(engine: Engine, record: Record, weights: Weights) -> None:
+    where = "the state dict" if isinstance(weights, Mapping) else weights
     for name, found in checksums(engine).items():
         if record.checksums.get(name, found) != found:
             raise WeightsError(
-                f"table {name!r} in {folder} has other rows than the model had when it was "
+                f"table {name!r} in {where} has other rows than the model had when it was "
                 "exported. If that is meant, pass check_weights=False"
             )
 

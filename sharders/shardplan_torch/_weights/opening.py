@@ -1,12 +1,23 @@
 """From a `weights` argument to the source that reads it."""
 
 import os
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from shardplan._schema import Module
 from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.training.formats import is_training_checkpoint, open_state
+from shardplan_torch._weights.training.source import TrainingWeights
 
-Weights = str | os.PathLike[str]
+#: The path of our checkpoint or of a trainer's, or a state dict.
+Weights = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def open_weights(weights: Weights | WeightSource) -> WeightSource:
-    return weights if isinstance(weights, WeightSource) else Checkpoint(weights)
+def open_weights(weights: Weights | WeightSource, modules: Iterable[Module] = ()) -> WeightSource:
+    """`modules` are all that will be read. Together they tell a training checkpoint's prefix."""
+    if isinstance(weights, WeightSource):
+        return weights
+    if isinstance(weights, Mapping) or is_training_checkpoint(weights):
+        return TrainingWeights(open_state(weights), modules)
+    return Checkpoint(weights)

@@ -174,7 +174,7 @@ def zero_a_page(data):
         (lambda data: data.replace(b'": {', b'"; {', 1), "header is damaged"),
         (lambda data: data.replace(b"3000, 64", b"3001, 64"), "damaged header"),
         (lambda data: data.replace(b"INT4", b"INT5"), "damaged header"),
-        (lambda data: data.replace(b"shardplan-", b"otherplan-"), "not written by save_weights"),
+        (lambda data: data.replace(b"shardplan-", b"otherplan-"), "has no table 'a'"),
         (lambda data: data.replace(b'n": "1"', b'n": "9"'), "version 9, which is newer.*Upgrade"),
     ],
 )
