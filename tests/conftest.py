@@ -1,5 +1,6 @@
 import pytest
 
+from shardplan_api._cli import main
 from tests.support import CONFIGS
 from tests.support.server import Server
 
@@ -14,3 +15,18 @@ def server(tmp_path_factory):
     topologies = CONFIGS / "topologies"
     with Server(tmp_path_factory.mktemp("server"), "--topologies", topologies) as running:
         yield running
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs the command in an empty folder, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SHARDPLAN_TOKEN", raising=False)
+    monkeypatch.delenv("SHARDPLAN_STORE", raising=False)
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return command

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from shardplan import ShardplanError
-from shardplan_api._cli import bench, calibrate, compact, diff, doctor, plan, serve, show, worker
+from shardplan_api._cli import (
+    bench,
+    calibrate,
+    compact,
+    convert,
+    diff,
+    doctor,
+    plan,
+    serve,
+    show,
+    worker,
+)
 from shardplan_api._cli.output import report
 
 app = typer.Typer(
@@ -24,6 +35,8 @@ app.command()(show.show)
 app.command()(diff.diff)
 app.command()(serve.serve)
 app.command()(worker.worker)
+app.command()(convert.describe)
+app.command()(convert.convert)
 app.command()(compact.compact)
 app.command()(doctor.doctor)
 app.command()(calibrate.calibrate)

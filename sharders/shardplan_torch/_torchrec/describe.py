@@ -46,15 +46,18 @@ def describe(
             f"{type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection"
         )
     spec = Model(modules=tuple(module_spec(path, module) for path, module in chosen.items()))
-    changes: list[dict[str, Any]] = [{} for _ in spec.tables()]
-    for index, name in _data_types(spec, data_type).items():
-        changes[index]["data_type"] = name
-    if samples is not None:
-        for change, traffic in zip(changes, _measure(spec, samples, on_bad_id), strict=True):
-            change.update(traffic.fields())
-    changed = _apply(spec, changes)
-    _check_types_kept(spec, changed, chosen)
-    return changed
+    typed = with_data_types(spec, data_type)
+    _check_types_kept(spec, typed, chosen)
+    if samples is None:
+        return typed
+    return _apply(typed, (traffic.fields() for traffic in _measure(spec, samples, on_bad_id)))
+
+
+def with_data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> Model:
+    """The same tables, with one type for all, or with types by table name or glob."""
+    chosen = _data_types(spec, data_type)
+    indices = range(len(spec.tables()))
+    return _apply(spec, ({"data_type": chosen[i]} if i in chosen else {} for i in indices))
 
 
 def _at_paths(model: nn.Module, paths: Iterable[str]) -> dict[str, nn.Module]:

@@ -10,27 +10,11 @@ import pytest
 import yaml
 
 from shardplan import Plan, Request, make_plan
-from shardplan_api._cli import main
 from tests.support import CONFIGS
 from tests.support.server_requests import request
 
 MODEL = CONFIGS / "models" / "taobao_din.yaml"
 TOPOLOGY = CONFIGS / "topologies" / "cpu_ci.yaml"
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    """Runs the command in an empty folder, and gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("SHARDPLAN_TOKEN", raising=False)
-    monkeypatch.delenv("SHARDPLAN_STORE", raising=False)
-
-    def command(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        return ended.value.code, *capsys.readouterr()
-
-    return command
 
 
 def write(name, data):

@@ -1,0 +1,40 @@
+"""How far quantized rows are from their float values."""
+
+from collections.abc import Iterable
+from math import sqrt
+
+import torch
+
+from shardplan._schema import BITS, DataType, Table, scale_bias_bytes
+from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_rows
+from shardplan_torch._weights.source import WeightSource, chunks
+
+# A larger table is measured on this many chunks, spread evenly over it.
+_SAMPLE_CHUNKS = 16
+
+
+def relative_errors(
+    source: WeightSource, module_path: str, table: Table, kinds: Iterable[DataType]
+) -> dict[DataType, float]:
+    """For each type, the norm of a float table's error in it, over the norm of the table."""
+    floats = table.model_copy(update={"data_type": DataType.FP32})
+    runs = list(chunks(table, 0, table.num_embeddings))
+    squares, total = dict.fromkeys(kinds, 0.0), 0.0
+    for start, stop in runs[:: -(-len(runs) // _SAMPLE_CHUNKS)]:
+        values = source.read(module_path, floats, start, stop).cpu().view(torch.float32)
+        total += float(values.norm()) ** 2
+        for kind in squares:
+            squares[kind] += (
+                float((_decoded(quantize_rows(values, kind), kind) - values).norm()) ** 2
+            )
+    return {kind: sqrt(square / total) if total else 0.0 for kind, square in squares.items()}
+
+
+def _decoded(rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
+    if data_type in FLOAT_DTYPES:
+        return rows.view(FLOAT_DTYPES[data_type]).float()
+    header = scale_bias_bytes(data_type)
+    values: torch.Tensor = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(
+        torch.cat([rows[:, header:], rows[:, :header]], dim=1), BITS[data_type]
+    )
+    return values
