@@ -9,6 +9,7 @@ non-negative terms in `TERMS`, and depend on no other shard. A shard of a cut ta
 what its part of the whole one would. So cutting a table never lessens the total work.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -86,10 +87,12 @@ class CostModel(TableArrays):
         self.missed = self._missed()
         self._share_before = self.segments.before(self.segments.share)
         self._missed_before = self.segments.before(self.missed)
-        #: [rank]: what an output rank holds under any plan.
-        self.output_rank_bytes = self._output_rank_bytes()
+        #: [rank]: the modules' state that it holds.
+        self.state_bytes = self._state_bytes()
+        #: [rank]: what it holds under any plan: that state, and an output rank's buffers.
+        self.fixed_bytes = self._output_rank_bytes() + self.state_bytes
         #: [rank]: the bytes that are left for shards.
-        self.room = self.ranks.capacity - self.output_rank_bytes
+        self.room = self.ranks.capacity - self.fixed_bytes
 
     def price(self, shards: ShardArrays) -> ShardCosts:
         table, columns = shards.table, shards.columns
@@ -200,6 +203,16 @@ class CostModel(TableArrays):
             self._share_before[segment] + along * self.segments.share[segment],
             self._missed_before[segment, site] + along * self.missed[segment, site],
         )
+
+    def _state_bytes(self) -> Ints:
+        """State is in the launcher's memory, so its cpu ranks share it by the room that they have.
+        With no such rank, the topology does not describe that memory."""
+        ranks, total = self.ranks, sum(m.state_bytes for m in self.request.model.modules)
+        held = np.zeros(ranks.count, dtype=np.int64)
+        left = np.maximum(ranks.capacity - self._output_rank_bytes(), 1)[ranks.in_launcher]
+        edges = [0, *accumulate(left.tolist())]  # Python's integers, which do not overflow
+        held[ranks.in_launcher] = np.diff([total * edge // max(edges[-1], 1) for edge in edges])
+        return held
 
     def _output_rank_bytes(self) -> Ints:
         """The batch, the output, and room for one more output of that size on its way in."""

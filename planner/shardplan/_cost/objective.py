@@ -76,7 +76,7 @@ def add_up(cost: CostModel, splits: Mapping[int, Split]) -> Totals:
         module_us[module, clock[rank]] += cost.trip_us[module, site[rank]]
     time_us = module_us.sum(axis=0)[clock] * np.isin(np.arange(count), ranks)
     gather_us += _waits_us(module_us, cost.awaited)
-    weight_bytes, buffer_bytes = np.zeros(count, dtype=np.int64), cost.output_rank_bytes.copy()
+    weight_bytes, buffer_bytes = np.zeros(count, dtype=np.int64), cost.fixed_bytes.copy()
     np.add.at(weight_bytes, ranks, costs.weight_bytes)
     np.add.at(buffer_bytes, ranks, costs.buffer_bytes)
     return Totals(time_us, weight_bytes, buffer_bytes, gather_us, costs.weight_bytes)

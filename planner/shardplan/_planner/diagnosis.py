@@ -53,7 +53,15 @@ class Diagnosis:
         rank = int(space.room.argmin())
         if space.room[rank] >= 0:
             return None
-        needed, available = int(cost.output_rank_bytes[rank]), int(cost.ranks.capacity[rank])
+        needed, available = int(cost.fixed_bytes[rank]), int(cost.ranks.capacity[rank])
+        if cost.state_bytes[rank]:
+            reason = (
+                f"{cost.ranks.label(rank)} holds a share of the modules' state_bytes, which with "
+                f"its buffers {_amounts('needs', needed, available)}"
+            )
+            stateful = np.array([module.state_bytes > 0 for module, _ in cost.tables])
+            units = np.flatnonzero(stateful[space.table])
+            return self._refusal(reason, units, needed, available, constrained=False)
         reason = (
             f"{cost.ranks.label(rank)} is an output device, and the ids and outputs of a batch of "
             f"{cost.batch_size} {_amounts('need', needed, available)}"

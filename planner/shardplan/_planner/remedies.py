@@ -248,7 +248,7 @@ class Remedies:
             return Remedy(description=text, patch=(*patch, *extra))
 
         whole = self._diagnosis.shardings.whole.bytes.max(axis=1).sum()
-        whole += self._cost.output_rank_bytes.max()
+        whole += self._cost.fixed_bytes.max()
         start = -(-self._short // sum(group.world_size for group in groups))
         return self._least(make, start, min(4 * int(whole), MAX_MEMORY_BYTES // 2))
 

@@ -30,7 +30,7 @@ from shardplan._documents.limits import (
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._errors import InvalidRequestError
 from shardplan._schema.enums import DataType, OutputType
-from shardplan._schema.field_types import Flag, ModulePath, Name, Rank
+from shardplan._schema.field_types import Flag, ModulePath, Name, Rank, Size
 from shardplan._schema.storage import BITS, row_bytes
 
 _Rows = Annotated[int, integer(1, MAX_ROWS)]
@@ -184,6 +184,13 @@ class Module(Value):
     output: Annotated[Literal["gathered", "sharded"], one_of(["gathered", "sharded"])] = Field(
         default="gathered", description="`sharded` outputs stay on the ranks that made them."
     )
+    # Written only where it is set, so that the plans of other modules keep their ids.
+    state_bytes: Size = Field(
+        default=0,
+        exclude_if=lambda size: not size,
+        description="What it holds in the launcher beside its tables, such as the map from raw ids "
+        "to rows of managed collision.",
+    )
     tables: Annotated[tuple[Table, ...], list_of(Table, MAX_TABLES, "tables", 1)] = Field(
         description="In the module's own order."
     )
@@ -226,7 +233,8 @@ class Model(Value):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_distinct((module.path for module in self.modules), "modules[{}].path", "module path")
-        features = points = weights = 0
+        features = points = 0
+        weights = sum(module.state_bytes for module in self.modules)
         for _, table in self.tables():
             features += len(table.feature_names)
             points += len(table.access_cdf or ())

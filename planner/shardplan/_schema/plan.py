@@ -41,7 +41,9 @@ class RankLoad(Value):
     device_group: Name = Field(description="The group's name.")
     rank: Rank = Field(description="From 0, inside the group.")
     weight_bytes: _Bytes = Field(description="The bytes of its shards together.")
-    buffer_bytes: _Bytes = Field(description="Ids and outputs of the largest batch.")
+    buffer_bytes: _Bytes = Field(
+        description="Ids and outputs of the largest batch, and any `state_bytes`."
+    )
     capacity_bytes: _Bytes = Field(description="Its memory less its reserve.")
     latency_us: _Time = Field(
         description="Its predicted time for one batch. Local cpu ranks share one."

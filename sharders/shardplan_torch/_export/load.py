@@ -19,13 +19,21 @@ from shardplan_torch._arguments import check_plan
 from shardplan_torch._export.program import Program, lookups_in
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.collections import ShardedCollection
-from shardplan_torch._modules.export_record import FORMAT_VERSION, Record, checksums, spreads_of
+from shardplan_torch._modules.export_record import (
+    FORMAT_VERSION,
+    Record,
+    checksums,
+    spreads_of,
+    state_checksums,
+)
 from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._shard import shard
 from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
-from shardplan_torch._torchrec.stand_ins import collection_of, stand_ins
+from shardplan_torch._torchrec.stand_ins import WithSteps, collection_of, stand_ins
 from shardplan_torch._weights.opening import Weights
+
+_RECORD = 6  # its place among the lookup op's arguments
 
 
 def load_exported(
@@ -61,7 +69,7 @@ def load_exported(
         assert isinstance(module, ShardedCollection)
         _check_outputs(module.engine, record)
         if check_weights:
-            _check_rows(module.engine, record, weights)
+            _check_rows(module, record, weights)
         _rebind(program, record, module.traced.handle)
     return Program(program, tables)
 
@@ -86,7 +94,7 @@ def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
     """The record of each sharded module in the program, by module path."""
     records: dict[str, Record] = {}
     for node in lookups_in(program):
-        fields = json.loads(str(node.args[-1]))
+        fields = json.loads(str(node.args[_RECORD]))
         if fields["format_version"] > FORMAT_VERSION:
             raise ModelError(
                 f"{path} has format {fields['format_version']}, from a newer shardplan. "
@@ -119,7 +127,7 @@ def _collection(
     for name, label in record.ties.items():
         table = float_tables(collection)[name]
         table.weight = tied.setdefault(label, table.weight)
-    return collection
+    return WithSteps(collection, record.steps) if record.steps else collection
 
 
 def _check_outputs(engine: Engine, record: Record) -> None:
@@ -136,14 +144,18 @@ def _check_outputs(engine: Engine, record: Record) -> None:
     )
 
 
-def _check_rows(engine: Engine, record: Record, weights: Weights) -> None:
+def _check_rows(module: ShardedCollection, record: Record, weights: Weights) -> None:
     where = "the state dict" if isinstance(weights, Mapping) else weights
-    for name, found in checksums(engine).items():
-        if record.checksums.get(name, found) != found:
-            raise WeightsError(
-                f"table {name!r} in {where} has other rows than the model had when it was "
-                "exported. If that is meant, pass check_weights=False"
-            )
+    for subject, noun, sums, exported in (
+        ("table", "rows", checksums(module.engine), record.checksums),
+        ("state", "values", state_checksums(module.steps), record.state_checksums),
+    ):
+        for name, found in sums.items():
+            if exported.get(name, found) != found:
+                raise WeightsError(
+                    f"{subject} {name!r} in {where} has other {noun} than the model had when it "
+                    "was exported. If that is meant, pass check_weights=False"
+                )
 
 
 def _rebind(program: ExportedProgram, record: Record, handle: torch.Tensor) -> None:

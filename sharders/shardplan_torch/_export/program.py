@@ -13,6 +13,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from shardplan import BatchError
 from shardplan_torch._modules.collections import lengths_of
+from shardplan_torch._torchrec.internals import strides_of
 
 
 class Program(nn.Module):
@@ -55,8 +56,19 @@ class Program(nn.Module):
                 f"an export fixes the order of keys: this one takes {keys}, and the batch "
                 f"has {given.keys()}. KeyedJaggedTensor.permute() reorders them"
             )
-        if given.variable_stride_per_key():
-            raise BatchError("an export cannot take a batch with a stride per key")
+        strides, inverse = strides_of(given), given.inverse_indices_or_none()
+        for field, found, exported in (
+            ("a stride per key", strides, strides_of(traced)),
+            ("inverse_indices", inverse, traced.inverse_indices_or_none()),
+        ):
+            if (found is None) != (exported is None):
+                has = "was exported with" if found is None else "cannot take a batch with"
+                raise BatchError(f"the program {has} {field}: its example batch decides that")
+        if inverse is not None and list(inverse[0]) != keys:
+            raise BatchError(
+                f"an export takes inverse_indices for its keys {keys}, in that order, and the "
+                f"batch has them for {inverse[0]}"
+            )
         has_weights = traced.weights_or_none() is not None
         if has_weights and given.weights_or_none() is None:
             raise BatchError("the program was exported with weights, and the batch has none")
@@ -71,6 +83,8 @@ class Program(nn.Module):
             weights=given.weights() if has_weights else None,
             lengths=None if traced.lengths_or_none() is None else lengths,
             offsets=offsets,
+            stride_per_key_per_rank=strides,
+            inverse_indices=inverse,
         )
 
 

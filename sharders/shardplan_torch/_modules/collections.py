@@ -16,24 +16,28 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 from shardplan import BatchError, ModelError
 from shardplan._schema import Module
 from shardplan_torch._lookup.engine import Engine, LookupResult
+from shardplan_torch._lookup.features import RawBatch, join, look_up, split
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._modules.custom_op import TracedLookup
 from shardplan_torch._modules.padding import padding_rows
 from shardplan_torch._modules.ties import Tie
 from shardplan_torch._spmd.sharded import Sharded
-from shardplan_torch._torchrec.internals import jagged_tensor
+from shardplan_torch._steps.steps import Steps
+from shardplan_torch._torchrec.internals import jagged_tensor, lookup_of, strides_of
 
 
 class ShardedCollection(nn.Module):
-    """An embedding collection that `shard` has replaced. Its `engine` does the lookups.
+    """An embedding collection that `shard` has replaced. Its `engine` does the lookups, after
+    its `steps`.
 
     The shards are not buffers of the module, so `.to()` and `.half()` move and convert the rest
     of a model and leave them where the plan put them.
     """
 
-    def __init__(self, engine: Engine, source: Any) -> None:
+    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
         super().__init__()
         self.engine = engine
+        self.steps = steps  # replaced together with the rows, while the gate is held alone
         self.spec = engine.outputs.module
         self.ties: dict[str, Tie] = {}  # by table name
         self.padding_rows = padding_rows(self.spec, source)
@@ -98,31 +102,58 @@ class ShardedCollection(nn.Module):
         others = {key: value for key, value in state_dict.items() if key not in shards}
         super()._load_from_state_dict(others, prefix, *rest)
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
-        if not isinstance(features, KeyedJaggedTensor):
-            if isinstance(features, Proxy):
-                leaf = f"torchrec.fx.symbolic_trace(model, leaf_modules=[{type(self).__name__!r}])"
-                raise self._untraceable("torch.fx", f", or keep it whole with {leaf}")
-            raise BatchError(f"a batch is a KeyedJaggedTensor, not a {type(features).__name__}")
-        if features.variable_stride_per_key() and (
-            len(set(features.stride_per_key())) > 1 or features.inverse_indices_or_none()
-        ):
-            raise BatchError("a batch with a variable stride per key is not supported")
-        keys, values, weights = features.keys(), features.values(), features.weights_or_none()
-        if _is_traced():
-            return self.traced(self, keys, values, lengths_of(features), weights)
+    def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
+        """The lookup, and if `remapped` is set, the joined features that its steps made."""
+        engine = self.engine
+        if not self.steps.all and batch.strides is None and batch.inverse is None:
+            return engine(batch.keys, batch.values, batch.lengths, batch.weights), []
+        features = split(batch, [output.feature for output in engine.outputs.all])
+        with engine.rows.gate.reading():
+            steps = self.steps
+            steps(features, engine.on_bad_id == "raise")
+            result = look_up(engine, features, batch)
+        return result, join([features[name] for name in steps.features]) if remapped else []
+
+    def _answer(self, batch: RawBatch, remapped: bool = False) -> tuple[Any, list[torch.Tensor]]:
+        """`run`, with TorchRec's types for its result, and as one op where it is traced."""
+        if is_traced():
+            return self.traced(self, batch, remapped)
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise self._untraceable("torch.jit.trace")
-        engine = self.engine
-        return _torchrec_output(engine.outputs, engine(keys, values, lengths_of(features), weights))
+        result, features = self.run(batch, remapped)
+        return _torchrec_output(self.engine.outputs, result), features
+
+    def _fields(self, features: KeyedJaggedTensor, with_weights: bool = False) -> RawBatch:
+        """What the module reads of a batch. Like TorchRec's, sequences ignore inverse indices."""
+        if not isinstance(features, KeyedJaggedTensor):
+            self._refuse_proxy(features)
+            raise BatchError(f"a batch is a KeyedJaggedTensor, not a {type(features).__name__}")
+        weights = features.weights_or_none() if with_weights or self.spec.is_weighted else None
+        inverse = features.inverse_indices_or_none()
+        return RawBatch(
+            features.keys(),
+            features.values(),
+            lengths_of(features),
+            weights,
+            strides_of(features),
+            *(inverse if inverse is not None and self.spec.pooled else ()),
+        )
+
+    def _refuse_proxy(self, batch: object) -> None:
+        if isinstance(batch, Proxy):
+            leaf = f"torchrec.fx.symbolic_trace(model, leaf_modules=[{type(self).__name__!r}])"
+            raise self._untraceable("torch.fx", f", or keep it whole with {leaf}")
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection):
-    """The sharded form of TorchRec's `EmbeddingBagCollection`."""
+    """The sharded form of TorchRec's `EmbeddingBagCollection`, feature-processed or not."""
 
-    def __init__(self, engine: Engine, source: Any) -> None:
-        super().__init__(engine, source)
-        self._configs = _typed(source.embedding_bag_configs(), self.spec)
+    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
+        super().__init__(engine, steps, source)
+        self._configs = _typed(lookup_of(source).embedding_bag_configs(), self.spec)
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        return self._answer(self._fields(features))[0]
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
@@ -134,10 +165,13 @@ class ShardedEmbeddingBagCollection(ShardedCollection):
 class ShardedEmbeddingCollection(ShardedCollection):
     """The sharded form of TorchRec's `EmbeddingCollection`."""
 
-    def __init__(self, engine: Engine, source: Any) -> None:
-        super().__init__(engine, source)
-        self._configs = _typed(source.embedding_configs(), self.spec)
-        self._names_by_table: list[list[str]] = source.embedding_names_by_table()
+    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
+        super().__init__(engine, steps, source)
+        self._configs = _typed(lookup_of(source).embedding_configs(), self.spec)
+        self._names_by_table: list[list[str]] = lookup_of(source).embedding_names_by_table()
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        return self._answer(self._fields(features))[0]
 
     def embedding_configs(self) -> list[Any]:
         return self._configs
@@ -160,13 +194,13 @@ def lengths_of(features: KeyedJaggedTensor) -> torch.Tensor:
     offsets: torch.Tensor | None = features.offsets_or_none()
     if offsets is None:
         raise BatchError("the batch has neither lengths nor offsets")
-    if _is_traced() or not offsets.is_cpu:
+    if is_traced() or not offsets.is_cpu:
         return offsets.diff()
     # torch would use OpenMP's threads for a large batch, and those hang in a forked child.
     return torch.from_numpy(np.diff(offsets.numpy()))
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """A tracer cannot see what the engine does, and would take its answer for a constant."""
     return torch.compiler.is_compiling() or get_proxy_mode() is not None
 

@@ -16,17 +16,22 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from shardplan import ModelError
-from shardplan_torch._lookup.engine import Engine
+from shardplan_torch._lookup.engine import Engine, LookupResult
+from shardplan_torch._lookup.features import RawBatch
 from shardplan_torch._modules.export_record import record_of
 from shardplan_torch._modules.flat_outputs import SAMPLES, FlatOutputs, Form, flatten, forms_of
 from shardplan_torch._modules.ties import Tie
+from shardplan_torch._steps.steps import Steps
 
 
 class HasEngine(Protocol):
     """A sharded module, as the op sees it. The op reads `engine` anew in each call."""
 
     engine: Engine
+    steps: Steps
     ties: dict[str, Tie]
+
+    def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[Tensor]]: ...
 
 
 _modules: WeakValueDictionary[int, HasEngine] = WeakValueDictionary()
@@ -41,21 +46,40 @@ class TracedLookup:
         _modules[self.number] = module
         self.handle = torch.tensor([self.number], device="cpu")
         self.forms = forms_of(module.engine)
-        self._weighted = module.engine.outputs.module.is_weighted
+        self._variable_forms = forms_of(module.engine, variable=True)
         self._outputs = FlatOutputs(module.engine)
 
     def __call__(
-        self,
-        module: HasEngine,
-        keys: list[str],
-        values: Tensor,
-        lengths: Tensor,
-        weights: Tensor | None,
-    ) -> Any:
-        weights = weights.detach() if self._weighted and weights is not None else None
+        self, module: HasEngine, batch: RawBatch, remapped: bool
+    ) -> tuple[Any, list[Tensor]]:
+        keys, values, lengths, weights, strides, inverse_keys, inverse = batch
+        variable = strides is not None
         record = _record(module, self.number) if torch.compiler.is_exporting() else ""
-        tensors = _LOOKUP(self.handle, _encode(keys), values, lengths, weights, self.forms, record)
-        return self._outputs.unflatten(tensors)
+        # Left out where they can be, so that an older shardplan can load the export.
+        more: tuple[Any, ...] = ()
+        if variable or inverse is not None or remapped:
+            more = strides, _encode(list(inverse_keys)), inverse, remapped
+        tensors = _LOOKUP(
+            self.handle,
+            _encode(list(keys)),
+            values,
+            lengths,
+            None if weights is None else weights.detach(),
+            self._variable_forms if variable else self.forms,
+            record,
+            *more,
+        )
+        count = len(tensors) - len(_remapped_types(lengths, weights) if remapped else [])
+        return self._outputs.unflatten(tensors[:count], variable), tensors[count:]
+
+
+def _remapped_types(lengths: Tensor, weights: Tensor | None) -> list[torch.dtype]:
+    """Of the remapped ids, their lengths and their weights, which follow a lookup's outputs."""
+    return [torch.int64, _index_type(lengths), *([] if weights is None else [torch.float32])]
+
+
+def _index_type(given: Tensor) -> torch.dtype:
+    return torch.int32 if given.dtype == torch.int32 else torch.int64
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -70,7 +94,7 @@ def _decode(keys: str) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _record(module: HasEngine, handle: int) -> str:
-    return record_of(module.engine, module.ties, handle).model_dump_json()
+    return record_of(module.engine, module.steps, module.ties, handle).model_dump_json()
 
 
 # Not `torch.library.custom_op`, whose wrappers take longer than a small lookup. The lookup reads
@@ -78,7 +102,8 @@ def _record(module: HasEngine, handle: int) -> str:
 torch.library.define(
     "shardplan::lookup",
     "(Tensor handle, str keys, Tensor values, Tensor lengths, Tensor? weights, str forms,"
-    " str record) -> Tensor[]",
+    " str record, Tensor? strides=None, str inverse_keys='[]', Tensor? inverse=None,"
+    " bool remapped=False) -> Tensor[]",
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
 )
 _LOOKUP = torch.ops.shardplan.lookup.default
@@ -93,6 +118,10 @@ def _lookup(
     weights: Tensor | None,
     forms: str,
     record: str,
+    strides: Tensor | None = None,
+    inverse_keys: str = "[]",
+    inverse: Tensor | None = None,
+    remapped: bool = False,
 ) -> list[Tensor]:
     """`forms` is for tracing, and `record` for `load_exported`."""
     module = _modules.get(int(handle))
@@ -101,7 +130,11 @@ def _lookup(
             "this program looks up tables that are not in this process. "
             "Open it with load_exported(path, plan, weights)"
         )
-    return _unshared(flatten(module.engine(_decode(keys), values, lengths, weights)))
+    batch = RawBatch(
+        _decode(keys), values, lengths, weights, strides, _decode(inverse_keys), inverse
+    )
+    result, features = module.run(batch, remapped)
+    return _unshared(flatten(result, strides is not None) + features)
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:
@@ -117,23 +150,42 @@ def _unshared(tensors: list[Tensor]) -> list[Tensor]:
 
 
 @torch.library.register_fake("shardplan::lookup")  # type: ignore[untyped-decorator]
-def _(*arguments: Any) -> list[Tensor]:
-    _, keys, values, lengths, _, forms, record = arguments
-    key_count = max(len(_decode(keys)), 1)
-    if record:
-        # torch would assume in many ways that the quotient is 2 or more. Told so here, it keeps
-        # only this one bound, which `load_exported` lifts.
-        guard_or_false(lengths.numel() >= 2 * key_count)
-    sizes = {SAMPLES: lengths.numel() // key_count}
+def _(
+    handle: Tensor,
+    keys: str,
+    values: Tensor,
+    lengths: Tensor,
+    weights: Tensor | None,
+    forms: str,
+    record: str,
+    strides: Tensor | None = None,
+    inverse_keys: str = "[]",
+    inverse: Tensor | None = None,
+    remapped: bool = False,
+) -> list[Tensor]:
+    new_size = torch.library.get_ctx().new_dynamic_size
+    sizes: dict[int, Any] = {}
+    if inverse is not None:
+        sizes[SAMPLES] = inverse.shape[-1]
+    elif strides is None:
+        key_count = max(len(_decode(keys)), 1)
+        if record:
+            # torch would assume in many ways that the quotient is 2 or more. Told so here, it
+            # keeps only this one bound, which `load_exported` lifts.
+            guard_or_false(lengths.numel() >= 2 * key_count)
+        sizes[SAMPLES] = lengths.numel() // key_count
     inputs = {"values": values, "lengths": lengths}
     tensors = []
     for form in map(Form._make, json.loads(forms)):
         if form.shape[0] < 0 and form.shape[0] not in sizes:
-            sizes[form.shape[0]] = torch.library.get_ctx().new_dynamic_size()
-        if form.dtype in inputs:
-            dtype = torch.int32 if inputs[form.dtype].dtype == torch.int32 else torch.int64
-        else:
-            dtype = getattr(torch, form.dtype)
+            sizes[form.shape[0]] = new_size()
+        dtype = (
+            _index_type(inputs[form.dtype]) if form.dtype in inputs else getattr(torch, form.dtype)
+        )
         shape = [sizes.get(size, size) for size in form.shape]
         tensors.append(torch.empty(shape, dtype=dtype, device=form.device))
+    if remapped:
+        ids, bags = new_size(), new_size()
+        for size, dtype in zip([ids, bags, ids], _remapped_types(lengths, weights), strict=False):
+            tensors.append(torch.empty(size, dtype=dtype, device="cpu"))
     return tensors

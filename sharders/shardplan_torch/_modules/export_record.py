@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import BaseModel
 
+from shardplan import ModelError
 from shardplan._schema import Module, Table
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._modules.ties import Tie
+from shardplan_torch._steps.steps import AnyStep, Steps
 from shardplan_torch._weights.source import chunks
 
-# Format 2 adds `clamp_bad_ids`, and is written only where that is set.
-FORMAT_VERSION = 2
+# Format 2 adds `clamp_bad_ids`, and is written only where that is set. So is format 3, `steps`.
+FORMAT_VERSION = 3
 
 
 class Record(BaseModel):
@@ -32,15 +34,24 @@ class Record(BaseModel):
     forms: str
     spreads: list[str]  # empty where the outputs are gathered
     checksums: dict[str, int]
+    steps: tuple[AnyStep, ...] = ()
+    state_checksums: dict[str, int] = {}
 
 
-def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
+def record_of(engine: Engine, steps: Steps, ties: Mapping[str, Tie], handle: int) -> Record:
+    if any(step.code() is not None for step in steps.all):
+        raise ModelError(
+            f"module {engine.outputs.module.path!r} cannot be exported: it has an input_hash_func "
+            "or a feature processor of your own, and an export is loaded with no model code. "
+            "Apply that in front of the module, or use torch.compile"
+        )
     devices = [engine.device, *(rank.device for rank in engine.ranks.values())]
     # Tracing makes every tensor in its thread a fake one, and these must be read.
     with ThreadPoolExecutor(1) as untraced:
         sums = untraced.submit(checksums, engine).result()
+        state_sums = untraced.submit(state_checksums, steps).result()
     return Record(
-        format_version=2 if engine.on_bad_id == "clamp" else 1,
+        format_version=3 if steps.all else 2 if engine.on_bad_id == "clamp" else 1,
         handle=handle,
         plan_id=engine.plan_id,
         spec=engine.outputs.module,
@@ -53,6 +64,8 @@ def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
         forms=forms_of(engine),
         spreads=spreads_of(engine),
         checksums=sums,
+        steps=steps.all,
+        state_checksums=state_sums,
     )
 
 
@@ -64,6 +77,10 @@ def checksums(engine: Engine) -> dict[str, int]:
     """The CRC-32 of the quantized rows of each table that is wholly in this process."""
     tables = engine.outputs.module.tables
     return {t.name: _checksum(engine, t) for t in tables if engine.rows.is_local(t.name)}
+
+
+def state_checksums(steps: Steps) -> dict[str, int]:
+    return {name: zlib.crc32(tensor.numpy().data) for name, tensor in steps.state.items()}
 
 
 def _checksum(engine: Engine, table: Table) -> int:

@@ -2,7 +2,7 @@
 
 `forms_of`, `flatten` and `unflatten` keep one order. For each output it is: its values or pieces,
 their positions, its divisor or frame, its ids. The lengths of all sequences come last, as one
-tensor.
+tensor, or for a `variable` batch as one for each output.
 """
 
 import json
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     device: str
 
 
-def forms_of(engine: Engine) -> str:
+def forms_of(engine: Engine, variable: bool = False) -> str:
     """The `Form` of each flat tensor, as JSON."""
     outputs, labels = engine.outputs, count(SAMPLES - 1, -1)
     pooled, dtype, device = outputs.module.pooled, dtype_name(engine.dtype), str(engine.device)
@@ -44,7 +44,9 @@ def forms_of(engine: Engine) -> str:
             forms.append(Form([height, width], dtype, device))
             if engine.need_indices:
                 forms.append(Form([height], "values", device))
-    if not pooled:
+    if not pooled and variable:
+        forms += [Form([next(labels)], "lengths", device) for _ in outputs.keys]
+    elif not pooled:
         forms.append(Form([len(outputs.keys), SAMPLES], "lengths", device))
     return json.dumps(forms, separators=(",", ":"))
 
@@ -69,7 +71,7 @@ def _by_batch(spread: Spread) -> bool:
     return len(spread.grid) > 0 and spread.grid[0] > 1
 
 
-def flatten(result: LookupResult) -> list[Tensor]:
+def flatten(result: LookupResult, variable: bool) -> list[Tensor]:
     tensors: list[Tensor | None] = []
     for values, ids in zip_longest(result.values, result.ids):
         tensors += [values, ids]
@@ -77,7 +79,7 @@ def flatten(result: LookupResult) -> list[Tensor]:
         frame = frame_of(value.shape) if not result.lengths and _by_batch(value._spread) else None
         tensors += [*value.pieces, *value.positions, value._divisor, frame]
     if result.lengths:
-        tensors.append(torch.stack(tuple(result.lengths)))
+        tensors += result.lengths if variable else [torch.stack(tuple(result.lengths))]
     return [tensor for tensor in tensors if tensor is not None]
 
 
@@ -91,11 +93,13 @@ class FlatOutputs:
         self._need_indices = engine.need_indices
         self._layouts = tuple((layout.spread, layout.divided) for layout in engine.sharded_layouts)
 
-    def unflatten(self, tensors: list[Tensor]) -> Any:
+    def unflatten(self, tensors: list[Tensor], variable: bool) -> Any:
         if self._pooled and not self._layouts:
             return KeyedTensor(list(self._keys), list(self._widths), tensors[0])
         rest = iter(tensors)
-        lengths: Any = [None] * len(self._keys) if self._pooled else tensors[-1].unbind()
+        lengths: Any = [None] * len(self._keys)
+        if not self._pooled:
+            lengths = tensors[-len(self._keys) :] if variable else tensors[-1].unbind()
         return {key: self._output(rest, n, lengths[n]) for n, key in enumerate(self._keys)}
 
     def _output(self, tensors: Iterator[Tensor], output: int, lengths: Tensor | None) -> Any:

@@ -6,6 +6,7 @@ from torch import nn
 from shardplan import ModelError
 from shardplan._schema import Module
 from shardplan_torch._torchrec.collections import float_tables, is_float
+from shardplan_torch._torchrec.plain import PLAIN
 from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.quantize import quantize_rows
 from shardplan_torch._weights.source import WeightSource
@@ -13,10 +14,11 @@ from shardplan_torch._weights.source import WeightSource
 
 def padding_rows(spec: Module, collection: nn.Module) -> dict[str, int]:
     """The row that each table's bags skip, if it has one."""
-    tables = float_tables(collection) if spec.pooled and is_float(collection) else {}
+    if not spec.pooled or not is_float(collection) or isinstance(collection, PLAIN):
+        return {}  # a plain bag has a step that skips it
     return {
         name: table.padding_idx % table.num_embeddings
-        for name, table in tables.items()
+        for name, table in float_tables(collection).items()
         if table.padding_idx is not None
     }
 

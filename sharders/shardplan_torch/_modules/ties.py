@@ -37,7 +37,7 @@ def keep_ties(
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
             kept[_identity(tensor)[0]].append(tensor)
     for path, module in sharded.items():
-        weights = table_weights(sources[path])
+        weights = table_weights(path, sources[path])
         for table in module.spec.tables:
             weight = weights[table.name]
             tie = ties[identity := _identity(weight)]

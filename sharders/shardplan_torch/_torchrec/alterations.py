@@ -4,7 +4,6 @@ A sharded module is built from those two alone, and would drop such a change wit
 """
 
 from collections.abc import Iterator
-from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -13,10 +12,12 @@ from shardplan import ModelError
 from shardplan_torch._torchrec.collections import configs_of, float_tables, is_float
 from shardplan_torch._torchrec.internals import (
     float_features,
-    has_forward_hooks,
     kernel_tables,
+    lookup_of,
     quantized_features,
 )
+from shardplan_torch._torchrec.patches import patches, replaced_methods
+from shardplan_torch._torchrec.plain import PLAIN
 
 
 def refuse_alterations(path: str, collection: nn.Module) -> None:
@@ -24,8 +25,13 @@ def refuse_alterations(path: str, collection: nn.Module) -> None:
         raise ModelError(f"module {path!r} cannot be sharded: {alteration}")
 
 
-def _alterations(collection: Any) -> Iterator[str]:
-    yield from _replaced_methods("it", collection)
+def _alterations(module: Any) -> Iterator[str]:
+    yield from replaced_methods("it", module)
+    if isinstance(module, PLAIN):
+        yield from _max_norm("it", module)
+        return
+    if (collection := lookup_of(module)) is not module:
+        yield from patches("the collection inside it", collection)
     configs = {config.name: config for config in configs_of(collection)}
     features = (
         dict(zip(float_tables(collection), float_features(collection), strict=False))
@@ -37,11 +43,11 @@ def _alterations(collection: Any) -> Iterator[str]:
             yield f"the feature names of table {name!r} were changed. Build the collection again"
     if is_float(collection):
         for name, table in float_tables(collection).items():
-            yield from _inner(f"table {name!r}", table)
+            yield from patches(f"table {name!r}", table)
             yield from _float_table(f"table {name!r}", table, configs.get(name))
         return
     for kernel, name, built, pruned in kernel_tables(collection):
-        yield from _inner(f"the kernel of table {name!r}", kernel)
+        yield from patches(f"the kernel of table {name!r}", kernel)
         if type(kernel).__module__.partition(".")[0] not in ("fbgemm_gpu", "torchrec"):
             yield f"the kernel of table {name!r} is a {type(kernel).__name__}. Use TorchRec's own"
         if pruned:
@@ -51,24 +57,6 @@ def _alterations(collection: Any) -> Iterator[str]:
         shape = config.num_embeddings, config.embedding_dim, config.data_type.name
         if built != (said := (*shape, pooling, collection.output_dtype())):
             yield f"table {name!r} is looked up as {built}, but its config says {said}. Mend either"
-
-
-def _replaced_methods(what: str, module: nn.Module) -> Iterator[str]:
-    for name, value in vars(module).items():
-        method = getattr(type(module), name, None)
-        # Some libraries undo a patch by assigning the bound method.
-        if isinstance(method, FunctionType) and value != MethodType(method, module):
-            yield (
-                f"{what} has its own {name}(), set on the instance, which would be lost. Move that "
-                "into a forward hook of the collection, which is kept. To clamp ids, remove it and "
-                'pass on_bad_id="clamp"'
-            )
-
-
-def _inner(what: str, module: nn.Module) -> Iterator[str]:
-    yield from _replaced_methods(what, module)
-    if has_forward_hooks(module):
-        yield f"{what} has a forward hook, which would be lost. Remove it, or hook the collection"
 
 
 def _float_table(what: str, table: Any, config: Any) -> Iterator[str]:
@@ -81,8 +69,7 @@ def _float_table(what: str, table: Any, config: Any) -> Iterator[str]:
     ):
         yield f"{what} is a {type(table).__name__}. Copy its rows into a plain {kind.__name__}"
         return
-    if table.max_norm is not None:
-        yield f"{what} has a max_norm. Renormalize its rows once, and set max_norm to None"
+    yield from _max_norm(what, table)
     if not pooled:
         return
     if table.mode != config.pooling.name.lower() or not table.include_last_offset:
@@ -95,3 +82,8 @@ def _float_table(what: str, table: Any, config: Any) -> Iterator[str]:
             f"{what} has padding_idx={table.padding_idx}, which a sharded lookup would not skip. "
             "Leave that id out of the batches, and set padding_idx to None"
         )
+
+
+def _max_norm(what: str, table: Any) -> Iterator[str]:
+    if table.max_norm is not None:
+        yield f"{what} has a max_norm. Renormalize its rows once, and set max_norm to None"

@@ -1,4 +1,8 @@
-"""Finds TorchRec's collections in a model, and reads each one's shape as a `Module`."""
+"""Finds the modules to plan in a model, and reads each one's shape as a `Module`.
+
+They are all called collections here: TorchRec's own, those with steps in front, and torch's plain
+embeddings.
+"""
 
 import re
 from dataclasses import replace
@@ -6,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules import embedding_modules as floats
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -13,24 +18,40 @@ from torchrec.modules.itep_embedding_modules import (
     ITEPEmbeddingBagCollection,
     ITEPEmbeddingCollection,
 )
-from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.modules.mc_embedding_modules import (
+    BaseManagedCollisionEmbeddingCollection,
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+)
 from torchrec.quant import embedding_modules as quantized
 
 from shardplan import InvalidRequestError, ModelError
 from shardplan._schema import Module
 from shardplan_torch._arguments import check_model
-from shardplan_torch._torchrec.internals import quantized_rows, quantized_table_order
+from shardplan_torch._steps.steps import needs
+from shardplan_torch._torchrec.internals import (
+    QUANTIZED_COLLISIONS,
+    lookup_of,
+    quantized_rows,
+    quantized_table_order,
+)
+from shardplan_torch._torchrec.plain import PLAIN, plain_fields, table_name
+from shardplan_torch._torchrec.stand_ins import WithSteps
+from shardplan_torch._torchrec.steps import steps_of
 
 _FLOAT = (floats.EmbeddingBagCollection, floats.EmbeddingCollection)
-_QUANTIZED = (quantized.EmbeddingBagCollection, quantized.EmbeddingCollection)
+_BARE: tuple[type, ...] = (*_FLOAT, quantized.EmbeddingBagCollection, quantized.EmbeddingCollection)
+_QUANTIZED_WITH_STEPS = (quantized.FeatureProcessedEmbeddingBagCollection, *QUANTIZED_COLLISIONS)
+# Each of these has a bare collection inside it, and steps.
+_WRAPPERS = (
+    BaseManagedCollisionEmbeddingCollection,
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+    FeatureProcessedEmbeddingBagCollection,
+    WithSteps,
+)
 _COLLECTIONS = (floats.EmbeddingBagCollectionInterface, floats.EmbeddingCollectionInterface)
-# Each of these changes ids or weights before the lookup, which a sharded module would not do.
 _UNSUPPORTED: dict[type, str] = {
-    BaseManagedCollisionEmbeddingCollection: "managed collision",
-    quantized.QuantManagedCollisionEmbeddingBagCollection: "managed collision",
-    quantized.QuantManagedCollisionEmbeddingCollection: "managed collision",
-    FeatureProcessedEmbeddingBagCollection: "feature processing",
-    quantized.FeatureProcessedEmbeddingBagCollection: "feature processing",
     ITEPEmbeddingBagCollection: "pruning",
     ITEPEmbeddingCollection: "pruning",
     ShardedModule: "a module that TorchRec has already sharded",
@@ -39,10 +60,15 @@ _OUTPUT_TYPES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "
 
 
 def find_collections(model: nn.Module) -> dict[str, nn.Module]:
-    """Every outermost collection by its path, those that `module_spec` refuses included.
+    """What is planned by default, by path: every outermost collection, or if there is none, every
+    plain embedding. That includes those that `module_spec` refuses."""
+    found = outermost(model)
+    return {path: m for path, m in found.items() if not isinstance(m, PLAIN)} or found
 
-    One with no tables is left out, since it has nothing to place.
-    """
+
+def outermost(model: nn.Module) -> dict[str, nn.Module]:
+    """The collections and plain embeddings that are inside no other. One with no tables is left
+    out, since it has nothing to place."""
     check_model(model)
     found: dict[str, nn.Module] = {}
     inside: set[nn.Module] = set()
@@ -63,20 +89,24 @@ def collection_at(model: nn.Module, path: str) -> nn.Module:
             module = model.get_submodule(outer)
             if _is_collection(module):
                 _refuse_unsupported(outer, module)
+                if outer == path:
+                    return module
+                raise ModelError(
+                    f"module {path!r} is a part of {outer!r}, a {type(module).__name__}. "
+                    f"Name {outer!r} instead"
+                )
     except AttributeError:
         problem = f"the model has no module {path!r}"
     else:
-        if _is_collection(module):
-            return module
         problem = f"module {path!r} is a {type(module).__name__}, not an embedding collection"
-    found = find_collections(model)
+    found = outermost(model)
     known = f"its collections are {', '.join(map(repr, found))}" if found else "it has none"
     raise ModelError(f"{problem}; {known}")
 
 
 def is_float(module: nn.Module) -> bool:
     """A float collection is quantized as it is sharded, to the types that the plan gives."""
-    return type(module) in _FLOAT
+    return isinstance(module, PLAIN) or type(lookup_of(module)) in _FLOAT
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -90,16 +120,17 @@ def module_spec(path: str, module: nn.Module) -> Module:
     if is_sharded(module):
         # Where the outputs go belongs to the old plan's topology.
         return validated(source.spec.model_dump(exclude={"output_device"}) | {"path": path})
-    pooled = isinstance(module, floats.EmbeddingBagCollectionInterface)
-    return validated(
-        {
-            "path": path,
-            "kind": "embedding_bag" if pooled else "embedding",
-            "is_weighted": pooled and source.is_weighted(),
-            "output_dtype": _output_type(path, module),
-            "tables": [_table(path, module, config) for config in configs_of(module)],
-        }
-    )
+    fields: dict[str, Any] = {"path": path, "output_dtype": _output_type(path, module)}
+    if state := needs(steps_of(path, module)):
+        fields["state_bytes"] = f"{sum(tensor.nbytes for tensor in state.values())}B"
+    if isinstance(module, PLAIN):
+        return validated(fields | plain_fields(path, module))
+    lookup = lookup_of(module)
+    pooled = isinstance(lookup, floats.EmbeddingBagCollectionInterface)
+    fields["kind"] = "embedding_bag" if pooled else "embedding"
+    fields["is_weighted"] = pooled and lookup.is_weighted()
+    fields["tables"] = [_table(path, lookup, config) for config in configs_of(lookup)]
+    return validated(fields)
 
 
 def configs_of(module: Any) -> list[Any]:
@@ -120,45 +151,61 @@ def validated(fields: dict[str, Any]) -> Module:
     raise ModelError(f"{where}: {problem}")
 
 
-def table_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+def table_weights(path: str, module: nn.Module) -> dict[str, torch.Tensor]:
     """Each table of an unsharded collection: its float weights, or its quantized rows."""
+    if isinstance(module, PLAIN):
+        return {table_name(path): module.weight}
     if is_float(module):
         return {name: table.weight for name, table in float_tables(module).items()}
-    return quantized_rows(module)
+    return quantized_rows(lookup_of(module))
 
 
-def table_order(module: nn.Module) -> list[str]:
+def table_order(path: str, module: nn.Module) -> list[str]:
     """The order of a collection's outputs, on which the layers after it were trained."""
-    return list(float_tables(module)) if is_float(module) else quantized_table_order(module)
+    if isinstance(module, PLAIN):
+        return [table_name(path)]
+    return (
+        list(float_tables(module)) if is_float(module) else quantized_table_order(lookup_of(module))
+    )
 
 
 def float_tables(module: Any) -> Any:
-    pooled = isinstance(module, floats.EmbeddingBagCollection)
-    return module.embedding_bags if pooled else module.embeddings
+    lookup = lookup_of(module)
+    pooled = isinstance(lookup, floats.EmbeddingBagCollection)
+    return lookup.embedding_bags if pooled else lookup.embeddings
 
 
 def _is_collection(module: nn.Module) -> bool:
-    return isinstance(module, (*_COLLECTIONS, *_UNSUPPORTED)) or is_sharded(module)
+    kinds = *_COLLECTIONS, *_WRAPPERS, *PLAIN, *_UNSUPPORTED
+    return isinstance(module, kinds) or is_sharded(module)
 
 
 def is_empty(module: nn.Module) -> bool:
-    inner = [m for m in module.modules() if isinstance(m, (*_FLOAT, *_QUANTIZED))]
+    inner = [m for m in module.modules() if isinstance(m, _BARE)]
     return bool(inner) and not any(map(configs_of, inner))
 
 
 def _refuse_unsupported(path: str, module: nn.Module) -> None:
-    if type(module) in (*_FLOAT, *_QUANTIZED) or is_sharded(module):
+    if type(module) in _WRAPPERS:
+        module = lookup_of(module)
+        known, verb = _BARE, "wraps"
+    else:
+        known, verb = (*_BARE, *_QUANTIZED_WITH_STEPS, *PLAIN), "is"
+    if type_before_parametrizations(module) in known or is_sharded(module):
         return
     features = [name for kind, name in _UNSUPPORTED.items() if isinstance(module, kind)]
     feature = features[0] if features else "a subclass, whose own behaviour would be lost,"
     raise ModelError(
-        f"module {path!r} is a {type(module).__name__}: {feature} is not supported. "
-        "Only TorchRec's own EmbeddingCollection and EmbeddingBagCollection are, float or quantized"
+        f"module {path!r} {verb} a {type(module).__name__}: {feature} is not supported. Only "
+        "TorchRec's own collections are, float or quantized, and nn.Embedding and nn.EmbeddingBag"
     )
 
 
 def _output_type(path: str, module: Any) -> str:
-    dtype = torch.float32 if is_float(module) else module.output_dtype()
+    if isinstance(module, PLAIN):
+        dtype = module.weight.dtype
+    else:
+        dtype = torch.float32 if is_float(module) else lookup_of(module).output_dtype()
     if dtype not in _OUTPUT_TYPES:
         raise ModelError(
             f"module {path!r} has output dtype {dtype}; "

@@ -1,11 +1,13 @@
 """`describe`: the `model` part of a request, read from a torch model."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from shardplan import ModelError
+from shardplan._documents.messages import format_bytes
 from shardplan._schema import Model, Module, most_specific
 from shardplan_torch._arguments import OnBadId, check_on_bad_id
 from shardplan_torch._torchrec.collections import (
@@ -14,9 +16,14 @@ from shardplan_torch._torchrec.collections import (
     is_empty,
     is_float,
     module_spec,
+    outermost,
     validated,
 )
-from shardplan_torch._torchrec.samples import Traffic, batches_in
+from shardplan_torch._torchrec.plain import PLAIN
+from shardplan_torch._torchrec.samples import measure
+
+# A plain embedding of this size is worth a warning when it is left out.
+_LARGE_BYTES = 16 << 20
 
 
 def describe(
@@ -30,12 +37,15 @@ def describe(
     """The model's embedding collections and their tables. No weights are read.
 
     Args:
-        model: has TorchRec collections: float, quantized, on the meta device, or from `shard`.
+        model: has TorchRec collections or plain embeddings: float, quantized, on the meta device,
+            or from `shard`.
         samples: batches of real traffic, from which pooling factors and `access_cdf` are measured:
-            a KeyedJaggedTensor, or any iterable, mapping or dataclass that holds some.
+            a KeyedJaggedTensor, or any iterable, mapping or dataclass that holds some. For a plain
+            embedding, a sample maps its path to its input, or to a tuple of its arguments.
         data_type: what float tables are to be quantized to, such as "INT8", or that by table name
             or glob, where the most specific key wins. Left out, they keep their own type.
-        paths: the collections to describe, as in `named_modules()`; all of them by default.
+        paths: the modules to describe, as in `named_modules()`. By default all collections, or if
+            there is none, every `nn.Embedding` and `nn.EmbeddingBag`.
         on_bad_id: as in `shard`, for an id out of range in the samples. With "zero" it counts in
             its bag's length and for no row. With "clamp" it counts for the nearest row.
     """
@@ -43,14 +53,16 @@ def describe(
     chosen = find_collections(model) if paths is None else _at_paths(model, paths)
     if not chosen:
         raise ModelError(
-            f"{type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection"
+            f"{type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection, "
+            "and no nn.EmbeddingBag or nn.Embedding"
         )
     spec = Model(modules=tuple(module_spec(path, module) for path, module in chosen.items()))
     typed = with_data_types(spec, data_type)
     _check_types_kept(spec, typed, chosen)
+    _warn_of_large(model, chosen)
     if samples is None:
         return typed
-    return _apply(typed, (traffic.fields() for traffic in _measure(spec, samples, on_bad_id)))
+    return _apply(typed, (table.fields() for table in measure(spec, chosen, samples, on_bad_id)))
 
 
 def with_data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> Model:
@@ -80,17 +92,20 @@ def _spelled(data_type: object) -> object:
     return getattr(data_type, "name", data_type)
 
 
-def _measure(spec: Model, samples: object, on_bad_id: OnBadId) -> list[Traffic]:
-    traffic = [Traffic(module.path, table, on_bad_id) for module, table in spec.tables()]
-    batches = 0
-    for batch in batches_in(samples):
-        batches += 1
-        features = batch.to_dict()
-        for table in traffic:
-            table.add(features)
-    if not batches:
-        raise ModelError(f"samples holds no KeyedJaggedTensor (it is a {type(samples).__name__})")
-    return traffic
+def _warn_of_large(model: nn.Module, chosen: Mapping[str, nn.Module]) -> None:
+    left_out = {
+        path: module.weight.nbytes
+        for path, module in outermost(model).items()
+        if isinstance(module, PLAIN) and module not in chosen.values()
+    }
+    for path, size in left_out.items():
+        if size >= _LARGE_BYTES:
+            warnings.warn(
+                f"Module {path!r} is a plain embedding of {format_bytes(size)}, and is left out. "
+                "To plan it too, name it in `paths`, with the other modules",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
 
 def _apply(spec: Model, changes: Iterable[dict[str, Any]]) -> Model:

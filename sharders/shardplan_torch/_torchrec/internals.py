@@ -6,7 +6,94 @@ from typing import Any
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import Tensor, nn
-from torchrec.sparse.jagged_tensor import JaggedTensor
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
+from torchrec.quant import embedding_modules as quantized
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
+
+from shardplan_torch._steps.collision import HashedRemap, SortedRemap
+from shardplan_torch._torchrec.stand_ins import WithSteps
+
+QUANTIZED_COLLISIONS = (
+    quantized.QuantManagedCollisionEmbeddingBagCollection,
+    quantized.QuantManagedCollisionEmbeddingCollection,
+)
+
+
+def lookup_of(module: Any) -> Any:
+    """The module that has the tables. A float one with steps wraps it, and any other is it."""
+    if isinstance(module, BaseManagedCollisionEmbeddingCollection):
+        return module._embedding_module
+    if isinstance(module, FeatureProcessedEmbeddingBagCollection):
+        return module._embedding_bag_collection
+    return module.collection if isinstance(module, WithSteps) else module
+
+
+def processors_of(module: Any) -> Any:
+    """A module's feature processors, or None."""
+    if isinstance(module, FeatureProcessedEmbeddingBagCollection):
+        return module._feature_processors
+    if isinstance(module, quantized.FeatureProcessedEmbeddingBagCollection):
+        return module.feature_processor
+    return None
+
+
+def reads_positions_from_weights(processor: Any) -> bool:
+    """A training pipeline may have told position weights so."""
+    return bool(processor._pre_processed)
+
+
+def collisions_of(module: Any) -> Any:
+    """A module's `ManagedCollisionCollection`, or None."""
+    managed = isinstance(module, (BaseManagedCollisionEmbeddingCollection, *QUANTIZED_COLLISIONS))
+    return module._managed_collision_collection if managed else None
+
+
+def remaps_in(collisions: Any) -> Any:
+    """The `ModuleDict` with each table's managed collision module."""
+    return collisions._managed_collision_modules
+
+
+def returns_rows(module: Any) -> bool:
+    """Whether a managed collision module also gives the remapped batch. A quantized one always
+    does, whatever it was told."""
+    return isinstance(module, QUANTIZED_COLLISIONS) or bool(module._return_remapped_features)
+
+
+def remap_fault(module: Any) -> str | None:
+    """What an MCH or MPZCH module has that its step cannot do."""
+    is_sorted = isinstance(module, MCHManagedCollisionModule)
+    if module._output_global_offset if is_sorted else module.is_sharded:
+        return "is one rank's part of a sharded one"
+    if not is_sorted and module._no_bag and module.disable_fallback:
+        return "has no_bag=True"
+    return None
+
+
+def sorted_remap(module: Any, **fields: Any) -> SortedRemap:
+    function, size = module._input_hash_func, module.input_size()
+    return SortedRemap(**fields, hash_ids=function and (lambda ids: function(ids, size)))
+
+
+def hashed_remap(module: Any, **fields: Any) -> HashedRemap:
+    return HashedRemap(
+        **fields,
+        edges=module._output_segments,
+        block=-(-module.input_size() // module.buckets()),
+        within_bucket=module.input_mapper._inference_dispatch_div_train_world_size,
+        max_probe=module.max_probe,
+        drop_unknown=module.disable_fallback,
+        opt_in_percent=module._opt_in_prob,
+        reserved_rows=module.get_reserved_slots_per_bucket(),
+    )
+
+
+def strides_of(batch: KeyedJaggedTensor) -> Tensor | None:
+    """`[keys, ranks]`: a variable batch's bags. The public methods give lists, which cost a
+    compiled graph its shapes."""
+    strides: Tensor | None = batch._stride_per_key_per_rank
+    return strides
 
 
 def quantized_rows(collection: Any) -> dict[str, Tensor]:

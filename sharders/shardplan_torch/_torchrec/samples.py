@@ -9,9 +9,16 @@ import numpy as np
 import numpy.typing as npt
 from torchrec import KeyedJaggedTensor
 
-from shardplan import ModelError
-from shardplan._schema import Table
+from shardplan import BatchError, ModelError
+from shardplan._schema import Model, Module, Table
 from shardplan_torch._arguments import OnBadId
+from shardplan_torch._steps.collision import Remap
+from shardplan_torch._steps.step import Feature, Features
+from shardplan_torch._steps.steps import Steps
+from shardplan_torch._torchrec.collections import is_sharded
+from shardplan_torch._torchrec.plain import bags_of, sequences_of, table_name
+from shardplan_torch._torchrec.steps import state_of, steps_of
+from shardplan_torch._transfer import HOST
 
 _MAX_POINTS = 12
 _SHARE_TOLERANCE = 0.005
@@ -34,16 +41,16 @@ class Traffic:
         self._edges = np.unique(edges.round().astype(np.int64))
         self._counts = np.zeros(len(self._edges), dtype=np.int64)
 
-    def add(self, features: Mapping[str, Any]) -> None:
+    def add(self, features: Features, samples: int, are_rows: bool) -> None:
+        """In a variable batch, a feature may have fewer bags than there are `samples`."""
         for name in self._bags.keys() & features.keys():
-            lengths = features[name].lengths()
-            ids = features[name].values().cpu().numpy()
-            self._bags[name] += lengths.numel()
+            ids, lengths, _ = features[name]
+            self._bags[name] += samples
             self._ids[name] += len(ids)
-            if len(ids):
-                self._longest[name] = max(self._longest[name], int(lengths.max()))
-            bins = np.searchsorted(self._edges, self._rows_read(name, ids), side="right")
-            self._counts += np.bincount(bins, minlength=len(self._edges))
+            self._longest[name] = max(self._longest[name], int(lengths.max(initial=0)))
+            if are_rows:
+                bins = np.searchsorted(self._edges, self._rows_read(name, ids), side="right")
+                self._counts += np.bincount(bins, minlength=len(self._edges))
 
     def fields(self) -> dict[str, Any]:
         """The measured fields of the table."""
@@ -78,20 +85,87 @@ class Traffic:
         return ids[~bad]
 
 
-def batches_in(samples: object) -> Iterator[KeyedJaggedTensor]:
-    """Every KeyedJaggedTensor in a batch, a loader, a model's arguments or TorchRec's `Batch`."""
+class _ModuleTraffic:
+    """The traffic of one module's tables, behind its steps."""
+
+    def __init__(self, spec: Module, module: Any, on_bad_id: OnBadId) -> None:
+        self.tables = [Traffic(spec.path, table, on_bad_id) for table in spec.tables]
+        self._strict = on_bad_id == "raise"
+        self._are_rows = True
+        if is_sharded(module):
+            self._steps: Steps = module.steps
+            return
+        steps, state = steps_of(spec.path, module), state_of(module)
+        if any(tensor.is_meta for tensor in state.values()):
+            # Bags can still be measured, but nothing tells which rows raw ids stand for.
+            self._are_rows = not any(isinstance(step, Remap) for step in steps)
+            steps = []
+        needed = {name: form for step in steps for name, form in step.needs().items()}
+        own = {name: state[name].to(HOST, form.dtype, copy=True) for name, form in needed.items()}
+        self._steps = Steps(steps, own)
+
+    def add(self, batch: Features, samples: int) -> None:
+        features = Features(batch)
+        if any(name in batch for name in self._steps.features):
+            self._steps(features, self._strict)
+        for table in self.tables:
+            table.add(features, samples, self._are_rows)
+
+
+def measure(
+    spec: Model, modules: Mapping[str, Any], samples: object, on_bad_id: OnBadId
+) -> list[Traffic]:
+    """Each table's traffic. `modules` are the model's own, by path."""
+    traffic = [_ModuleTraffic(m, modules[m.path], on_bad_id) for m in spec.modules]
+    plain = {path: module for path, module in modules.items() if hasattr(module, "padding_idx")}
+    batches = 0
+    try:
+        for batch in _batches_in(samples, plain):
+            batches += 1
+            features = Features((key, Feature.of(part)) for key, part in batch.to_dict().items())
+            for module in traffic:
+                module.add(features, batch.stride())
+    except BatchError as error:
+        raise ModelError(f"in the samples, {error}") from None
+    if not batches:
+        other = f", nor a mapping from a path such as {next(iter(plain))!r}" if plain else ""
+        raise ModelError(
+            f"samples holds no KeyedJaggedTensor{other} (it is a {type(samples).__name__})"
+        )
+    return [table for module in traffic for table in module.tables]
+
+
+def _batches_in(samples: object, plain: Mapping[str, Any]) -> Iterator[KeyedJaggedTensor]:
+    """Every KeyedJaggedTensor in a batch, a loader, a model's arguments or TorchRec's `Batch`, and
+    one for whatever a mapping has under the path of a plain embedding."""
     if isinstance(samples, KeyedJaggedTensor):
         yield samples
         return
     parts: Iterable[object] = ()
     if isinstance(samples, Mapping):
-        parts = samples.values()
+        parts = (
+            _call_of(key, plain[key], value) if key in plain else value
+            for key, value in samples.items()
+        )
     elif dataclasses.is_dataclass(samples):
         parts = (getattr(samples, field.name) for field in dataclasses.fields(samples))
     elif isinstance(samples, Iterable) and not _is_data(samples):
         parts = samples
     for part in parts:
-        yield from batches_in(part)
+        yield from _batches_in(part, plain)
+
+
+def _call_of(path: str, module: Any, arguments: Any) -> KeyedJaggedTensor:
+    """A plain embedding's input, or its arguments in their order, as a batch."""
+    ids, *others = arguments if isinstance(arguments, tuple | list) and arguments else [arguments]
+    offsets = others[0] if others else None
+    if hasattr(module, "include_last_offset"):
+        values, lengths = bags_of(ids, offsets, module.include_last_offset)
+    else:
+        values, lengths = sequences_of(ids)
+    if (lengths < 0).any() or lengths.sum() != len(values):
+        raise BatchError(f"the offsets for {path!r} do not rise from 0 to its {len(values)} ids")
+    return KeyedJaggedTensor([table_name(path)], values, lengths=lengths)
 
 
 def _is_data(value: object) -> bool:

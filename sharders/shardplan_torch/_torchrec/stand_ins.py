@@ -8,6 +8,16 @@ from torch import nn
 
 from shardplan import ModelError
 from shardplan._schema import Module
+from shardplan_torch._steps.steps import AnyStep
+
+
+class WithSteps(nn.Module):
+    """A stand-in for a module that had steps in front of its lookup."""
+
+    def __init__(self, collection: nn.Module, steps: Iterable[AnyStep]) -> None:
+        super().__init__()
+        self.collection = collection
+        self.steps = list(steps)
 
 
 def collection_of(spec: Module, order: Iterable[str] = (), need_indices: bool = False) -> nn.Module:

@@ -9,6 +9,8 @@ from torch import nn
 from shardplan import WeightsError
 from shardplan._schema import Module, Table, row_bytes
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
+from shardplan_torch._torchrec.steps import state_of
+from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.quantize import quantize_table
 from shardplan_torch._weights.source import WeightSource
 
@@ -18,7 +20,11 @@ class ModuleWeights(WeightSource):
 
     def __init__(self, collections: Mapping[str, nn.Module]) -> None:
         self._sharded: dict[str, Any] = {p: m for p, m in collections.items() if is_sharded(m)}
-        self._weights = {p: table_weights(m) for p, m in collections.items() if not is_sharded(m)}
+        self._weights = {
+            p: table_weights(p, m) for p, m in collections.items() if not is_sharded(m)
+        }
+        self._state = {p: state_of(m) for p, m in collections.items()}
+        self._state |= {path: module.steps.state for path, module in self._sharded.items()}
 
     def check(self, module: Module) -> None:
         if module.path in self._sharded:
@@ -45,3 +51,12 @@ class ModuleWeights(WeightSource):
         if rows.is_floating_point():
             return quantize_table(rows, module_path, table, start)
         return rows[:, : row_bytes(table.data_type, table.embedding_dim, "cpu")]
+
+    def read_state(self, module_path: str, name: str) -> torch.Tensor:
+        tensor = self._state[module_path][name]
+        if tensor.is_meta:
+            raise WeightsError(
+                f"{name!r} of module {module_path!r} is on the meta device, so it has no values. "
+                "Use a model with its weights, or give shard() weights=, a checkpoint"
+            )
+        return tensor.detach().to(HOST, copy=True)

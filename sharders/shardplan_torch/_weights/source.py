@@ -33,6 +33,10 @@ class WeightSource(ABC):
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         """Whole rows in the table's data type. They may be a view, and on any device."""
 
+    def read_state(self, module_path: str, name: str) -> torch.Tensor:
+        """One tensor of the state of a module's steps, on the host. The caller owns it."""
+        raise WeightsError(f"the weights do not have {name!r}, which module {module_path!r} needs")
+
     def close(self) -> None:  # noqa: B027
         """Closes the source's file, if it has one."""
 

@@ -82,7 +82,10 @@ def test_no_ids_written_as_an_empty_float_tensor(pair):
         (batch_of([[1], [2], [3]], weights=torch.ones(3, 1)), "values must have one dimension"),
         (batch_of(torch.ones(3, dtype=torch.long, device="meta")), "meta device"),
         (batch_of([1, 20, 3]), "feature 'b' has id 20, but table 'c' has rows 0 to 19"),
-        (batch_of([1] * 4, [1] * 4, stride_per_key_per_rank=[[1], [2], [1]]), "variable stride"),
+        (
+            batch_of([1] * 4, [1] * 4, stride_per_key_per_rank=[[1], [2], [2]]),
+            "and strides",
+        ),
         ({"a": [1]}, "a KeyedJaggedTensor, not a dict"),
     ],
 )

@@ -12,9 +12,9 @@ from tests.support.builders import Table, collection, float_collection, make_bat
 
 # isort: split
 import torchrec
-from torchrec.modules import fp_embedding_modules, mc_embedding_modules, mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.quant import embedding_modules as quant
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
 
 TABLES = [Table("a", 100, 16, "INT4", ("x", "y"), "MEAN"), Table("b", 50, 32, "FP16")]
 
@@ -100,50 +100,36 @@ def test_bad_input_is_named(model, options, message):
 
 def unsupported():
     configs = [Table("a").config(True, "FP32")]
-    remap = mc_modules.MCHManagedCollisionModule(
-        100, torch.device("cpu"), mc_modules.LFU_EvictionPolicy(), eviction_interval=1
-    )
-    collisions = mc_modules.ManagedCollisionCollection({"a": remap}, configs)
-    positions = PositionWeightedModuleCollection({"a": 4})
-    bags = torchrec.EmbeddingBagCollection(configs)
-    weighted = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
-    cpu = torch.device("cpu")
 
     class Scaled(torchrec.EmbeddingBagCollection):
         pass
 
+    class Logged(FeatureProcessedEmbeddingBagCollection):
+        pass
+
+    class Hashed(nn.Embedding):
+        pass
+
+    weighted = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
+    positions = PositionWeightedModuleCollection({"a": 4})
     return [
+        (ITEPEmbeddingBagCollection(weighted, nn.Identity()), "is a ITEP.*: pruning"),
+        (Scaled(configs), "is a Scaled: a subclass"),
+        (Logged(weighted, positions), "is a Logged: a subclass"),
         (
-            mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(bags, collisions),
-            "collision",
+            FeatureProcessedEmbeddingBagCollection(Scaled(configs, True), positions),
+            "wraps a Scaled",
         ),
-        (
-            quant.QuantManagedCollisionEmbeddingBagCollection(
-                configs, False, cpu, managed_collision_collection=collisions
-            ),
-            "managed collision",
-        ),
-        (
-            fp_embedding_modules.FeatureProcessedEmbeddingBagCollection(weighted, positions),
-            "feature",
-        ),
-        (
-            quant.FeatureProcessedEmbeddingBagCollection(
-                configs, True, cpu, feature_processor=positions
-            ),
-            "feature processing",
-        ),
-        (Scaled(configs), "subclass"),
+        (Hashed(4, 4), "is a Hashed: a subclass"),
     ]
 
 
 @pytest.mark.parametrize(("module", "reason"), unsupported())
 def test_a_subclass_or_wrapper_is_never_taken_for_its_base(module, reason):
     model = nn.ModuleDict({"odd": module, "plain": float_collection(TABLES)})
-    message = f"'odd' is a {type(module).__name__}: .*{reason}"
-    with pytest.raises(ShardplanError, match=message):
-        describe(model)
-    with pytest.raises(ShardplanError, match=message):
+    with pytest.raises(ShardplanError, match=f"'odd' {reason}"):
+        describe(nn.ModuleDict({"odd": module}))
+    with pytest.raises(ShardplanError, match=f"'odd' {reason}"):
         describe(model, paths=["odd._embedding_module"])
     assert len(describe(model, paths=["plain"]).modules) == 1
 

@@ -10,13 +10,13 @@ import torch
 
 from shardplan._schema import Model
 from shardplan_torch._torchrec.collections import validated
+from shardplan_torch._torchrec.plain import table_name
 from shardplan_torch._weights.training.keys import (
     HOLDERS,
     LIKELY_WRAPPERS,
     WRAPPERS,
     is_optimizer,
     listed,
-    plain_table_name,
     steps_of,
 )
 from shardplan_torch._weights.training.quantized import QuantizedRows
@@ -74,7 +74,7 @@ def _place(key: str) -> tuple[str, str | None, str]:
     kind = _KINDS.get(steps[-2]) if len(steps) > 1 else None
     # DistributedDataParallel's "module" is far more common than a layer of that name.
     path = ".".join(step for step in (steps[:-2] if kind else steps) if step != "module")
-    return path, kind, steps[-1] if kind else plain_table_name(path)
+    return path, kind, steps[-1] if kind else table_name(path)
 
 
 def _weights(state: SavedState) -> list[str]:

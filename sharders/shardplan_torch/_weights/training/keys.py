@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardplan import WeightsError
 from shardplan._documents.messages import nearest
 from shardplan._schema import Module, Table
+from shardplan_torch._torchrec.plain import table_name
 from shardplan_torch._weights.training.tensors import SavedState
 
 #: What torch's and TorchRec's wrappers add to a key, at any depth.
@@ -43,17 +44,13 @@ class Wanted(NamedTuple):
 
 def wanted_table(module: Module, table: Table) -> Wanted:
     forms: list[Steps] = [(module.path, HOLDERS[module.kind], table.name, "weight")]
-    if [t.name for t in module.tables] == [plain_table_name(module.path)]:
+    if [t.name for t in module.tables] == [table_name(module.path)]:
         forms.append((module.path, "weight"))
     return Wanted(
         f"table {table.name!r} of module {module.path!r}",
         tuple(".".join(filter(None, form)) for form in forms),
         (table.num_embeddings, table.embedding_dim),
     )
-
-
-def plain_table_name(path: str) -> str:
-    return path.replace(".", "_") or "table"
 
 
 def find_keys(state: SavedState, wanted: Sequence[Wanted]) -> list[str]:
