@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardplan import InvalidRequestError, WeightsError
-from shardplan._schema import BITS, DataType, Model, Table
+from shardplan._schema import BITS, DataType, Model, Table, row_bytes
 from shardplan_torch._torchrec.describe import with_data_types
 from shardplan_torch._weights.checkpoint import Checkpoint
-from shardplan_torch._weights.quantization_error import relative_errors
+from shardplan_torch._weights.quantization_error import relative_errors, sampled_rows
 from shardplan_torch._weights.save import check_source
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.source import WeightSource, progress_bar
 from shardplan_torch._weights.training.formats import is_training_checkpoint, open_state
 from shardplan_torch._weights.training.inventory import take_inventory
 from shardplan_torch._weights.training.source import TrainingWeights
@@ -60,9 +60,18 @@ def convert(tables: Tables, folder: str | os.PathLike[str]) -> list[dict[DataTyp
     """Writes our checkpoint. Gives each table's relative error by type, where it can be known."""
     model, source, _ = tables
     check_source(source, model, folder)
-    errors = [_errors(source, module.path, table) for module, table in model.tables()]
+    errors = []
+    with progress_bar("Measuring errors", sum(_sample_bytes(t) for _, t in model.tables())) as done:
+        for module, table in model.tables():
+            errors.append(_errors(source, module.path, table))
+            done(_sample_bytes(table))
     write_checkpoint(folder, model, source)
     return errors
+
+
+def _sample_bytes(table: Table) -> int:
+    rows = sum(stop - start for start, stop in sampled_rows(table))
+    return rows * row_bytes(DataType.FP32, table.embedding_dim, "cpu")
 
 
 def _errors(source: WeightSource, module_path: str, table: Table) -> dict[DataType, float]:

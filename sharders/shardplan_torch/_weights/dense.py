@@ -59,7 +59,7 @@ def _dense_tensors(model: nn.Module) -> dict[torch.Tensor, list[str]]:
         if tensor.is_meta and tensor not in names and not name.startswith(sharded):
             raise ModelError(
                 f"buffer {name!r} is on the meta device, and is not persistent, so no checkpoint "
-                "has it. Build its module on a real device"
+                "has it. Build its module on a real device: only the tables need to be on meta"
             )
     return names
 

@@ -9,8 +9,14 @@ from shardplan._schema import BITS, DataType, Table, scale_bias_bytes
 from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_rows
 from shardplan_torch._weights.source import WeightSource, chunks
 
-# A larger table is measured on this many chunks, spread evenly over it.
-_SAMPLE_CHUNKS = 16
+# A larger table is measured on this many runs of rows, spread evenly over it.
+_SAMPLE_RUNS = 16
+
+
+def sampled_rows(table: Table) -> list[tuple[int, int]]:
+    """The `(start, stop)` of each run of rows that is measured."""
+    runs = list(chunks(table, 0, table.num_embeddings))
+    return runs[:: -(-len(runs) // _SAMPLE_RUNS)]
 
 
 def relative_errors(
@@ -18,9 +24,8 @@ def relative_errors(
 ) -> dict[DataType, float]:
     """For each type, the norm of a float table's error in it, over the norm of the table."""
     floats = table.model_copy(update={"data_type": DataType.FP32})
-    runs = list(chunks(table, 0, table.num_embeddings))
     squares, total = dict.fromkeys(kinds, 0.0), 0.0
-    for start, stop in runs[:: -(-len(runs) // _SAMPLE_CHUNKS)]:
+    for start, stop in sampled_rows(table):
         values = source.read(module_path, floats, start, stop).cpu().view(torch.float32)
         total += float(values.norm()) ** 2
         for kind in squares:

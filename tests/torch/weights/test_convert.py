@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from shardplan import Plan
-from shardplan_torch import describe, save_weights, shard
+from shardplan_torch import describe, load_dense, save_weights, shard
 from tests.support.builders import (
     DATA_TYPES,
     TOPOLOGY,
@@ -129,6 +129,29 @@ def test_plain_embeddings_are_taken_when_named_or_when_there_is_no_collection(ru
     tables, errors = described(run, "both.safetensors")
     assert {path for path, _ in tables} == {"bags", "tower.history"}
     assert errors.endswith("name them with --path:\n  'emb_l.0.weight': 524288 x 8 float32\n")
+
+
+def test_plain_embeddings_are_served_from_the_trainer_s_file_and_from_its_conversion(run):
+    def dlrm():
+        torch.manual_seed(0)
+        bags = nn.ModuleList(nn.EmbeddingBag(rows, 8, mode="sum") for rows in (9, 5))
+        return nn.ModuleDict({"emb_l": bags, "top_l": nn.Sequential(nn.Linear(8, 1))})
+
+    torch.save({"state_dict": dlrm().state_dict(), "iter": 7}, "model.pt")
+    assert run("convert", "model.pt", "ours")[0] == 0
+    plan = plan_for(dlrm(), dict.fromkeys(["emb_l_0", "emb_l_1"], table_wise(0)))
+    for weights in ("model.pt", "ours"):
+        served = shard(dlrm().to("meta"), plan, weights=weights)
+        load_dense(served, "model.pt")
+        found, expected = (m.top_l(m.emb_l[1](torch.tensor([[4, 2]]))) for m in (served, dlrm()))
+        assert found.equal(expected)
+
+
+def test_a_list_of_plain_embeddings_may_have_the_name_that_a_collection_uses(run):
+    torch.save({"tower.embeddings.0.weight": torch.zeros(7, 8)}, "model.pt")
+    assert list(described(run, "model.pt", "--path", "tower*")[0]) == [("tower", "0")]
+    plain = described(run, "model.pt", "--path", "tower.embeddings.*")[0]
+    assert list(plain) == [("tower.embeddings.0", "tower_embeddings_0")]
 
 
 def test_a_prefix_chooses_among_copies_and_says_where_paths_start(run):

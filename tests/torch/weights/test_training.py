@@ -37,6 +37,7 @@ from tests.support.builders import (
     row_wise,
     table_wise,
 )
+from tests.support.stock_torchrec import run_on_stock
 from tests.support.trainer import whole_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -373,6 +374,23 @@ def test_padding_does_not_hide_another_type_or_width(stored, planned):
         shard(model, plan_for(model, {"a": table_wise(0)}), weights=state)
 
 
+def test_stock_torchrec_s_sharded_quantized_modules_are_read_unless_cut_by_columns():
+    def state_and_plan(placement):
+        stock, topology = build(), {"device_groups": builders.TOPOLOGY["device_groups"][:1]}
+        plan = plan_for(stock, {"a": placement}, topology)
+        run_on_stock(stock, plan, random_batch(tables, 2))
+        return stock.state_dict(), plan
+
+    def build():
+        return nn.ModuleDict({"m": collection(tables, quant_state_dict_split_scale_bias=True)})
+
+    tables = [Table("a", 30, 32)]
+    state, plan = state_and_plan(row_wise(0, 1))
+    assert_same(shard(build(), plan, weights=state), shard(build(), plan))
+    with pytest.raises(WeightsError, match=r"table 'a'.* column-wise inference shards"):
+        shard(build(), plan, weights=state_and_plan(column_wise(0, 1))[0])
+
+
 def test_a_quantized_module_s_fp16_rows_can_be_quantized_further():
     state, floats = (
         collection([Table("a", 50, 8, "FP16")]).state_dict(),
@@ -437,4 +455,12 @@ def test_dense_layers_load_whole_or_not_at_all(plan, state, tmp_path):
     model.dense.register_buffer("mask", torch.ones(2, device="meta"), persistent=False)
     with pytest.raises(ModelError, match=r"'dense\.mask' is on the meta device"):
         load_dense(model, zeros)
+    assert_same(model, shard(whole_model(), plan))
+
+
+def test_torch_s_own_loader_takes_the_dense_layers_too(saved, plan):
+    model = shard(whole_model(), plan)
+    nn.init.zeros_(model.dense[0].weight)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"app": {"model": model.state_dict()}}, checkpoint_id=saved / "dcp", planner=planner)
     assert_same(model, shard(whole_model(), plan))

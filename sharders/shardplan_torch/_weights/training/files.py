@@ -48,6 +48,8 @@ class File:
             with self.path.open("rb") as file:
                 file.seek(offset)
                 count, now = file.readinto(data.numpy().data), os.fstat(file.fileno())
+                if size > _GAP_BYTES:  # the disk fetches the next rows while these are quantized
+                    os.posix_fadvise(file.fileno(), offset + size, size, os.POSIX_FADV_WILLNEED)
         except OSError as error:
             raise WeightsError(f"cannot read {self.path}: {error.strerror}") from None
         assert self._first is not None

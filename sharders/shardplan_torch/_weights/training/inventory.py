@@ -26,6 +26,20 @@ from shardplan_torch._weights.training.tensors import SavedState
 _KINDS = {holder: kind for kind, holder in HOLDERS.items()}
 # A weight of this many values, with no bias beside it, is more likely a table than a layer.
 _LARGE_VALUES = 1 << 22
+_PLAIN = (
+    "These are taken for nn.EmbeddingBag modules. An nn.Embedding has the kind `embedding`, and "
+    "--path leaves out other layers:"
+)
+_QUANTIZED = "These are quantized, so their types and widths are guessed from their bytes:"
+_LEFT_OUT = "These large weights are left out. If they are tables, name them with --path:"
+
+
+class _Place(NamedTuple):
+    """Where a table is in the model."""
+
+    path: str
+    kind: str | None  # of its collection, if it is in one
+    name: str
 
 
 class Inventory(NamedTuple):
@@ -46,35 +60,31 @@ def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) 
             "own paths start with some of that, give the rest as --prefix."
         )
     state = state.under(prefix or "")
-    keys = _chosen_keys(state, paths)
+    keys = _chosen(state, paths)
     modules: dict[str, dict[str, Any]] = {}
-    for key in keys:
-        path, kind, name = _place(key)
+    for key, (path, kind, name) in keys.items():
         module = modules.setdefault(path, {"path": path, "kind": kind or "embedding_bag"})
         module.setdefault("tables", []).append({"name": name, **_shape_and_type(state, key)})
     weights = _likely_tables(state, plain=True)
     left_out = [
         k for k in weights if k not in keys and prod(state.tensors[k].shape) >= _LARGE_VALUES
     ]
-    for found, guess in (
-        ([k for k in keys if not _place(k)[1]], "These are taken for nn.EmbeddingBag modules. An "
-         "nn.Embedding has the kind `embedding`, and --path leaves out other layers:"),
-        ([k for k in keys if state.tensors[k].dtype == torch.uint8], "These are quantized, so "
-         "their types and widths are guessed from their bytes:"),
-        (left_out, "These large weights are left out. If they are tables, name them with --path:"),
-    ):  # fmt: skip
-        if found:
-            guesses.append(guess + listed(state, found))
+    doubts = {
+        _PLAIN: [key for key, place in keys.items() if not place.kind],
+        _QUANTIZED: [key for key in keys if state.tensors[key].dtype == torch.uint8],
+        _LEFT_OUT: left_out,
+    }
+    guesses += [doubt + listed(state, found) for doubt, found in doubts.items() if found]
     return Inventory(Model(modules=tuple(map(validated, modules.values()))), state, guesses)
 
 
-def _place(key: str) -> tuple[str, str | None, str]:
-    """A weight's module path, the kind of its collection if it is in one, and its table's name."""
+def _place(key: str, plain: bool = False) -> _Place:
+    """What a weight's key says. With `plain`, it is read as a plain embedding's in any case."""
     *steps, _ = steps_of(key, WRAPPERS)
-    kind = _KINDS.get(steps[-2]) if len(steps) > 1 else None
+    kind = _KINDS.get(steps[-2]) if len(steps) > 1 and not plain else None
     # DistributedDataParallel's "module" is far more common than a layer of that name.
     path = ".".join(step for step in (steps[:-2] if kind else steps) if step != "module")
-    return path, kind, steps[-1] if kind else table_name(path)
+    return _Place(path, kind, steps[-1] if kind else table_name(path))
 
 
 def _weights(state: SavedState) -> list[str]:
@@ -92,24 +102,28 @@ def _weights(state: SavedState) -> list[str]:
 def _likely_tables(state: SavedState, plain: bool = False) -> list[str]:
     """The collections' tables. If there are none, or with `plain`, the weights with no bias."""
     weights = _weights(state)
-    in_collections = [] if plain else [key for key in weights if _place(key)[1]]
+    in_collections = [] if plain else [key for key in weights if _place(key).kind]
     return in_collections or [
         key for key in weights if f"{key.removesuffix('weight')}bias" not in state.tensors
     ]
 
 
-def _chosen_keys(state: SavedState, paths: Sequence[str]) -> list[str]:
+def _chosen(state: SavedState, paths: Sequence[str]) -> dict[str, _Place]:
+    """The tables to take, by key."""
     weights = _weights(state)
+    chosen = {} if paths else {key: _place(key) for key in _likely_tables(state)}
     for glob in paths:
-        if not any(fnmatchcase(_place(key)[0], glob) for key in weights):
+        # A model's own dict or list of plain embeddings may be called `embeddings` too.
+        readings = ((key, _place(key, plain)) for plain in (True, False) for key in weights)
+        if not (named := {key: place for key, place in readings if fnmatchcase(place.path, glob)}):
             raise state.error(
                 f"has no module that --path {glob!r} matches:{listed(state, weights)}"
             )
-    named = [key for key in weights if any(fnmatchcase(_place(key)[0], glob) for glob in paths)]
-    if not (keys := named or _likely_tables(state)):
+        chosen |= named
+    if not chosen:
         others = f". Its keys are:{listed(state, list(state.tensors))}" if state.tensors else ""
         raise state.error(f"has no embedding table{others}")
-    return keys
+    return chosen
 
 
 def _likely_prefix(state: SavedState) -> str:

@@ -4,6 +4,7 @@ All of them must lie under one prefix. That keeps a table from being taken for i
 another module, and is what makes two copies of a model, such as "model" and "ema", ambiguous.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -29,6 +30,7 @@ WRAPPERS = frozenset(
 LIKELY_WRAPPERS = frozenset({"model", "module"})
 #: The attribute in which each kind of collection keeps its tables.
 HOLDERS = {"embedding_bag": "embedding_bags", "embedding": "embeddings"}
+_OPTIMIZER = re.compile(r"(^|_)opt(im(izers?)?)?(_|\d|$)", re.IGNORECASE)
 _SHOWN = 6
 
 Steps = tuple[str, ...]  # a key, split at its dots
@@ -77,7 +79,7 @@ def steps_of(key: str, ignored: Collection[str]) -> Steps:
 
 
 def is_optimizer(prefix: Steps) -> bool:
-    return any(step.lower().startswith(("optim", "opt_")) or step == "opt" for step in prefix)
+    return any(map(_OPTIMIZER.search, prefix))
 
 
 def listed(state: SavedState, keys: Sequence[str]) -> str:

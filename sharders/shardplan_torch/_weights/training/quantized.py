@@ -27,6 +27,11 @@ class QuantizedRows(NamedTuple):
 
     @classmethod
     def at(cls, state: SavedState, key: str, label: str) -> "QuantizedRows":
+        if f"{key}_qscale.0" in state.tensors:
+            raise state.error(
+                f"has {label} as TorchRec's column-wise inference shards, each with scales of its "
+                "own. Use the state dict of the quantized model before it is sharded"
+            )
         keys = [k for k in (f"{key}_qscale", f"{key}_qbias") if k in state.tensors]
         *header, codes = parts = [state.intact(k, label) for k in (*keys, key)]
         if (

@@ -31,7 +31,9 @@ def in_memory(value: Any) -> SavedTensor | None:
         return replace(_plain(value.elem), bits=8 // value.N)
     if isinstance(value, ShardedTensorBase):
         shards = [(s.metadata.shard_offsets, _plain(s.tensor)) for s in value.local_shards()]
-        return of_shards(value.metadata().tensor_properties.dtype, value.metadata().size, shards)
+        # TorchRec's sharded quantized modules leave the metadata's dtype at its default.
+        dtype = shards[0][1].dtype if shards else value.metadata().tensor_properties.dtype
+        return of_shards(dtype, value.metadata().size, shards)
     if isinstance(value, DTensor):
         # The same protocol through which torch.distributed.checkpoint saves it.
         held: Any = value

@@ -58,12 +58,13 @@ class SavedTensor:
 
     def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """These rows, or all of it. The result may be a view, and on any device."""
-        box = [slice(0, size) for size in self.shape]
+        box, chunks = [slice(0, size) for size in self.shape], self.chunks
         if stop is not None:
             box[0] = slice(start, stop)
+            chunks = [c for c in chunks if start - c.sizes[0] < c.offsets[0] < stop]
         shape = tuple(part.stop - part.start for part in box)
         joined = torch.empty(shape, dtype=self.dtype, device=HOST)
-        for chunk in self.chunks:
+        for chunk in chunks:
             shared = [
                 slice(max(part.start, offset), min(part.stop, offset + size))
                 for part, offset, size in zip(box, chunk.offsets, chunk.sizes, strict=True)
