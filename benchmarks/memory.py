@@ -94,15 +94,20 @@ def status_bytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def reset_peak():
+    """Resets the high-water mark, and gives the resident bytes."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_bytes("VmRSS")
+
+
 def measure(name, rows, folder):
     """The case's weight bytes, its bytes held and at the peak, and its seconds."""
     make, sharding, _ = CASES[name]
     torch.set_num_threads(1)
     for size in (TINY_ROWS, rows):
         plan = plan_of(floats(size, "meta", torchrec.DataType.INT8), sharding, RANKS)
-        gc.collect()
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before, start = status_bytes("VmRSS"), time.perf_counter()
+        before, start = reset_peak(), time.perf_counter()
         module = make(plan, size, folder)
         seconds = time.perf_counter() - start
         if make is not one_rank:
