@@ -232,13 +232,18 @@ _Writer.add_implicit_resolver(_TAG + "float", re.compile(r"-?[0-9.]+e[-+][0-9]+\
 _Writer.add_representer(float, lambda w, number: w.represent_scalar(_TAG + "float", repr(number)))
 
 
-def to_yaml(data: Any) -> str:
+def nodes_of(text: str) -> Any:
+    """The tree of a text's nodes, each with its place in the text."""
+    return yaml.compose(text, _Loader)
+
+
+def to_yaml(data: Any, *, one_line: bool = False) -> str:
     text: str = yaml.dump(
         data,
         Dumper=_Writer,
         sort_keys=False,
         allow_unicode=True,
-        default_flow_style=None,
-        width=100,
+        default_flow_style=one_line or None,
+        width=2**30 if one_line else 100,
     )
     return text

@@ -47,6 +47,7 @@ from shardplan._schema.storage import (
     width_fault,
 )
 from shardplan._schema.topology import DeviceGroup, RankId, Topology
+from shardplan._schema.without_defaults import concise
 
 __all__ = [
     "BITS",
@@ -84,6 +85,7 @@ __all__ = [
     "Topology",
     "by_table",
     "column_step",
+    "concise",
     "cuda_kernels",
     "diff",
     "find_table",
