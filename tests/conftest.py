@@ -30,3 +30,25 @@ def run(capsys, monkeypatch, tmp_path):
         return ended.value.code, *capsys.readouterr()
 
     return command
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.support.browser import chromium
+
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    """A new tab in a new profile. Any script error, policy violation or dialog fails the test."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(90_000)
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("dialog", faults.append)
+        page.on("console", lambda said: "Failed to load" in said.text or faults.append(said))
+        yield page
+    assert faults == []

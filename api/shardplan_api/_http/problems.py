@@ -1,4 +1,4 @@
-"""Errors as RFC 9457 problem documents, each with a stable `code`."""
+"""Errors as RFC 9457 problem documents, each with a stable `code`. A browser gets a page."""
 
 import json
 from http import HTTPStatus
@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from shardplan import InvalidRequestError, NoPlanError, ServiceError, ShardplanError
 from shardplan._errors import Problem, Refusal
+from shardplan_api._http.pages import error_page, wants_page
 
 MEDIA_TYPE = "application/problem+json"
 STATUS = {
@@ -74,10 +75,13 @@ def problem_response(request: Request, error: ShardplanError) -> Response:
     request.state.code = code
     if status >= 500:
         request.state.detail = str(error)
-    head = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
-    # Escaped to ASCII, since a fault may quote half of a surrogate pair, which UTF-8 cannot hold.
-    text = json.dumps({**head, "code": code, "detail": str(error), **members})
-    response = Response(text, status, media_type=MEDIA_TYPE)
+    if request.method == "GET" and wants_page(request):
+        response = error_page(request, status, str(error))
+    else:
+        head = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
+        # In ASCII, since a fault may quote half of a surrogate pair, which UTF-8 cannot hold.
+        text = json.dumps({**head, "code": code, "detail": str(error), **members})
+        response = Response(text, status, media_type=MEDIA_TYPE)
     if status == 503 and isinstance(error, ServiceError):
         response.headers["Retry-After"] = str(error.retry_after_s or 1)
     return response
@@ -97,7 +101,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(405)
     async def no_route(request: Request, error: HTTPException) -> Response:
         code = "not_found" if error.status_code == 404 else "method_not_allowed"
-        message = f"{error.detail}. /docs lists what this service answers."
+        cause = "Nothing is at this address" if error.status_code == 404 else error.detail
+        message = f"{cause}. /docs lists what this service answers."
         response = problem_response(request, ServiceError(message, code=code))
         response.headers.update(error.headers or {})
         # Starlette names the methods of only the first route with this path.

@@ -47,9 +47,6 @@ async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
     )
 
 
-# For a route with `{plan_id}` in its path.
-FoundPlan = Annotated[StoredPlan, Depends(_find_plan)]
-
 _PLAN = json_reply(schema("Plan"))
 _LINKS = {"stored": {"operationId": "get_plan", "parameters": {"plan_id": "$response.body#/id"}}}
 _TOPOLOGIES = json_reply({"type": "object", "additionalProperties": schema("Topology-Output")})
@@ -79,7 +76,7 @@ async def list_plans(
 
 
 @router.get("/v1/plans/{plan_id}", responses={200: _PLAN, **errors(404, 503)})
-async def get_plan(request: Request, plan: FoundPlan) -> Response:
+async def get_plan(request: Request, plan: Annotated[StoredPlan, Depends(_find_plan)]) -> Response:
     """A stored plan, exactly as it was first returned."""
     return await _plan_response(request, plan)
 

@@ -12,6 +12,7 @@ import shardplan
 from shardplan import Request, Topology
 from shardplan._schema import read_request
 from shardplan_api._planning.topologies import parse_request
+from shardplan_api._store.description import Description
 from shardplan_api._store.stored_plan import StoredPlan
 
 
@@ -30,5 +31,8 @@ def read(body: bytes, topologies: Mapping[str, Topology]) -> Reading:
     return Reading(hashlib.sha256(filled).hexdigest(), filled)
 
 
-def search(request_json: bytes) -> StoredPlan:
-    return StoredPlan.of(shardplan.make_plan(Request.parse(json.loads(request_json))))
+def search(
+    request_json: bytes, topologies: Mapping[str, Topology]
+) -> tuple[StoredPlan, Description]:
+    plan = shardplan.make_plan(Request.parse(json.loads(request_json)))
+    return StoredPlan.of(plan), Description.of(plan, topologies)

@@ -148,8 +148,10 @@ class Planning:
             if plan := await self.ask_store(self._store.answer, key):
                 return plan
             with self._metrics.search():
-                plan = await self._searchers.run(jobs.search, reading.request_json)
-            return await self.ask_store(self._store.put, key, plan)
+                made = await self._searchers.run(
+                    jobs.search, reading.request_json, self._topologies
+                )
+            return await self.ask_store(self._store.put, key, *made)
         finally:
             renewal.cancel()
             with contextlib.suppress(ServiceError):

@@ -103,7 +103,7 @@ def main(parent: int, niceness: int) -> None:
 def _outcome(job: Callable[..., Any], arguments: Any) -> object:
     try:
         return job(*arguments)
-    except (InvalidRequestError, NoPlanError) as error:
+    except (InvalidRequestError, NoPlanError, ServiceError) as error:
         return error
     except MemoryError:
         return ServiceError("The worker ran out of memory.", code="worker_died")

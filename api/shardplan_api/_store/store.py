@@ -1,7 +1,7 @@
-"""The store's tables and queries."""
+"""The store's queries, and the making of its tables."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
@@ -11,41 +11,21 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from shardplan import ServiceError
 from shardplan_api._store.database import Database
+from shardplan_api._store.description import Description
+from shardplan_api._store.listing import DESCRIBED_OR_NOT, UNDESCRIBED, Listing, listing
 from shardplan_api._store.stored_plan import StoredPlan
+from shardplan_api._store.tables import (
+    SCHEMA_VERSION,
+    answers,
+    claims,
+    descriptions,
+    metadata,
+    plans,
+    schema,
+)
 
-SCHEMA_VERSION = 1
 # Any number will do, as long as all replicas take the same one.
 _SCHEMA_LOCK = 0x5348_504C
-
-_metadata = sql.MetaData()
-_schema = sql.Table(
-    "shardplan_schema", _metadata, sql.Column("version", sql.Integer, primary_key=True)
-)
-_plans = sql.Table(
-    "shardplan_plans",
-    _metadata,
-    # SQLite numbers rows by itself only for a key that is spelt INTEGER.
-    sql.Column("serial", sql.BigInteger().with_variant(sql.Integer, "sqlite"), primary_key=True),
-    sql.Column("id", sql.String(64), nullable=False, unique=True),
-    sql.Column("created_at", sql.Double, nullable=False),
-    sql.Column("tables", sql.Integer, nullable=False),
-    sql.Column("ranks", sql.Integer, nullable=False),
-    sql.Column("latency_us", sql.Double, nullable=False),
-    sql.Column("json_gzip", sql.LargeBinary, nullable=False),
-)
-_answers = sql.Table(
-    "shardplan_answers",
-    _metadata,
-    sql.Column("key", sql.String(64), primary_key=True),
-    sql.Column("plan_id", sql.ForeignKey(_plans.c.id, ondelete="CASCADE"), nullable=False),
-)
-_claims = sql.Table(
-    "shardplan_claims",
-    _metadata,
-    sql.Column("key", sql.String(64), primary_key=True),
-    sql.Column("replica", sql.String(32), nullable=False),
-    sql.Column("expires_at", sql.Double, nullable=False),
-)
 
 
 # One line of the list of plans. A docstring here would go into the OpenAPI document.
@@ -63,7 +43,7 @@ class PlanPage(BaseModel):
     next: int | None = Field(description="Pass it as `before` for older plans. Null at the end.")
 
 
-_STORED = [_plans.c[name] for name in StoredPlan.__dataclass_fields__]
+_STORED = [plans.c[name] for name in StoredPlan.__dataclass_fields__]
 
 
 class Store:
@@ -80,67 +60,95 @@ class Store:
     def check(self) -> None:
         """Raise unless the store answers, and has a schema that this version can use."""
         with self._transaction() as connection:
-            connection.execute(sql.select(_schema)).all()
+            connection.execute(sql.select(schema)).all()
 
     def close(self) -> None:
         self._database.close()
 
     def get(self, plan_id: str) -> StoredPlan | None:
         with self._transaction() as connection:
-            row = connection.execute(sql.select(*_STORED).where(_plans.c.id == plan_id)).first()
+            row = connection.execute(sql.select(*_STORED).where(plans.c.id == plan_id)).first()
         return StoredPlan(*row) if row else None
+
+    def starting_with(self, digits: str) -> list[StoredPlan]:
+        """At most two of the plans whose id starts with these hexadecimal digits."""
+        # Unlike a pattern, a whole id is found by the index.
+        matches = plans.c.id == digits if len(digits) == 64 else plans.c.id.startswith(digits)
+        with self._transaction() as connection:
+            rows = connection.execute(sql.select(*_STORED).where(matches).limit(2))
+            return [StoredPlan(*row) for row in rows]
 
     def answer(self, key: str) -> StoredPlan | None:
         """The plan that was given for this request key."""
         with self._transaction() as connection:
             return _answer(connection, key)
 
-    def put(self, key: str, plan: StoredPlan) -> StoredPlan:
+    def put(self, key: str, plan: StoredPlan, description: Description) -> StoredPlan:
         """Commit a plan, and return the key's answer: the first that any replica stored."""
         with self._transaction() as connection:
-            new_plan = self._insert(_plans).values(created_at=time.time(), **vars(plan))
+            new_plan = self._insert(plans).values(created_at=time.time(), **vars(plan))
             connection.execute(new_plan.on_conflict_do_nothing())
-            new_answer = self._insert(_answers).values(key=key, plan_id=plan.id)
+            self._describe(connection, [description])
+            new_answer = self._insert(answers).values(key=key, plan_id=plan.id)
             connection.execute(new_answer.on_conflict_do_nothing())
             return _answer(connection, key) or plan
 
     def recent(self, limit: int, before: int | None = None) -> PlanPage:
         """Newest first. Plans that arrive meanwhile do not shift the later pages."""
-        columns = [_plans.c[name] for name in ("serial", *PlanSummary.model_fields)]
-        query = sql.select(*columns).order_by(_plans.c.serial.desc()).limit(limit + 1)
+        columns = [plans.c[name] for name in ("serial", *PlanSummary.model_fields)]
+        query = sql.select(*columns).order_by(plans.c.serial.desc()).limit(limit + 1)
         if before is not None:
-            query = query.where(_plans.c.serial < before)
+            query = query.where(plans.c.serial < before)
         with self._transaction() as connection:
             rows = connection.execute(query).mappings().all()
-        plans = [
+        summaries = [
             PlanSummary.model_validate(
                 {**row, "created_at": datetime.fromtimestamp(row["created_at"], UTC)}
             )
             for row in rows[:limit]
         ]
-        return PlanPage(plans=plans, next=rows[limit - 1]["serial"] if rows[limit:] else None)
+        return PlanPage(plans=summaries, next=rows[limit - 1]["serial"] if rows[limit:] else None)
+
+    def listing(self, search: str, skip: int, limit: int) -> Listing:
+        with self._transaction() as connection:
+            return listing(connection, search, skip, limit)
+
+    def undescribed(self, limit: int) -> list[StoredPlan]:
+        """The newest of the plans that an earlier version stored with no description."""
+        query = sql.select(*_STORED).select_from(DESCRIBED_OR_NOT).where(UNDESCRIBED)
+        with self._transaction() as connection:
+            rows = connection.execute(query.order_by(plans.c.serial.desc()).limit(limit))
+            return [StoredPlan(*row) for row in rows]
+
+    def describe(self, found: Sequence[Description]) -> None:
+        with self._transaction() as connection:
+            self._describe(connection, found)
 
     def claim(self, key: str, replica: str, seconds: float) -> bool:
         """Take or renew the turn to search for a key. False while another replica has it."""
         now = time.time()
         mine = {"replica": replica, "expires_at": now + seconds}
         statement = (
-            self._insert(_claims)
+            self._insert(claims)
             .values(key=key, **mine)
             .on_conflict_do_update(
                 index_elements=["key"],
                 set_=mine,
-                where=(_claims.c.replica == replica) | (_claims.c.expires_at < now),
+                where=(claims.c.replica == replica) | (claims.c.expires_at < now),
             )
-            .returning(_claims.c.key)
+            .returning(claims.c.key)
         )
         with self._transaction() as connection:
             return bool(connection.execute(statement).all())
 
     def release(self, key: str, replica: str) -> None:
-        mine = (_claims.c.key == key) & (_claims.c.replica == replica)
+        mine = (claims.c.key == key) & (claims.c.replica == replica)
         with self._transaction() as connection:
-            connection.execute(sql.delete(_claims).where(mine))
+            connection.execute(sql.delete(claims).where(mine))
+
+    def _describe(self, connection: sql.Connection, found: Sequence[Description]) -> None:
+        rows = self._insert(descriptions).values([vars(description) for description in found])
+        connection.execute(rows.on_conflict_do_nothing())
 
     def _insert(self, table: sql.Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self._database.is_sqlite else postgresql.insert(table)
@@ -160,9 +168,11 @@ class Store:
 
     def _prepare(self) -> None:
         with self._database.transaction() as connection:
-            if not sql.inspect(connection).has_table(_schema.name):
+            if not sql.inspect(connection).has_table(schema.name):
                 self._create(connection)
-            found = connection.scalar(sql.select(sql.func.max(_schema.c.version)))
+            found = connection.scalar(sql.select(sql.func.max(schema.c.version)))
+            if found == SCHEMA_VERSION and not sql.inspect(connection).has_table(descriptions.name):
+                self._create(connection)
         if found != SCHEMA_VERSION:
             raise ServiceError(
                 f"The store {self._database.name} has schema version {found}, from a newer "
@@ -171,17 +181,18 @@ class Store:
             )
 
     def _create(self, connection: sql.Connection) -> None:
+        """Make the tables that are missing."""
         # Replicas that start together must not both make the tables.
         if self._database.is_sqlite:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         else:
             connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
-        _metadata.create_all(connection)
-        version = self._insert(_schema).values(version=SCHEMA_VERSION)
+        metadata.create_all(connection)
+        version = self._insert(schema).values(version=SCHEMA_VERSION)
         connection.execute(version.on_conflict_do_nothing())
 
 
 def _answer(connection: sql.Connection, key: str) -> StoredPlan | None:
-    query = sql.select(*_STORED).select_from(_answers.join(_plans)).where(_answers.c.key == key)
+    query = sql.select(*_STORED).select_from(answers.join(plans)).where(answers.c.key == key)
     row = connection.execute(query).first()
     return StoredPlan(*row) if row else None

@@ -32,7 +32,7 @@ def show(
     `everything` lists every rank, table and tile, where many would be summarised.
     """
     from shardplan._pictures import changes, overview, page, tensor
-    from shardplan._pictures.html import document
+    from shardplan._pictures.html import document, render
     from shardplan._pictures.table import table_picture
 
     options = {
@@ -47,7 +47,10 @@ def show(
             raise InvalidRequestError.at(name, f"goes only with {owner}")
 
     if isinstance(subject, Plan) and html is not None:
-        write_atomically(html, page.plan_page(subject, table).html.encode())
+        write_atomically(html, render(page.plan_page(subject, table)).text.encode())
+        return
+    if isinstance(subject, PlanDiff) and html is not None:
+        write_atomically(html, render(changes.changes_page(subject)).text.encode())
         return
     if isinstance(subject, Plan) and table is not None:
         picture = table_picture(subject, table, everything)

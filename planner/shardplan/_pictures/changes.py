@@ -1,29 +1,77 @@
-"""The difference between two plans."""
+"""The difference between two plans, as a picture and as a page."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from shardplan._pictures.html import ASSETS, Page
 from shardplan._pictures.picture import Picture, and_more, columns, noted, titled, type_text
-from shardplan._pictures.words import duration, percent, places, short, size_change, time_change
+from shardplan._pictures.request_changes import request_changes
+from shardplan._pictures.words import (
+    duration,
+    percent,
+    places,
+    printable,
+    short,
+    size_change,
+    time_change,
+)
 from shardplan._schema import PlanDiff, RankLoad, TablePlacement, format_bytes, used_bytes
 
 _MOST_TABLES, _MOST_RANKS = 12, 10
+_PARTS = ("changes.html", "changes.css", "changes.js", "diff.js")
+
+
+class _Place(NamedTuple):
+    """Where a table is in one plan. A table that the plan lacks has no sharding type."""
+
+    sharding_type: str | None
+    ranks: str
+
+
+class _Move(NamedTuple):
+    """One table that changed."""
+
+    table: str
+    before: _Place
+    after: _Place
+    to_copy: str
 
 
 def changes_picture(diff: PlanDiff, everything: bool = False) -> Picture:
     def draw(width: int) -> Iterator[RenderableType]:
-        yield titled(f"Plan {diff.before.id[:12]} → {diff.after.id[:12]}")
+        yield titled(_title(diff))
         yield Text(_summary(diff), "bold")
         yield columns(["", ">Before", ">After", ">Change"], _totals(diff))
         if diff.tables:
-            yield _tables(diff, width, None if everything else _MOST_TABLES)
+            yield _tables(_moves(diff), width, None if everything else _MOST_TABLES)
         if changed := _changed_ranks(diff):
-            yield _ranks(changed, None if everything else _MOST_RANKS)
+            kept = _greatest_first(changed)[: None if everything else _MOST_RANKS]
+            names = {place for place, _, _ in kept}
+            rows = [_rank_row(*pair) for pair in changed if pair[0] in names]
+            table = columns(["Rank", ">Memory", ">Full", ">Time"], rows)
+            yield noted(table, and_more(len(rows), len(changed)))
 
     return Picture(draw)
+
+
+def changes_page(diff: PlanDiff) -> Page:
+    data = {
+        "ids": [diff.before.id, diff.after.id],
+        "summary": _summary(diff),
+        "totals": list(_totals(diff)),
+        "tables": _moves(diff),
+        "ranks": [_rank_row(*pair) for pair in _greatest_first(_changed_ranks(diff))],
+        "request": request_changes(diff.before.request, diff.after.request),
+    }
+    return Page(_title(diff), [ASSETS / part for part in _PARTS], data)
+
+
+def _title(diff: PlanDiff) -> str:
+    return f"Plan {diff.before.id[:12]} → {diff.after.id[:12]}"
 
 
 def _summary(diff: PlanDiff) -> str:
@@ -44,6 +92,11 @@ def _totals(diff: PlanDiff) -> Iterator[list[str]]:
     plans = diff.before, diff.after
     times = [plan.latency_us for plan in plans]
     yield ["Latency", *map(duration, times), time_change(*times)]
+    old, new = (plan.samples_per_s for plan in plans)
+    if old or new:
+        change = f"{new / old - 1:+.1%}" if old and new else ""
+        rates = (f"{rate:,.0f}/s" if rate else "-" for rate in (old, new))
+        yield ["Throughput", *rates, "no change" if change[1:] == "0.0%" else change]
     yield ["  from figures", *(plan.figures for plan in plans), ""]
     groups = dict.fromkeys(rank.device_group for plan in plans for rank in plan.ranks)
     for group in [None, *groups] if len(groups) > 1 else [None]:
@@ -52,25 +105,37 @@ def _totals(diff: PlanDiff) -> Iterator[list[str]]:
         yield [caption, *map(format_bytes, sizes), size_change(*sizes)]
 
 
-def _tables(diff: PlanDiff, width: int, most: int | None) -> RenderableType:
+def _moves(diff: PlanDiff) -> list[_Move]:
+    moves = []
+    for table in diff.tables:
+        before, after = _place(table.before, "(added)"), _place(table.after, "(removed)")
+        if table.change == "resized" or before == after:
+            cause = "resized" if table.change == "resized" else "other cuts"
+            after = after._replace(ranks=f"{after.ranks}, {cause}")
+        moves.append(_Move(printable(table.table), before, after, format_bytes(table.moved_bytes)))
+    return moves
+
+
+def _place(placement: TablePlacement | None, absent: str) -> _Place:
+    if placement is None:
+        return _Place(None, absent)
+    ranks = places((group, shard.rank) for group, shard in placement.shards)
+    return _Place(placement.sharding_type, ranks)
+
+
+def _tables(moves: Sequence[_Move], width: int, most: int | None) -> RenderableType:
     rows = [
-        (
-            short(table.table, max(12, width - 60)),
-            _where(table.before, "(added)"),
-            _where(table.after, "(removed)") + (", resized" if table.change == "resized" else ""),
-            format_bytes(table.moved_bytes),
-        )
-        for table in diff.tables[:most]
+        (short(table, max(12, width - 60)), _coloured(before), _coloured(after), to_copy)
+        for table, before, after, to_copy in moves[:most]
     ]
     table = columns(["Table", "~From", "~To", ">To copy"], rows)
-    return noted(table, and_more(len(rows), len(diff.tables)))
+    return noted(table, and_more(len(rows), len(moves)))
 
 
-def _where(placement: TablePlacement | None, absent: str) -> Text:
-    if placement is None:
-        return Text(absent)
-    ranks = places((group, shard.rank) for group, shard in placement.shards)
-    return Text.assemble(type_text(placement.sharding_type), f" {ranks}")
+def _coloured(place: _Place) -> Text:
+    if place.sharding_type is None:
+        return Text(place.ranks)
+    return Text.assemble(type_text(place.sharding_type), f" {place.ranks}")
 
 
 _Pair = tuple[tuple[str, int], RankLoad | None, RankLoad | None]
@@ -81,23 +146,17 @@ def _changed_ranks(diff: PlanDiff) -> list[_Pair]:
     return [(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
 
 
-def _ranks(pairs: Sequence[_Pair], most: int | None) -> RenderableType:
-    greatest = sorted(pairs, key=lambda pair: -abs(_used(pair[2]) - _used(pair[1])))
-    kept = {place for place, _, _ in greatest[:most]}
-    rows = [
-        (
-            places([place]),
-            size_change(_used(old), _used(new)),
-            " → ".join(
-                f"{percent(_used(r), r.capacity_bytes) if r else '-':>4}" for r in (old, new)
-            ),
-            " → ".join(f"{duration(r.latency_us) if r else '-':>7}" for r in (old, new)),
-        )
-        for place, old, new in pairs
-        if place in kept
+def _greatest_first(pairs: Sequence[_Pair]) -> list[_Pair]:
+    return sorted(pairs, key=lambda pair: -abs(_used(pair[2]) - _used(pair[1])))
+
+
+def _rank_row(place: tuple[str, int], old: RankLoad | None, new: RankLoad | None) -> list[str]:
+    return [
+        places([place]),
+        size_change(_used(old), _used(new)),
+        " → ".join(f"{percent(_used(r), r.capacity_bytes) if r else '-':>4}" for r in (old, new)),
+        " → ".join(f"{duration(r.latency_us) if r else '-':>7}" for r in (old, new)),
     ]
-    table = columns(["Rank", ">Memory", ">Full", ">Time"], rows)
-    return noted(table, and_more(len(rows), len(pairs)))
 
 
 def _used(rank: RankLoad | None) -> int:

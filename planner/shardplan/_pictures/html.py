@@ -4,24 +4,35 @@ import base64
 import hashlib
 import html
 import json
+from collections.abc import Sequence
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ASSETS = files("shardplan._pictures") / "web"
 
 
 class Page(NamedTuple):
+    """What a page is made of."""
+
+    title: str
+    #: Its .html, .css and .js files, each kind joined in this order.
+    parts: Sequence[Traversable]
+    #: The scripts read it as `data`, and add it to the page only as text.
+    data: dict[str, Any]
+
+
+class Html(NamedTuple):
     """An HTML document, with the policy that it must be served under."""
 
-    html: str
+    text: str
     #: The Content-Security-Policy. The page states it too, for when it is a file.
     policy: str
 
 
-def page(title: str, parts: list[Traversable], data: object, served: bool) -> Page:
-    """`parts` are .html, .css and .js files. The scripts read `data`, and add it only as text."""
-    parts = [ASSETS / "base.css", ASSETS / "base.js", *parts]
+def render(page: Page, *, served: bool = False) -> Html:
+    """Only a page that is `served` may ask its own site for more."""
+    parts = [ASSETS / "base.css", ASSETS / "base.js", *page.parts]
     body, style, script = (
         "\n".join(part.read_text(encoding="utf-8") for part in parts if part.name.endswith(suffix))
         for suffix in (".html", ".css", ".js")
@@ -38,10 +49,10 @@ def page(title: str, parts: list[Traversable], data: object, served: bool) -> Pa
     ]
     policy = "; ".join(rules)
     # Without "<", nothing in the data can end its element.
-    content = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    content = json.dumps(page.data, separators=(",", ":")).replace("<", "\\u003c")
     head = f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n<style>{style}</style>'
     scripts = f'<script id="data" type="application/json">{content}</script>\n'
-    return Page(document(title, f"{body}{scripts}<script>{script}</script>", head), policy)
+    return Html(document(page.title, f"{body}{scripts}<script>{script}</script>", head), policy)
 
 
 def document(title: str, body: str, head: str = "") -> str:

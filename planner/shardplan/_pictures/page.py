@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from shardplan._pictures.facts import GROUP_HEADERS, Facts
-from shardplan._pictures.html import ASSETS, Page, page
+from shardplan._pictures.html import ASSETS, Page
 from shardplan._pictures.table import (
     CHOICES_NOTE,
     choice_cells,
@@ -34,20 +34,26 @@ def plan_page(plan: Plan, table: str | None = None, served: bool = False) -> Pag
     for index in [] if served else busiest[: math.ceil(_EXPLAINED_TIMES_TABLES / len(tables))]:
         tables[index]["why"] = reasons(facts, index)
     data = {
-        "id": plan.id,
+        **summary(facts),
         "served": served,
         "chosen": chosen,
-        "size": facts.size(),
-        "headlines": facts.headlines(),
-        "groupHeaders": GROUP_HEADERS,
-        "groups": facts.group_rows(),
         "outputs": facts.outputs(),
         "skipped": facts.skipped(),
         "choicesNote": CHOICES_NOTE,
         "ranks": [_rank(facts, index) for index in range(len(facts.ranks))],
         "tables": tables,
     }
-    return page(f"Plan {plan.id[:12]}", [ASSETS / part for part in _PARTS], data, served)
+    return Page(f"Plan {plan.id[:12]}", [ASSETS / part for part in _PARTS], data)
+
+
+def summary(facts: Facts) -> dict[str, Any]:
+    return {
+        "id": facts.plan.id,
+        "size": facts.size(),
+        "headlines": facts.headlines(),
+        "groupHeaders": GROUP_HEADERS,
+        "groups": facts.group_rows(),
+    }
 
 
 def reasons(facts: Facts, table: int) -> dict[str, Any]:

@@ -1,6 +1,12 @@
+import time
+from unittest import mock
+
 import pytest
+from fastapi import Response
+from fastapi.testclient import TestClient
 
 from shardplan import Client, ServiceError
+from shardplan_api._http.access import Access
 from tests.support.server import Server, wait_for
 from tests.support.server_requests import code_of, request
 
@@ -15,7 +21,12 @@ def secured(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "path", ["/", "/docs", "/openapi.json", "/metrics", "/v1/plans", "/v1/topologies", "/healthz/"]
+    "path",
+    [
+        *("/", "/plans", "/plans/0123456789ab", "/web/plans", "/web/edit", "/sign-in"),
+        *("/docs", "/docs/files/swagger-ui.css", "/openapi.json", "/metrics"),
+        *("/v1/plans", "/v1/topologies", "/healthz/"),
+    ],
 )
 def test_everything_but_the_health_check_needs_the_token(secured, path):
     assert secured.http.get("/healthz").json() == {"status": "ok"}
@@ -48,7 +59,7 @@ def test_the_client_says_how_to_give_the_token(secured):
     assert TOKEN not in repr(secured.client)
 
 
-def test_a_browser_is_asked_for_the_token_as_a_password(secured):
+def test_a_program_may_give_the_token_as_a_password(secured):
     assert 'Basic realm="shardplan"' in secured.http.get("/docs").headers["www-authenticate"]
     assert secured.http.get("/docs", auth=("anyone", TOKEN)).status_code == 200
     assert secured.http.get("/docs", auth=(TOKEN, "")).status_code == 401
@@ -61,6 +72,31 @@ def test_only_our_own_pages_may_post(secured):
 
     assert status(Origin=secured.url) == status(**{"Sec-Fetch-Site": "same-origin"}) == 200
     assert status(Origin="null") == status(**{"Sec-Fetch-Site": "cross-site"}) == 403
+
+
+def test_a_session_stands_for_the_token_until_it_expires(secured):
+    def status(cookie, method="GET", path="/v1/plans", **headers):
+        return secured.http.request(method, path, headers={"Cookie": cookie, **headers}).status_code
+
+    reply = secured.http.post(
+        "/sign-in", auth=("", TOKEN), headers={"Origin": "https://x", "Host": "x"}
+    )
+    secured.http.cookies.clear()
+    cookie, *attributes = reply.headers["set-cookie"].split("; ")
+    assert {"HttpOnly", "SameSite=lax", "Secure"} <= set(attributes)
+    assert "sesame" not in cookie
+    assert status(cookie) == 200
+    assert status(cookie.replace("=", "=1")) == status(cookie[:-1]) == 401
+    assert status(cookie, "POST", "/sign-in") == 401
+    for path in ("/v1/plans", "/web/edit", "/sign-in", "/sign-out"):
+        assert status(cookie, "POST", path, Origin="http://127.0.0.1:1") == 403
+
+    def status_at(token, days):
+        with mock.patch("time.time", return_value=time.time() + days * 86400):
+            replica = TestClient(Access(Response(), token))
+            return replica.get("/", headers={"Cookie": cookie}).status_code
+
+    assert [status_at(TOKEN, 6), status_at(TOKEN, 8), status_at("another", 0)] == [200, 401, 401]
 
 
 def test_the_token_never_reaches_the_log(secured):

@@ -16,10 +16,13 @@ import sqlalchemy as sql
 import shardplan
 from shardplan import InvalidRequestError, ServiceError
 from shardplan_api._planning.fingerprint import planner_fingerprint
+from shardplan_api._store import tables
 from shardplan_api._store.store import Store
 from tests.support.server import Server, wait_for
 from tests.support.server_processes import has_ended, suspend_searcher, wait_for_searches
 from tests.support.server_requests import code_of, post, request
+
+RELEASED_STORE = Path(__file__).parents[2] / "release" / "88369fe" / "store.sqlite"
 
 
 def _execute(store, statement):
@@ -86,15 +89,17 @@ def test_replicas_share_plans_and_searches(store, tmp_path, threads):
         assert [replica.metric("shardplan_searches_total") for replica in (one, other)] == [1, 1]
 
 
-def test_replicas_may_start_together_on_an_empty_store(store, threads):
+@pytest.mark.parametrize("is_empty", [True, False])
+def test_replicas_may_start_together_on_a_store_that_lacks_tables(store, threads, is_empty):
+    stored = 0 if is_empty else len(_fill_as_the_release(store))
     replicas, together = [Store(store) for _ in range(6)], threading.Barrier(6)
 
     def start(replica):
         with contextlib.closing(replica):
             together.wait()
-            return replica.recent(1).plans
+            return replica.listing("", 0, 1).found
 
-    assert list(threads.map(start, replicas)) == [[]] * 6
+    assert list(threads.map(start, replicas)) == [stored] * 6
 
 
 def test_the_claim_of_a_dead_replica_lapses(store):
@@ -114,6 +119,51 @@ def test_a_store_of_a_newer_version_is_refused(store):
     with contextlib.closing(Store(store)) as newer, pytest.raises(ServiceError) as caught:
         newer.check()
     assert "schema version 99, from a newer shardplan" in str(caught.value)
+
+
+def _fill_as_the_release(store):
+    """Give a store the release's tables and rows, and return its plans' ids."""
+    released = sql.create_engine(f"sqlite:///file:{RELEASED_STORE}?immutable=1&uri=true")
+    (old := sql.MetaData()).reflect(released)
+    url = store.replace("postgresql://", "postgresql+psycopg://")
+    with released.connect() as source, sql.create_engine(url, poolclass=sql.NullPool).begin() as to:
+        for table in old.sorted_tables:
+            rows = [dict(row) for row in source.execute(table.select()).mappings()]
+            same = tables.metadata.tables[table.name]
+            assert same.c.keys() == table.c.keys()
+            same.create(to)
+            for row in rows:
+                to.execute(same.insert().values({k: v for k, v in row.items() if k != "serial"}))
+        return source.exec_driver_sql("SELECT id FROM shardplan_plans").scalars().all()
+
+
+def test_a_store_of_the_release_is_listed_and_searched(store, tmp_path):
+    ids = _fill_as_the_release(store)
+    damaged = ids[0][:12] + "0" * 52
+    _execute(
+        store,
+        "INSERT INTO shardplan_plans (id, created_at, tables, ranks, latency_us, json_gzip) "
+        f"SELECT '{damaged}', 0, 1, 1, 1, substr(json_gzip, 1, 9) FROM shardplan_plans LIMIT 1",
+    )
+    with Server(tmp_path, "--store", store) as server:
+
+        def found(search):
+            listing = server.http.get("/web/plans", params={"search": search}).json()
+            return [plan["id"] for plan in listing["plans"]]
+
+        wait_for(lambda: server.http.get("/web/plans").json()["undescribed"] == 0)
+        new = server.client.plan(request()).id
+        assert sorted(found("")) == sorted([new, damaged, *ids])
+        assert [plan[:12] for plan in found("CLICKED_items l4")] == ["32a8a47c418a"]
+        assert found(new[:12]) == [new]
+        assert found("%") == found("i_ems") == found("\0") == []
+        assert [server.client.get(plan).id for plan in ids] == ids
+        assert "several plans" in server.http.get(f"/plans/{damaged[:12]}").json()["detail"]
+        assert server.http.get(f"/plans/{ids[0][:20]}").status_code == 200
+        assert "is damaged" in server.http.get(f"/plans/{damaged}").json()["detail"]
+
+        _execute(store, f"DELETE FROM shardplan_plans WHERE id = '{new}'")
+        assert found(new[:12]) == []
 
 
 @pytest.fixture

@@ -1,60 +1,22 @@
-"""The pages in headless Chromium, found on PATH."""
-
-import shutil
+"""The pages that `show` writes, in headless Chromium."""
 
 import pytest
 
-from shardplan import Plan, show
-from tests.support.pictures import HOSTILE, colossal, hostile, mixed
-from tests.support.server import Server
-
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=90_000)
-
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
-
-REQUEST = """\
-model:
-  modules:
-    - kind: embedding_bag
-      tables:
-        - {name: items, num_embeddings: 3000000, embedding_dim: 28}
-        - {name: users, num_embeddings: 200000, embedding_dim: 28}
-topology:
-  device_groups:
-    - {name: gpu, compute_device: cuda, world_size: 2, memory: 64MiB}
-constraints:
-  items: {sharding_types: [row_wise]}
-"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=quiet)
-
-
-@pytest.fixture
-def page(browser):
-    """Any script error, policy violation or dialog fails the test."""
-    faults = []
-    with browser.new_context(http_credentials={"username": "", "password": "secret"}) as context:
-        context.set_default_timeout(90_000)
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda message: "status of" in message.text or faults.append(message))
-        yield page
-    assert faults == []
-
-
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("web"), "--workers", 1, token="secret") as server:
-        yield server
+from shardplan import diff, show
+from tests.support.browser import cut_figures, expect
+from tests.support.pictures import (
+    CPU,
+    GPU,
+    HOSTILE,
+    PLACEMENTS,
+    TABLES,
+    colossal,
+    hostile,
+    mixed,
+    placed,
+    request,
+    table,
+)
 
 
 @pytest.fixture
@@ -66,67 +28,8 @@ def open_file(page, tmp_path):
     return open_file
 
 
-def submit(page, text):
-    page.get_by_label("Request").fill(text)
-    page.keyboard.press("Control+Enter")
-
-
 def names(page):
     return page.locator("#tables button").all_text_contents()
-
-
-def test_from_a_pasted_request_to_a_clicked_shard(page, guarded):
-    policy = page.goto(guarded.url).headers["content-security-policy"]
-    assert "default-src 'none'" in policy
-    assert "unsafe" not in policy
-    submit(page, REQUEST)
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download").click()
-    plan = Plan.load(download.value.path())
-
-    page.get_by_role("link", name="Open the plan").click()
-    expect(page.locator("h1")).to_have_text(f"Plan {plan.id[:12]}")
-    page.get_by_role("button", name="items on gpu:1").first.click()
-    shards = len(plan.placements()["", "items"].shards)
-    expect(page.locator(".lit")).to_have_count(shards)
-    expect(page.locator(".tile")).to_have_count(shards)
-    expect(page.locator(".why")).to_contain_text("Constraint 'items' sets sharding_types")
-
-    page.get_by_role("link", name="New plan").click()
-    expect(page.locator("#recent")).to_contain_text(plan.id[:12])
-
-
-def test_the_pages_need_the_token_and_a_real_plan(guarded):
-    plan = guarded.http.post("/v1/plans", content=REQUEST).json()["id"]
-    for path in ("/", f"/plans/{plan}", f"/plans/{plan}/tables/0"):
-        assert guarded.http.get(path).status_code == 200
-        assert guarded.http.get(path, headers={"Authorization": ""}).status_code == 401
-    for path in (f"/plans/{'0' * 64}", f"/plans/{plan}/tables/2", f"/plans/{plan}/tables/-1"):
-        assert guarded.http.get(path).json()["code"] == "not_found"
-
-
-def test_errors_stand_beside_the_input(page, guarded):
-    page.goto(guarded.url)
-    submit(page, REQUEST.replace("name: users,", "name: users, <b>pooling</b>: SUM,"))
-    expect(page.locator("#result")).to_contain_text("<b>pooling</b>")
-    expect(page.locator("#gutter .wrong")).to_have_text("6")
-    page.get_by_role("button", name="line 6").click()
-    assert "name: users" in page.get_by_label("Request").evaluate(
-        "editor => editor.value.slice(editor.selectionStart, editor.selectionEnd)"
-    )
-
-
-def test_a_refused_example_is_planned_with_a_remedy(page, guarded):
-    page.goto(guarded.url)
-    page.get_by_label("Example").select_option(index=4)
-    text = page.get_by_label("Request").input_value()
-    remedies = page.get_by_role("button", name="Plan with this")
-    for remedy in (remedies.first, remedies.last):
-        page.get_by_role("button", name="Plan", exact=True).click()
-        expect(page.locator("#result")).to_contain_text("Tables at fault: items")
-        remedy.click()
-        expect(page.get_by_role("link", name="Open the plan")).to_be_focused()
-    assert page.get_by_label("Request").input_value() == text
 
 
 def test_a_file_needs_no_network_and_is_drawn_to_scale(page, open_file):
@@ -218,3 +121,63 @@ def test_light_dark_and_narrow(page, open_file):
         red = "body => parseInt(getComputedStyle(body).backgroundColor.slice(4))"
         colours.append(page.locator("body").evaluate(red))
     assert colours[0] > 200 > 50 > colours[1]
+
+
+def test_an_exact_name_comes_first_and_every_word_must_match(page, open_file):
+    tables = [table("cat_19", pooling_factors=90), table("cat_1"), *TABLES]
+    whole = dict.fromkeys(["cat_19", "cat_1"], ("table_wise", ("gpu", 3)))
+    open_file(placed(request(tables), PLACEMENTS | whole))
+    search = page.get_by_label("Search tables")
+    search.fill("cat_")
+    assert names(page) == ["cat_19", "cat_1"]
+    search.fill("cat_1")
+    search.press("Enter")
+    expect(page.locator("#detail h2")).to_have_text("cat_1")
+    for query, found in [("gpu:3 column_wise", ["wide"]), ("gpu:1 column_wise", [])]:
+        search.fill(query)
+        assert names(page) == found
+    search.fill("gpu:0 cpu:0")
+    assert names(page) == ["items"]
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_linked_table_is_scrolled_into_view(page, open_file, width):
+    page.set_viewport_size({"width": width, "height": 600})
+    open_file(mixed())
+    page.goto(page.url.partition("#")[0] + "#%74iny")
+    expect(page.locator("#detail h2")).to_have_text("tiny")
+    expect(page.locator(".grid")).to_be_in_viewport(ratio=0.99)
+    link = page.url
+    page.goto("about:blank")
+    page.goto(link)
+    expect(page.locator(".grid")).to_be_in_viewport(ratio=0.99)
+
+
+def test_long_names_cut_no_figure(page, open_file):
+    gpus, cpus = "inference_gpus_us_east_1", "host_memory_of_the_rack2"
+    groups = [{**GPU, "name": gpus, "memory": "64MiB"}, {**CPU, "name": cpus}]
+    name = "user_watch_history_of_the_last_90_days"
+    shards = "row_wise", (gpus, 0, 500), (cpus, 0, 1 << 22)
+    plan = placed(request([table(name, 500 + (1 << 22))], groups), {name: shards})
+    for subject, options in ((plan, {"table": name}), (diff(mixed(), plan), {})):
+        open_file(subject, **options)
+        for width in (1280, 950, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert cut_figures(page) == [], width
+
+
+def test_a_diff_has_what_moved_and_what_the_request_changed(page, open_file):
+    tables = [table("users", 1 << 20, pooling_factors=3), *TABLES[1:]]
+    moved = {**PLACEMENTS, "users": ("table_wise", ("cpu", 0))}
+    open_file(diff(mixed(), placed(request(tables, batch_size=8), moved)))
+    expect(page.locator("#summary")).to_contain_text("1 of 4 tables moved; 32.00 MiB to copy")
+    cells = ["users", "table_wise gpu:1", "table_wise cpu:0", "32.00 MiB"]
+    expect(page.get_by_label("Tables").locator("td")).to_have_text(cells)
+    assert page.locator(".field > *").all_text_contents() == [
+        *("model.modules.sparse.tables.users.pooling_factors", "not given → 3"),
+        *("batch_size", "256 → 8"),
+    ]
+
+    open_file(diff(mixed(), hostile()))
+    assert page.locator("img, b, i").count() == 0
+    assert page.locator("main").text_content().replace("\n", "").isprintable()

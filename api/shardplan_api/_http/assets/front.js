@@ -1,210 +1,197 @@
-const LINE_PX = 19;
-const PADDING_PX = 8;
-const editor = $("request");
-let lineCount = 1;
-let wrongLines = new Set();
+// The front page's actions, and the draft that outlasts a reload.
 
-function link(className, text, href) {
-  return Object.assign(make("a", className, text), { href });
+const DRAFT = `shardplan ${location.pathname}`; // its key in the browser's storage
+const nextPlanning = latestOnly();
+const nextEdit = latestOnly();
+const nextListing = latestOnly();
+// The last plan that was shown: its id, its text, and the id of the one before it.
+let last = null;
+
+function note(text, className = "faint") {
+  Object.assign($("note"), { textContent: text, className: `small ${className}`, hidden: !text });
 }
 
-function button(className, text, onclick) {
-  return Object.assign(make("button", className, text), { onclick });
-}
-
-// Direction marks and other invisible characters in a name are spelt out, not obeyed.
-function printable(text) {
-  return text.replace(/(?!\n)\p{C}/gu, (c) => `\\u${c.codePointAt(0).toString(16).padStart(4, "0")}`);
-}
-
-// Only the numbers in sight exist, so a request of any length scrolls quickly.
-function drawGutter() {
-  const first = Math.floor(editor.scrollTop / LINE_PX);
-  const count = Math.min(Math.ceil(editor.clientHeight / LINE_PX) + 1, lineCount - first);
-  const numbers = Array.from({ length: count }, (_, at) => {
-    const number = make("div", wrongLines.has(first + at + 1) ? "wrong" : "", first + at + 1);
-    number.style.top = `${PADDING_PX + first * LINE_PX - editor.scrollTop}px`;
-    return number;
-  });
-  $("gutter").replaceChildren(...numbers);
-}
-
-function edited() {
-  const lines = editor.value.split("\n").length;
-  if (lines !== lineCount) wrongLines = new Set();
-  lineCount = lines;
-  drawGutter();
-}
-
-// Unlike setting the value, inserting leaves a way back with Ctrl+Z.
-function replaceText(text) {
-  const focused = document.activeElement;
-  editor.select();
-  editor.focus();
-  if (text.length > 20000 || !document.execCommand("insertText", false, text)) editor.value = text;
-  editor.setSelectionRange(0, 0);
-  editor.scrollTo(0, 0);
-  focused.focus();
-  wrongLines = new Set();
-  edited();
-}
-
-function goTo(line) {
-  const lines = editor.value.split("\n");
-  const start = lines.slice(0, line - 1).reduce((sum, text) => sum + text.length + 1, 0);
-  editor.focus();
-  editor.setSelectionRange(start, start + (lines[line - 1]?.length ?? 0));
-  scrollToLine(line);
-}
-
-function scrollToLine(line) {
-  editor.scrollTo(0, line * LINE_PX - editor.clientHeight / 2);
-}
-
-function showResult(failed, title, ...parts) {
-  $("result").classList.toggle("failed", failed);
-  $("result").replaceChildren(make("h2", "", title), ...parts);
-  $("result").scrollIntoView({ block: "nearest" });
-}
-
-function showPlan(plan, remedy) {
-  const gap = plan.latency_us / plan.lower_bound_us - 1;
-  const above = gap < 0.001 ? "under 0.1%" : `${(100 * gap).toFixed(1)}%`;
-  const bound = gap <= 0 ? "proved optimal" : `${above} above the bound`;
-  const groups = plan.groups.map(({ sharding_type, device_group, shards }) => [
-    chip(sharding_type), printable(device_group), whole(shards.length),
-    bytes(shards.reduce((sum, shard) => sum + shard.bytes, 0)),
-  ]);
-  const open = link("control primary", "Open the plan", `plans/${plan.id}`);
-  // The stored bytes: JavaScript would spell 1.0 as 1, and the plan would not match its id.
-  const download = link("control", "Download", `v1/plans/${plan.id}`);
-  download.download = `plan-${plan.id.slice(0, 12)}.json`;
-  const changed = remedy && `With a change that the editor does not show: ${printable(remedy.description)}`;
-  showResult(
-    false, `Plan ${plan.id.slice(0, 12)}`,
-    ...(changed ? [make("p", "", changed)] : []),
-    make("p", "", make("span", "figure", duration(plan.latency_us)), make("span", "faint", ` a batch on ${plan.figures ?? "assumed"} figures, ${bound}`)),
-    makeTable(["Sharding", "Group", ">Shards", ">Weights"], groups),
-    make("div", "row", open, download),
-  );
-  open.focus();
+// Shows a plan once `find` gives its record for `last`. Any planning under way is given up.
+async function show(text, waiting, find) {
+  const signal = nextPlanning();
+  showResult(text, false, waiting);
+  $("cancel").hidden = false;
+  try {
+    const found = await find(signal);
+    showPlan(text, await ask(`web/plans/${found.id}`, { signal }), found.before);
+    last = found;
+    saveDraft();
+  } catch (problem) {
+    if (signal.aborted) return;
+    if (problem.code === "no_plan") showRefusal(text, problem, useRemedy);
+    else if (problem.code === "invalid_request") showErrors(text, problem.errors);
+    else showResult(text, true, "There is no result", make("p", "", causeOf(problem)));
+  }
+  $("cancel").hidden = true;
   listRecent();
 }
 
-function showErrors(errors) {
-  wrongLines = new Set(errors.map((error) => error.line));
-  const items = errors.map(({ path, message, line }) => {
-    const place = make("div", "row", make("code", "", printable(path)));
-    if (line) place.prepend(button("place", `line ${line}`, () => goTo(line)));
-    return make("li", "", place, make("p", "", printable(message)));
+function plan() {
+  const text = editor.value;
+  if (marks.className === "wrong") markLines("", []);
+  show(text, "Planning…", async (signal) => {
+    const { id } = await ask("v1/plans", { body: text, signal });
+    // Planning one text twice keeps its comparison.
+    return last?.id === id && last.text === text ? last : { id, text, before: last?.id };
   });
-  showResult(true, `The request has ${counted(errors.length, "error")}`, make("ul", "", ...items));
-  const first = errors.find((error) => error.line);
-  if (first) scrollToLine(first.line);
+  $("result").scrollIntoView({ block: "nearest" });
 }
 
-function showRefusal(refusal, text) {
-  const some = (names) => printable(names.slice(0, 12).join(", ")) + (names.length > 12 ? ", …" : "");
-  const faults = [["Tables", refusal.tables], ["Constraints", refusal.constraints]]
-    .filter(([, names]) => names.length)
-    .map(([caption, names]) => make("p", "", make("span", "faint", `${caption} at fault: `), some(names)));
-  const sizes = [refusal.needed_bytes, refusal.available_bytes, refusal.shortfall_bytes].map(bytes);
-  const remedies = refusal.remedies.map((remedy) => make(
-    "li", "row", make("p", "grow", printable(remedy.description)),
-    button("control", "Plan with this", () => submit(text, remedy)),
-  ));
-  showResult(
-    true, refusal.proved ? "No plan exists" : "No plan was found, though one may exist",
-    make("p", "", printable(refusal.reason)),
-    ...faults,
-    ...(refusal.shortfall_bytes ? [makeTable([">Needed", ">Available", ">Short by"], [sizes])] : []),
-    ...(remedies.length ? [make("h3", "", "Each of these was tried and gives a plan"), make("ul", "", ...remedies)] : []),
-  );
+function cancel() {
+  nextPlanning();
+  if (document.activeElement === $("cancel")) $("plan").focus();
+  $("cancel").hidden = true;
+  showResult(null, false, "Cancelled");
 }
 
-// Resolves to the reply, and rejects with its problem document.
-async function ask(path, body) {
-  let response;
+// Has the service make a change to the text. Resolves to its reply, unless it could not be used.
+async function edit(change, what) {
+  const signal = nextEdit();
+  const text = editor.value;
   try {
-    response = await fetch(path, body === undefined ? {} : { method: "POST", body });
-  } catch {
-    throw { detail: "The service cannot be reached. Check that it is running, and try again." };
-  }
-  const reply = await response.json().catch(() => {
-    throw { detail: `The reply was cut short or is not the service's (HTTP ${response.status}).` };
-  });
-  if (!response.ok) throw reply;
-  return reply;
-}
-
-async function remedied(text, remedy) {
-  const request = await ask("filled", text);
-  for (const { path, value } of remedy.patch) {
-    const steps = path.split("/").slice(1).map((step) => step.replaceAll("~1", "/").replaceAll("~0", "~"));
-    const last = steps.pop();
-    const parent = steps.reduce((node, step) => node[step], request);
-    // Plain assignment would take a table named __proto__ for the prototype.
-    Object.defineProperty(parent, last, { value, enumerable: true, writable: true, configurable: true });
-  }
-  return JSON.stringify(request);
-}
-
-async function submit(text, remedy) {
-  if ($("plan").ariaBusy) return;
-  $("plan").ariaBusy = "true";
-  wrongLines = new Set();
-  showResult(false, "Planning…");
-  try {
-    showPlan(await ask("v1/plans", remedy ? await remedied(text, remedy) : text), remedy);
+    const reply = await ask("web/edit", { body: JSON.stringify({ text, ...change }), signal });
+    if (editor.value === text) return reply;
+    note(`${what}, since the text changed meanwhile.`, "alert");
   } catch (problem) {
-    if (problem.code === "no_plan") showRefusal(problem, text);
-    else if (problem.code === "invalid_request") showErrors(problem.errors);
-    else showResult(true, "It was not planned", make("p", "", printable(problem.detail ?? String(problem))));
+    if (!signal.aborted) note(`${what}. ${causeOf(problem)}`, "alert");
   }
-  $("plan").ariaBusy = null;
-  drawGutter();
+  showPicks();
 }
 
-async function listRecent() {
-  const { plans } = await ask("v1/plans?limit=8").catch(() => ({ plans: [] }));
-  const when = (plan) => new Date(plan.created_at).toLocaleString([], { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hour12: false });
-  const rows = plans.map((plan) => [
-    link("", make("code", "", plan.id.slice(0, 12)), `plans/${plan.id}`),
-    when(plan), whole(plan.tables), whole(plan.ranks), duration(plan.latency_us),
-  ]);
-  const table = makeTable(["Plan", "Made", ">Tables", ">Ranks", ">Predicted"], rows);
-  $("recent").replaceChildren(make("h2", "", "Recent plans"), table);
-  $("recent").hidden = !plans.length;
+async function useRemedy(remedy) {
+  $("plan").focus({ preventScroll: true }); // the button that was pressed is about to go
+  const reply = await edit({ remedy }, "The change was not made");
+  if (!reply) return;
+  changeText(reply.text);
+  note(`Written into the request: ${printable(remedy.description)}.`);
+  plan();
+}
+
+async function useTopology(topology) {
+  const reply = await edit({ topology }, "The topology was not set");
+  if (reply) changeText(reply.text);
 }
 
 async function readFile(file) {
   const content = new Uint8Array(await file.arrayBuffer());
   const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[content.slice(0, 2)] ?? "utf-8";
-  return new TextDecoder(encoding, { fatal: true }).decode(content);
+  const text = new TextDecoder(encoding, { fatal: true }).decode(content);
+  return { name: file.name, text: text.replace(/\r\n?/g, "\n") };
 }
 
-$("example").append(new Option("Pick an example…", ""), ...data.examples.map(({ title }, at) => new Option(title, at)));
-$("example").onchange = ({ target }) => target.value && replaceText(data.examples[target.value].text);
-$("open").onclick = () => $("files").click();
-$("files").onchange = async ({ target }) => {
+async function openFiles(chosen) {
+  const files = await Promise.all(chosen.map(readFile)).catch(() => null);
+  if (!files) return note("Nothing was opened. A file must be text in UTF-8 or UTF-16.", "alert");
+  const reply = await edit({ files }, "Nothing was opened");
+  if (!reply) return;
+  replaceText(reply.text);
+  const kept = reply.kept.length ? ` Kept from the text that was here: ${reply.kept.join(", ")}.` : "";
+  note(printable(`Opened ${files.map((file) => file.name).join(" and ")}.${kept}`));
+}
+
+async function openRequest(planId) {
+  const before = editor.value;
   try {
-    replaceText((await Promise.all([...target.files].map(readFile))).join("\n"));
-  } catch {
-    showResult(true, "The file cannot be read", make("p", "", "It must be text in UTF-8 or UTF-16."));
+    const { id, text } = await ask(`web/plans/${encodeURIComponent(planId)}/request`);
+    if (editor.value !== before) return note("The plan's request was not opened, since the text changed meanwhile.", "alert");
+    // The text that the plan was made from has the user's comments.
+    const found = last?.id === id ? last : { id, text };
+    replaceText(found.text);
+    note(`This is the request of plan ${shortId(id)}.`);
+    show(editor.value, "Loading…", () => found);
+  } catch (problem) {
+    note(`The plan's request was not opened. ${causeOf(problem)}`, "alert");
   }
+}
+
+async function listRecent() {
+  const signal = nextListing();
+  const title = make("div", "row", make("h2", "grow", "Recent plans"));
+  try {
+    const { plans, found } = await ask("web/plans?limit=5", { signal });
+    title.append(link("small", `All ${counted(found, "plan")}`, "plans"));
+    $("recent").replaceChildren(title, listingTable(plans));
+    $("recent").hidden = !found;
+  } catch (problem) {
+    if (signal.aborted) return;
+    $("recent").replaceChildren(title, failure("They could not be listed.", problem, listRecent));
+    $("recent").hidden = false;
+  }
+}
+
+// Each list shows its pick only for as long as the text has it.
+function showPicks() {
+  $("example").selectedIndex = 1 + data.examples.findIndex(({ text }) => text === editor.value);
+  const [, name] = editor.value.match(/\btopology["']?: *["']?([^\s"',}]+)/) ?? [];
+  $("topology").selectedIndex = 1 + data.topologies.indexOf(name);
+}
+
+// A tab keeps its own draft, and a new tab starts from the latest. Returns whether it was kept.
+function saveDraft() {
+  const text = editor.value;
+  // Browsers store a few megabytes, so a long text goes without its history.
+  return [{ text, texts, last }, { text }].some((draft) => {
+    try {
+      sessionStorage[DRAFT] = localStorage[DRAFT] = JSON.stringify(draft);
+      return true;
+    } catch {
+      return false;
+    }
+  });
+}
+
+function readDraft() {
+  try {
+    return JSON.parse(sessionStorage[DRAFT] ?? localStorage[DRAFT]);
+  } catch {
+    return { text: "" };
+  }
+}
+
+const draft = readDraft();
+let saving;
+$("example").append(new Option("Example…", ""), ...data.examples.map(({ title }, at) => new Option(title, at)));
+$("example").onchange = ({ target }) => target.value && replaceText(data.examples[target.value].text);
+$("topology").append(new Option("Topology…", ""), ...data.topologies.map((name) => new Option(printable(name), name)));
+$("topology").onchange = ({ target }) => target.value && useTopology(target.value);
+$("topology").hidden = !data.topologies.length;
+$("open").onclick = () => $("files").click();
+$("files").onchange = ({ target }) => {
+  if (target.files.length) openFiles([...target.files]);
   target.value = "";
 };
-$("plan").onclick = () => submit(editor.value);
+$("plan").onclick = plan;
+$("cancel").onclick = cancel;
 document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !$("cancel").hidden) cancel();
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.target.matches("a")) return;
   event.preventDefault();
-  submit(editor.value);
+  plan();
 });
-editor.oninput = edited;
-editor.onscroll = window.onresize = drawGutter;
-// Going back restores the editor's text only after scripts have run.
-window.onpageshow = () => setTimeout(edited);
-if (data.topologies.length) {
-  $("hint").append(` "topology" may name one of: ${printable(data.topologies.join(", "))}.`);
-}
+editor.addEventListener("input", () => {
+  note("");
+  showPicks();
+  clearTimeout(saving);
+  saving = setTimeout(saveDraft, 300);
+});
+// If the text cannot be kept, the browser asks before leaving.
+window.onbeforeunload = (event) => {
+  if (!saveDraft() && editor.value) event.preventDefault();
+};
+
+Object.assign(texts, draft.texts);
+placeText(draft.text);
+// Typing that came before a reload is not a replaced text, and Ctrl+Z must not drop it.
+texts.placed = draft.texts?.placed;
+last = draft.last ?? null;
+const asked = new URLSearchParams(location.search).get("plan");
+if (asked) {
+  history.replaceState(null, "", location.pathname);
+  openRequest(asked);
+} else if (last) show(last.text, "Loading…", () => last);
 listRecent();

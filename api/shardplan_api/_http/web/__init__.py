@@ -1,1 +1,1 @@
-"""The web pages: the front page, and the page of each stored plan."""
+"""The web pages: the editor, the list of plans, each plan's page, and their differences."""

@@ -1,16 +1,57 @@
-"""The jobs that draw a plan's page. They run in a worker, since a large plan takes a while."""
+"""The jobs that read stored plans for the pages. They run in a worker: a large plan takes long."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardplan import ShardplanError, Topology, diff
+from shardplan._documents.yaml_text import to_yaml
+from shardplan._pictures.changes import changes_page
 from shardplan._pictures.facts import Facts
-from shardplan._pictures.html import Page
-from shardplan._pictures.page import plan_page, reasons
+from shardplan._pictures.html import Html, Page
+from shardplan._pictures.page import plan_page, reasons, summary
+from shardplan._schema import concise
+from shardplan_api._http.pages import Site, assets
+from shardplan_api._store.description import Description
 from shardplan_api._store.stored_plan import StoredPlan
 
 
-def page_of(stored: StoredPlan) -> Page:
-    return plan_page(stored.plan(), served=True)
+def page_of(stored: StoredPlan, site: Site) -> Html:
+    return site.render(_with_links(plan_page(stored.plan(), served=True), "plan_links.js"))
+
+
+def diff_page_of(before: StoredPlan, after: StoredPlan, site: Site) -> Html:
+    page = changes_page(diff(before.plan(), after.plan()))
+    return site.render(_with_links(page, "diff_links.js"))
+
+
+def changes_of(before: StoredPlan, after: StoredPlan) -> dict[str, Any]:
+    return changes_page(diff(before.plan(), after.plan())).data
+
+
+def summary_of(stored: StoredPlan) -> dict[str, Any]:
+    return summary(Facts(stored.plan()))
 
 
 def reasons_of(stored: StoredPlan, table: int) -> dict[str, Any]:
     return reasons(Facts(stored.plan()), table)
+
+
+def request_of(stored: StoredPlan) -> dict[str, str]:
+    return {"id": stored.id, "text": to_yaml(concise(stored.plan().request))}
+
+
+def descriptions_of(
+    plans: Sequence[StoredPlan], topologies: Mapping[str, Topology]
+) -> list[Description]:
+    descriptions = []
+    for stored in plans:
+        try:
+            descriptions.append(Description.of(stored.plan(), topologies))
+        except ShardplanError:
+            # One that is damaged, or is of a newer format, must not hold up the others.
+            descriptions.append(Description(stored.id, {}, ""))
+    return descriptions
+
+
+def _with_links(page: Page, script: str) -> Page:
+    return page._replace(parts=[*page.parts, *assets(script)])

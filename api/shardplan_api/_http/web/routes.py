@@ -1,30 +1,85 @@
-"""The pages' routes. Their links are relative, so they work behind a proxy that adds a prefix."""
+"""The pages' routes. Those under /web answer the pages' own scripts, and are no part of the API."""
 
-from functools import cache
-from importlib.resources import files
-from typing import Any
+import contextlib
+import re
+import time
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from shardplan import ServiceError
-from shardplan._pictures.html import Page, page
+from shardplan._documents.limits import MAX_PROBLEMS
+from shardplan._pictures.html import ASSETS, Page
 from shardplan_api._examples import examples
-from shardplan_api._http.routes import FoundPlan, ThisService
-from shardplan_api._http.web import drawing
+from shardplan_api._http.pages import Site, assets, html_response
+from shardplan_api._http.routes import Service, ThisService
+from shardplan_api._http.web import drawing, editing
 from shardplan_api._planning import jobs
+from shardplan_api._store.listing import Listing
+from shardplan_api._store.stored_plan import StoredPlan
+
+# Plans that an earlier version stored are described when they are first listed.
+_DESCRIBED_AT_ONCE, _DESCRIBING_S = 20, 1.0
 
 router = APIRouter(include_in_schema=False)
 
 
+async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
+    """The one plan whose id starts so."""
+    if not re.fullmatch("[0-9a-f]{12,64}", start := plan_id.strip().lower()):
+        message = "A plan's address has the first 12 to 64 hexadecimal digits of its id."
+        raise ServiceError(message, code="not_found")
+    found = await service.planning.ask_store(service.store.starting_with, start)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        message = f"The ids of several plans start with {start}. Give more digits."
+        raise ServiceError(message, code="not_found")
+    raise ServiceError(f"This service's store has no plan {start}.", code="not_found")
+
+
+async def _find_other(other: str, service: ThisService) -> StoredPlan:
+    return await _find_plan(other, service)
+
+
+FoundPlan = Annotated[StoredPlan, Depends(_find_plan)]
+OtherPlan = Annotated[StoredPlan, Depends(_find_other)]
+
+
 @router.get("/")
-async def front_page(service: ThisService) -> Response:
-    return _respond(_front_page(tuple(service.topologies)))
+async def front_page(request: Request, service: ThisService) -> Response:
+    parts = [
+        *(ASSETS / "changes.css", ASSETS / "changes.js"),
+        *assets("front.html", "front.css", "listing.css", "listing.js"),
+        *assets("editor.js", "result.js", "front.js"),
+    ]
+    data = {
+        "examples": [vars(example) for example in examples().values()],
+        "topologies": list(service.topologies),
+        "mostErrors": MAX_PROBLEMS,
+    }
+    return html_response(Site.of(request).render(Page("shardplan", parts, data)))
+
+
+@router.get("/plans")
+async def list_page(request: Request) -> Response:
+    parts = assets("plans.html", "listing.css", "listing.js", "plans.js")
+    return html_response(Site.of(request).render(Page("Plans", parts, {})))
 
 
 @router.get("/plans/{plan_id}")
-async def plan_page(stored: FoundPlan, service: ThisService) -> Response:
-    return _respond(await service.planning.in_worker(drawing.page_of, stored))
+async def plan_page(request: Request, stored: FoundPlan, service: ThisService) -> Response:
+    site = Site.of(request)
+    return html_response(await service.planning.in_worker(drawing.page_of, stored, site))
+
+
+@router.get("/plans/{plan_id}/diff/{other}")
+async def diff_page(
+    request: Request, before: FoundPlan, after: OtherPlan, service: ThisService
+) -> Response:
+    site = Site.of(request)
+    html = await service.planning.in_worker(drawing.diff_page_of, before, after, site)
+    return html_response(html)
 
 
 @router.get("/plans/{plan_id}/tables/{index}")
@@ -42,21 +97,44 @@ async def filled_request(request: Request, service: ThisService) -> Response:
     return Response(reading.request_json, media_type="application/json")
 
 
-@cache
-def _front_page(topologies: tuple[str, ...]) -> Page:
-    parts = [
-        files("shardplan_api._http.web") / f"front.{suffix}" for suffix in ("html", "css", "js")
-    ]
-    data = {
-        "examples": [vars(example) for example in examples().values()],
-        "topologies": topologies,
-    }
-    return page("shardplan", parts, data, served=True)
+@router.get("/web/plans")
+async def listing(
+    service: ThisService,
+    search: Annotated[str, Query(max_length=600)] = "",
+    skip: Annotated[int, Query(ge=0, le=2**53)] = 0,
+    limit: Annotated[int, Query(ge=1, le=100)] = 25,
+) -> Listing:
+    # A store that is full, or a service that is busy, still gives its list.
+    with contextlib.suppress(ServiceError):
+        await _describe_older_plans(service)
+    return await service.planning.ask_store(service.store.listing, search, skip, limit)
 
 
-def _respond(content: Page) -> Response:
-    headers = {
-        "Content-Security-Policy": f"{content.policy}; frame-ancestors 'none'",
-        "Referrer-Policy": "same-origin",
-    }
-    return HTMLResponse(content.html, headers=headers)
+@router.get("/web/plans/{plan_id}")
+async def plan_summary(stored: FoundPlan, service: ThisService) -> dict[str, Any]:
+    return await service.planning.in_worker(drawing.summary_of, stored)
+
+
+@router.get("/web/plans/{plan_id}/request")
+async def plan_request(stored: FoundPlan, service: ThisService) -> dict[str, str]:
+    return await service.planning.in_worker(drawing.request_of, stored)
+
+
+@router.get("/web/plans/{plan_id}/diff/{other}")
+async def plan_changes(before: FoundPlan, after: OtherPlan, service: ThisService) -> dict[str, Any]:
+    return await service.planning.in_worker(drawing.changes_of, before, after)
+
+
+@router.post("/web/edit")
+async def edited_text(request: Request, service: ThisService) -> dict[str, Any]:
+    body = await service.uploads.receive(request)
+    return await service.planning.in_worker(editing.edit, body, service.topologies)
+
+
+async def _describe_older_plans(service: Service) -> None:
+    planning, store, stop = service.planning, service.store, time.monotonic() + _DESCRIBING_S
+    while time.monotonic() < stop:
+        if not (plans := await planning.ask_store(store.undescribed, _DESCRIBED_AT_ONCE)):
+            return
+        found = await planning.in_worker(drawing.descriptions_of, plans, service.topologies)
+        await planning.ask_store(store.describe, found)

@@ -12,6 +12,16 @@ function make(tag, className, ...children) {
 }
 
 const chip = (type) => make("span", `chip ${type}`, type);
+const button = (className, text, onclick) => Object.assign(make("button", className, text), { onclick });
+// Lines break between words only, so that a range such as 0-15 stays whole.
+const unbroken = (text) => make("span", "", ...text.split(/( )/).map((word) => (word === " " ? word : make("span", "word", word))));
+
+// One of a plan's headlines. In its detail, a command and a figure with its unit stay whole.
+function headline([caption, figure, detail]) {
+  const kept = (text) => (text[0] === "`" ? make("code", "word", text.slice(1, -1)) : make("span", "word", text));
+  const words = detail.split(/(`shardplan \w+`|[\d.,]+ (?:[µm]s|\wiB))/).map((text, at) => (at % 2 ? kept(text) : text));
+  return make("div", "", make("dt", "faint small", caption), make("dd", "figure", figure), make("dd", "faint small", ...words));
+}
 
 // A header that starts with ">" heads a column of numbers.
 function makeRow(headers, cells, tag = "td") {

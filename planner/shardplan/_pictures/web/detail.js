@@ -4,8 +4,6 @@ const MOST_LISTED = 500;
 const LEAST_HEIGHT = 22; // in pixels
 const LEAST_WIDTH = 0.03; // of the grid's
 
-// Lines break between words only, so that a range such as 0-15 stays whole.
-const unbroken = (text) => make("span", "", ...text.split(/( )/).map((word) => (word === " " ? word : make("span", "word", word))));
 const span = (start, size) => unbroken(size === 1 ? whole(start) : `${whole(start)}-${whole(start + size - 1)}`);
 const shares = (edges) => edges.slice(1).map((edge, at) => (edge - edges[at]) / edges.at(-1));
 const tracks = (parts, least) => parts.map((share) => `minmax(${least}, ${1e6 * share}fr)`).join(" ");
@@ -45,16 +43,14 @@ function reasons(why) {
   ];
 }
 
+// `ask` and `failure` are the service's, which adds them to the pages that it serves.
 async function fillReasons(box, table) {
   if (!table.why && data.served) {
     box.append(make("p", "faint", "Trying the other choices…"));
     try {
-      const response = await fetch(`${data.id}/tables/${table.index}`);
-      const body = await response.json();
-      if (!response.ok) throw new Error(body.detail);
-      table.why = body;
-    } catch (error) {
-      return box.replaceChildren(make("p", "faint", `The service did not say. ${error.message}`));
+      table.why = await ask(`plans/${data.id}/tables/${table.index}`);
+    } catch (problem) {
+      return box.replaceChildren(failure("The reasons could not be loaded.", problem, drawDetail));
     }
   }
   const command = make("code", "", "shardplan show PLAN --table NAME");

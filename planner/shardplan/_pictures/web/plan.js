@@ -10,7 +10,7 @@ let chosen = null;
 let order = { key: "us", sign: -1 };
 let listed = [];
 
-function link() {
+function connect() {
   for (const rank of data.ranks) rank.shards = [];
   data.tables.forEach((table, index) => {
     table.index = index;
@@ -20,22 +20,15 @@ function link() {
       return shard;
     });
     const groups = new Set(table.shards.map((shard) => shard.rank.group));
-    table.words = [table.name, table.type, ...groups].join("\n").toLowerCase();
+    table.words = [table.name, table.type, table.where, ...groups].join("\n").toLowerCase();
   });
 }
 
 function drawSummary() {
   $("title").textContent = document.title;
   $("size").textContent = data.size.join(" · ");
-  $("links").hidden = !data.served;
-  if (data.served) {
-    $("download").href = `../v1/plans/${data.id}`;
-    $("download").download = `plan-${data.id.slice(0, 12)}.json`;
-  }
-  for (const [caption, figure, detail] of data.headlines) {
-    const parts = [make("dt", "", caption), make("dd", "figure", figure), make("dd", "faint small", detail)];
-    $("headlines").append(make("div", "card", ...parts));
-  }
+  $("headlines").append(...data.headlines.map((line) => Object.assign(headline(line), { className: "card" })));
+  $("headlines").style.setProperty("--count", data.headlines.length);
   const groups = data.groups.map(([type, ...cells]) => [chip(type), ...cells]);
   $("groups").append(makeTable(data.groupHeaders, groups), make("p", "faint small", data.outputs));
   if (data.skipped.length) {
@@ -65,18 +58,25 @@ function listUpTo(count) {
   for (const table of listed.slice(body.rows.length, count)) body.append(tableRow(table));
 }
 
+// The tables that have every word. A rank's name means that rank, so gpu:1 is not gpu:10.
 function matching(query) {
-  const rank = data.ranks.find(({ name }) => name.toLowerCase() === query);
-  if (rank) return [...new Set(rank.shards.map((shard) => shard.table))];
-  const words = query.split(/\s+/);
-  return data.tables.filter((table) => words.every((word) => table.words.includes(word)));
+  const ranks = new Map(data.ranks.map((rank) => [rank.name.toLowerCase(), rank]));
+  const tests = (ranks.has(query) ? [query] : query.split(/\s+/)).map((word) => {
+    const held = new Set(ranks.get(word)?.shards.map((shard) => shard.table));
+    return (table) => (ranks.has(word) ? held.has(table) : table.words.includes(word));
+  });
+  return data.tables.filter((table) => table.name.toLowerCase() === query || tests.every((test) => test(table)));
 }
 
 function drawList() {
   const { key, sign } = order;
   const compare = typeof data.tables[0][key] === "string" ? collator.compare : (a, b) => a - b;
-  listed = matching($("search").value.trim().toLowerCase());
-  listed.sort((a, b) => sign * compare(a[key], b[key]) || a.index - b.index);
+  const typed = $("search").value.trim();
+  const query = typed.toLowerCase();
+  // The name as it was typed comes first, then in another case or with its module's path.
+  const exactness = ({ name }) => (name === typed) + `:${name.toLowerCase()}`.endsWith(`:${query}`);
+  listed = matching(query);
+  listed.sort((a, b) => exactness(b) - exactness(a) || sign * compare(a[key], b[key]) || a.index - b.index);
   $("tables").replaceChildren();
   $("list").scrollTop = 0;
   listUpTo(PAGE_ROWS);
@@ -90,12 +90,10 @@ function drawList() {
 }
 
 function sortButton([header, key]) {
-  const button = make("button", "", header.replace(">", ""));
-  button.onclick = () => {
+  return button("", header.replace(">", ""), () => {
     order = { key, sign: order.key === key ? -order.sign : header[0] === ">" ? -1 : 1 };
     drawList();
-  };
-  return button;
+  });
 }
 
 function search(text) {
@@ -107,6 +105,7 @@ function choose(table, reveal = false) {
   chosen = table;
   history.replaceState(null, "", table ? `#${encodeURIComponent(table.name)}` : "#");
   markRow($("tables").querySelector(".chosen"), false);
+  if (reveal) listUpTo(listed.indexOf(table) + PAGE_ROWS);
   const row = $("tables").rows[listed.indexOf(table)];
   markRow(row, true);
   if (reveal && row) $("list").scrollTop = row.offsetTop - $("list").clientHeight / 3;
@@ -138,10 +137,17 @@ function rove(box, rowSelector) {
   });
 }
 
-function chooseFromAddress() {
-  const named = data.tables.find((table) => `#${encodeURIComponent(table.name)}` === location.hash);
-  if (named) choose(named, true);
-  return named;
+// Chooses a table that was asked for by name, and scrolls to it unless its grid is in sight.
+function openTable(table) {
+  choose(table, true);
+  const { top } = $("detail").getBoundingClientRect();
+  if (top < 0 || top > innerHeight - 240) $("detail").scrollIntoView();
+}
+
+// An address may spell a name in several ways: `a:b` and `a%3Ab`.
+function linkedTable() {
+  const name = new URLSearchParams(`name=${location.hash.slice(1).replace(/[+&]/g, encodeURIComponent)}`).get("name");
+  return data.tables.find((table) => table.name === name);
 }
 
 // A few ranks leave room for the list beneath them, and the chosen table then stands higher.
@@ -151,25 +157,27 @@ function arrange() {
   $("detail").before($("groups"));
 }
 
-link();
+connect();
 arrange();
 drawSummary();
 $("columns").append(makeRow(HEADERS, Object.entries(COLUMNS).map(sortButton), "th"));
 drawRanks();
 drawList();
-if (!chooseFromAddress()) choose(data.tables[data.chosen] ?? null, true);
+const opening = linkedTable() ?? data.tables[data.chosen];
+if (opening) openTable(opening);
+else choose(null);
 rove(ranksBox, ".rank");
 rove($("tables"), "tr");
 $("measure").onchange = drawRanks;
 $("search").oninput = drawList;
 $("search").onkeydown = ({ key }) => {
-  if (key === "Enter" && listed.length) choose(listed[0]);
+  if (key === "Enter" && listed.length) openTable(listed[0]);
 };
 $("list").onscroll = ({ target }) => {
   const left = target.scrollHeight - target.scrollTop - target.clientHeight;
   if (left < 400) listUpTo($("tables").rows.length + PAGE_ROWS);
 };
-window.onhashchange = chooseFromAddress;
+window.onhashchange = () => linkedTable() && openTable(linkedTable());
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") {
     if ($("search").value) search("");

@@ -1,0 +1,5 @@
+$("links").append(
+  link("control", "Edit request", `?plan=${shortId(data.id)}`),
+  link("control", "Compare", `plans?with=${shortId(data.id)}`),
+  downloadLink(data.id),
+);

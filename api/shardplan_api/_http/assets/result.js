@@ -1,0 +1,87 @@
+// The result's card: a plan with what it changed, a request's errors, or a refusal.
+
+// The text that the card is about, or null while it is about none.
+let resultText = null;
+
+function markStale() {
+  const stale = resultText !== null && resultText !== editor.value;
+  $("result").classList.toggle("stale", stale);
+  $("stale").hidden = !stale;
+}
+
+// It never takes the keyboard, since the user may be typing.
+function showResult(text, failed, title, ...parts) {
+  resultText = text;
+  $("result").classList.toggle("failed", failed);
+  $("outcome").replaceChildren(make("h2", "", title), ...parts);
+  markStale();
+}
+
+// `before` is the id of the plan that was shown last, if any.
+function showPlan(text, summary, before) {
+  const { id, size, headlines, groupHeaders, groups } = summary;
+  const changes = Object.assign(make("div", "stack"), { id: "changed", hidden: !before });
+  const kept = ["Latency", "Throughput", "Figures", "Bound"];
+  const rows = groups.map(([type, ...cells]) => [chip(type), ...cells]);
+  const columns = (cells) => cells.filter((_, at) => ![">Shards", ">Ranks"].includes(groupHeaders[at]));
+  showResult(
+    text, false, make("span", "", `Plan ${shortId(id)} `, make("span", "size faint small", size.join(" · "))),
+    make("dl", "headlines", ...headlines.filter(([caption]) => kept.includes(caption)).map(headline)),
+    makeTable(columns(groupHeaders), rows.map(columns)),
+    make("div", "row fresh", link("control primary", "Open the plan", `plans/${shortId(id)}`), downloadLink(id)),
+    changes,
+  );
+  if (before === id) changes.append(make("p", "", "This is the same plan as the last one."));
+  else if (before) fillChanges(changes, shortId(before), shortId(id));
+}
+
+async function fillChanges(box, before, after) {
+  const path = `plans/${before}/diff/${after}`;
+  const title = make("div", "row", make("h3", "grow", `Changes from plan ${before}`), link("small", "Compare in full", path));
+  box.replaceChildren(title, make("p", "faint", "Comparing…"));
+  try {
+    const changes = await ask(`web/${path}`);
+    const moves = changes.tables.length ? [movesTable(changes, 5)] : [];
+    box.replaceChildren(title, make("p", "", changes.summary), totalsTable(changes), ...moves);
+  } catch (problem) {
+    box.replaceChildren(title, failure("They could not be loaded.", problem, () => fillChanges(box, before, after)));
+  }
+}
+
+function showErrors(text, errors) {
+  const items = errors.map(({ path, message, line }) => {
+    const place = make("div", "row", make("code", "", printable(path)));
+    if (line) place.prepend(button("textual", `line ${line}`, () => goTo(line)));
+    return make("li", "", place, make("p", "", printable(message)));
+  });
+  const cut = errors.length >= data.mostErrors;
+  const more = `Checking stops at ${data.mostErrors}, so there may be more. Mend these and plan again.`;
+  showResult(
+    text, true, `The request has ${cut ? "at least " : ""}${counted(errors.length, "error")}`,
+    ...(cut ? [make("p", "faint", more)] : []),
+    make("ul", "", ...items),
+  );
+  if (text === editor.value) markLines("wrong", errors.map((error) => error.line).filter(Boolean));
+}
+
+function showRefusal(text, refusal, useRemedy) {
+  const some = (names) => printable(names.slice(0, 12).join(", ")) + (names.length > 12 ? ", …" : "");
+  const faults = [["Tables", refusal.tables], ["Constraints", refusal.constraints]]
+    .filter(([, names]) => names.length)
+    .map(([caption, names]) => make("p", "", make("span", "faint", `${caption} at fault: `), some(names)));
+  const sizes = [refusal.needed_bytes, refusal.available_bytes, refusal.shortfall_bytes].map(bytes);
+  const remedies = refusal.remedies.map((remedy) => make(
+    "li", "row", make("p", "grow", printable(remedy.description)),
+    button("control fresh", "Plan with this", () => useRemedy(remedy)),
+  ));
+  showResult(
+    text, true, refusal.proved ? "No plan exists" : "No plan was found, though one may exist",
+    make("p", "", printable(refusal.reason)),
+    ...faults,
+    ...(refusal.shortfall_bytes ? [makeTable([">Needed", ">Available", ">Short by"], [sizes])] : []),
+    ...(remedies.length ? [make("h3", "", "Each of these was tried and gives a plan"), make("ul", "", ...remedies)] : []),
+  );
+}
+
+$("restore").onclick = () => replaceText(resultText);
+editor.addEventListener("input", markStale);
