@@ -67,7 +67,7 @@ def describe(
         "  feature_names    each table has one feature, with the table's name\n"
         "  pooling          SUM\n"
         "  pooling_factors  one id for each sample\n"
-        "  is_weighted      false"
+        "  is_weighted      false, but for bags with feature processors"
     )
     for guess in guesses:
         report(guess)

@@ -14,7 +14,7 @@ from shardplan._schema import Model, Module, Table
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._steps.collision import Remap
 from shardplan_torch._steps.step import Feature, Features
-from shardplan_torch._steps.steps import Steps
+from shardplan_torch._steps.steps import Steps, needs
 from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.plain import bags_of, sequences_of, table_name
 from shardplan_torch._torchrec.steps import state_of, steps_of
@@ -95,13 +95,12 @@ class _ModuleTraffic:
         if is_sharded(module):
             self._steps: Steps = module.steps
             return
-        steps, state = steps_of(spec.path, module), state_of(module)
+        steps, state = steps_of(spec.path, module), state_of(spec.path, module)
         if any(tensor.is_meta for tensor in state.values()):
             # Bags can still be measured, but nothing tells which rows raw ids stand for.
             self._are_rows = not any(isinstance(step, Remap) for step in steps)
             steps = []
-        needed = {name: form for step in steps for name, form in step.needs().items()}
-        own = {name: state[name].to(HOST, form.dtype, copy=True) for name, form in needed.items()}
+        own = {name: state[name].to(HOST, t.dtype, copy=True) for name, t in needs(steps).items()}
         self._steps = Steps(steps, own)
 
     def add(self, batch: Features, samples: int) -> None:

@@ -13,7 +13,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection, MCHManagedCo
 from shardplan import ModelError
 from shardplan_torch._steps.processing import OwnProcessors, PositionWeights
 from shardplan_torch._steps.step import State
-from shardplan_torch._steps.steps import AnyStep
+from shardplan_torch._steps.steps import AnyStep, Steps, needs
 from shardplan_torch._torchrec import internals
 from shardplan_torch._torchrec.patches import patches
 from shardplan_torch._torchrec.plain import PLAIN, plain_steps
@@ -21,7 +21,9 @@ from shardplan_torch._torchrec.stand_ins import WithSteps
 
 
 def steps_of(path: str, module: Any) -> list[AnyStep]:
-    """The steps of a module that is not sharded. One that cannot be kept is an error."""
+    """A module's steps, whether or not it is sharded. One that cannot be kept is an error."""
+    if isinstance(getattr(module, "steps", None), Steps):
+        return [*module.steps.all]
     if isinstance(module, PLAIN):
         return [*plain_steps(path, module)]
     if isinstance(module, WithSteps):
@@ -38,13 +40,14 @@ def steps_of(path: str, module: Any) -> list[AnyStep]:
     return []
 
 
-def state_of(module: nn.Module) -> State:
-    """The tensors in front of an unsharded module's lookup. Its steps need some of them."""
-    collisions = internals.collisions_of(module)
-    holder = (
-        internals.processors_of(module) if collisions is None else internals.remaps_in(collisions)
-    )
-    return {} if holder is None else holder.state_dict()
+def state_of(path: str, module: Any) -> State:
+    """What its steps need of a module's own tensors. They may be on any device."""
+    if isinstance(steps := getattr(module, "steps", None), Steps):
+        return steps.state
+    collisions, processors = internals.collisions_of(module), internals.processors_of(module)
+    holder = processors if collisions is None else internals.remaps_in(collisions)
+    held = {} if holder is None else holder.state_dict()
+    return {name: held[name] for name in needs(steps_of(path, module))}
 
 
 def _remaps(collisions: Any) -> list[AnyStep]:

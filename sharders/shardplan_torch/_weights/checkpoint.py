@@ -16,7 +16,7 @@ from shardplan_torch._weights.changes import Change, change_error, read_change
 from shardplan_torch._weights.file_format import Version, file_in
 from shardplan_torch._weights.folder import change_file, published, replaced_files
 from shardplan_torch._weights.new_rows import last_of_each, quantized_like
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.source import StateTensor, WeightSource
 from shardplan_torch._weights.weights_file import WeightsFile
 
 _Rows = tuple[torch.Tensor, torch.Tensor]  # rising ids, and their whole rows
@@ -60,6 +60,9 @@ class Checkpoint(WeightSource):
             first, last = np.searchsorted(ids.numpy(), [start, stop])
             rows.numpy()[ids.numpy()[first:last] - start] = new.numpy()[first:last]
         return self.file.converted(module_path, table, rows, start)
+
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        return self.file.step_state(module_path)
 
     def close(self) -> None:
         self.file.close()

@@ -2,6 +2,7 @@
 
 Each table is one tensor: F32 or F16 values, or U8 whole rows. The tensor `checksums` has a
 CRC-32 for every block of every table, so that a slice is verified without reading the rest.
+The state of modules' steps follows the tables, as U8 tensors with checksums of the same kind.
 
 The file is written and read here, not by the safetensors library, which holds every tensor in
 memory to save and maps the file to load, so that the pages read count against the process.
@@ -10,9 +11,12 @@ memory to save and maps the file to load, so that the pages read count against t
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
 
 from shardplan import WeightsError
 from shardplan._schema import DataType, Model, row_bytes
@@ -20,11 +24,13 @@ from shardplan._schema import DataType, Model, row_bytes
 FILE_NAME = "weights.safetensors"
 FORMAT = "shardplan-weights"
 # Format 2 has changes beside it, which a reader of format 1 would miss. It is used only then.
-FORMAT_VERSION = 2
+# Format 3 has state, and may have changes.
+FORMAT_VERSION = 3
 BLOCK_BYTES = 64 << 10
 CHECKSUM_BYTES = 4
 LENGTH_BYTES = 8
 _FLOAT_CODES = {DataType.FP32: "F32", DataType.FP16: "F16"}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class Version(NamedTuple):
@@ -51,18 +57,38 @@ class StoredTable(NamedTuple):
     def size_bytes(self) -> int:
         return self.rows * self.row_bytes
 
-    @property
-    def blocks(self) -> int:
-        return -(-self.size_bytes // BLOCK_BYTES)
-
     def __str__(self) -> str:
         return f"table {self.name!r} of module {self.module!r}"
 
 
-class Extent(NamedTuple):
-    """Where a table's checksums and rows start, counted from the end of the header."""
+class StoredState(NamedTuple):
+    """A tensor of a module's state, as the checkpoint's header lists it."""
 
-    table: StoredTable
+    module: str
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name!r} of module {self.module!r}"
+
+
+Stored = StoredTable | StoredState
+_Stored = TypeVar("_Stored", bound=Stored, covariant=True)
+
+
+class Extent(NamedTuple, Generic[_Stored]):
+    """Where the checksums and the rows of a table, or of state, start after the header."""
+
+    table: _Stored
     checksums: int
     start: int
 
@@ -88,38 +114,54 @@ def stored_tables(model: Model) -> list[StoredTable]:
     return sorted(tables, key=lambda t: (order.get(t.data_type, 2), t.module, t.name))
 
 
-def lay_out(tables: Sequence[StoredTable]) -> list[Extent]:
+def lay_out(stored: Sequence[Stored]) -> list[Extent[Stored]]:
     extents = []
-    checksums, start = 0, CHECKSUM_BYTES * sum(table.blocks for table in tables)
-    for table in tables:
-        extents.append(Extent(table, checksums, start))
-        checksums += CHECKSUM_BYTES * table.blocks
-        start += table.size_bytes
+    blocks = [-(-item.size_bytes // BLOCK_BYTES) for item in stored]
+    checksums, start = 0, CHECKSUM_BYTES * sum(blocks)
+    for item, count in zip(stored, blocks, strict=True):
+        extents.append(Extent(item, checksums, start))
+        checksums += CHECKSUM_BYTES * count
+        start += item.size_bytes
     return extents
 
 
-def encode_tables(tables: Sequence[StoredTable]) -> str:
-    return json.dumps([[t.module, t.name, t.rows, t.columns, t.data_type.name] for t in tables])
+def encode_contents(stored: Sequence[Stored]) -> dict[str, str]:
+    """The header's list of tables, and that of state if there is any."""
+    tables = [[*t[:4], t.data_type.name] for t in stored if isinstance(t, StoredTable)]
+    state = [[*s[:2], str(s.dtype), s.shape] for s in stored if isinstance(s, StoredState)]
+    return {"tables": json.dumps(tables)} | ({"state": json.dumps(state)} if state else {})
 
 
-def decode_tables(text: str) -> list[StoredTable]:
-    return [
+def decode_contents(metadata: Mapping[str, str]) -> list[Stored]:
+    tables = [
         StoredTable(module, name, int(rows), int(columns), DataType[data_type])
-        for module, name, rows, columns, data_type in json.loads(text)
+        for module, name, rows, columns, data_type in json.loads(metadata["tables"])
     ]
+    state = [
+        StoredState(module, name, _DTYPES[dtype], tuple(map(int, shape)))
+        for module, name, dtype, shape in json.loads(metadata.get("state", "[]"))
+    ]
+    return [*tables, *state]
 
 
-def digest_of(tables: Sequence[StoredTable], checksums: bytes) -> str:
+def digest_of(stored: Sequence[Stored], checksums: bytes) -> str:
     """Equal for equal weights, whenever and from whichever plan they were saved."""
-    return hashlib.sha256(encode_tables(tables).encode() + checksums).hexdigest()
+    return hashlib.sha256(
+        "".join(encode_contents(stored).values()).encode() + checksums
+    ).hexdigest()
 
 
-def tensor_index(extents: Sequence[Extent]) -> dict[str, Any]:
+def tensor_index(extents: Sequence[Extent[Stored]]) -> dict[str, Any]:
     """The header's entries as safetensors defines them."""
     end = extents[0].start
     index = {"checksums": _entry("U32", [end // CHECKSUM_BYTES], 0, end)}
     for extent in extents:
         table = extent.table
+        if isinstance(table, StoredState):
+            # As bytes, since it follows rows of any width, and so may not be aligned.
+            entry = _entry("U8", [table.size_bytes], extent.start, extent.stop)
+            index[f"state:{table.module}:{table.name}"] = entry
+            continue
         code = _FLOAT_CODES.get(table.data_type, "U8")
         shape = [table.rows, table.row_bytes if code == "U8" else table.columns]
         # A module's name cannot hold a dot, so no two tables get one key.
@@ -129,16 +171,17 @@ def tensor_index(extents: Sequence[Extent]) -> dict[str, Any]:
 
 
 def encode_header(
-    extents: Sequence[Extent], digest: str, lineage: str, version: Version, changed: bool
+    extents: Sequence[Extent[Stored]], digest: str, lineage: str, version: Version, changed: bool
 ) -> bytes:
+    contents = encode_contents([extent.table for extent in extents])
     metadata = {
         "format": FORMAT,
-        "format_version": "2" if changed else "1",
+        "format_version": "3" if "state" in contents else "2" if changed else "1",
         "digest": digest,
         "lineage": lineage,
         "version": str(version.number),
         "version_digest": version.digest,
-        "tables": encode_tables([extent.table for extent in extents]),
+        **contents,
     }
     text = json.dumps({"__metadata__": metadata, **tensor_index(extents)}).encode()
     text += b" " * (-len(text) % 8)

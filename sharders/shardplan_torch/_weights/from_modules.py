@@ -10,9 +10,8 @@ from shardplan import WeightsError
 from shardplan._schema import Module, Table, row_bytes
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
 from shardplan_torch._torchrec.steps import state_of
-from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.quantize import quantize_table
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.source import StateTensor, WeightSource
 
 
 class ModuleWeights(WeightSource):
@@ -23,8 +22,7 @@ class ModuleWeights(WeightSource):
         self._weights = {
             p: table_weights(p, m) for p, m in collections.items() if not is_sharded(m)
         }
-        self._state = {p: state_of(m) for p, m in collections.items()}
-        self._state |= {path: module.steps.state for path, module in self._sharded.items()}
+        self._collections = collections
 
     def check(self, module: Module) -> None:
         if module.path in self._sharded:
@@ -52,11 +50,17 @@ class ModuleWeights(WeightSource):
             return quantize_table(rows, module_path, table, start)
         return rows[:, : row_bytes(table.data_type, table.embedding_dim, "cpu")]
 
-    def read_state(self, module_path: str, name: str) -> torch.Tensor:
-        tensor = self._state[module_path][name]
-        if tensor.is_meta:
-            raise WeightsError(
-                f"{name!r} of module {module_path!r} is on the meta device, so it has no values. "
-                "Use a model with its weights, or give shard() weights=, a checkpoint"
-            )
-        return tensor.detach().to(HOST, copy=True)
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        state = state_of(module_path, self._collections[module_path])
+        for name, tensor in state.items():
+            if tensor.is_meta:
+                raise WeightsError(
+                    f"{name!r} of module {module_path!r} is on the meta device, so it has no "
+                    "values. Use a model with its weights, or give weights=, a checkpoint"
+                )
+        return {name: _in_memory(tensor) for name, tensor in state.items()}
+
+
+def _in_memory(tensor: torch.Tensor) -> StateTensor:
+    rows = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
+    return StateTensor(tensor.dtype, tuple(tensor.shape), lambda start, stop: rows[start:stop])

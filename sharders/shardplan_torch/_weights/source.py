@@ -4,6 +4,8 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
+from typing import NamedTuple
 
 import torch
 from rich import progress
@@ -11,12 +13,43 @@ from rich.console import Console
 
 from shardplan import WeightsError
 from shardplan._schema import Module, Shard, Table
+from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.quantize import copy_columns, cuda_fault
 
 # Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
 _CHUNK_BYTES = 2 << 20
 
 Advance = Callable[[int], None]  # adds bytes to a progress bar
+
+
+class StateTensor(NamedTuple):
+    """One tensor of the state of a module's steps, which is read a part at a time."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    #: A run of its first dimension, or the bytes of that, on any device. A scalar is one row.
+    read: Callable[[int, int], torch.Tensor]
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def parts(self) -> Iterator[torch.Tensor]:
+        """Its bytes, as flat uint8 tensors on the host."""
+        rows = prod(self.shape[:1])
+        if self.size_bytes:
+            step = max(1, _CHUNK_BYTES * rows // self.size_bytes)
+            for start in range(0, rows, step):
+                values = self.read(start, min(start + step, rows)).detach().cpu().flatten()
+                yield values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def whole(self) -> torch.Tensor:
+        """A new tensor on the host."""
+        values, done = torch.empty(self.shape, dtype=self.dtype, device=HOST), 0
+        for part in self.parts():
+            values.view(-1).view(torch.uint8)[done : done + len(part)] = part
+            done += len(part)
+        return values
 
 
 class WeightSource(ABC):
@@ -33,9 +66,9 @@ class WeightSource(ABC):
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         """Whole rows in the table's data type. They may be a view, and on any device."""
 
-    def read_state(self, module_path: str, name: str) -> torch.Tensor:
-        """One tensor of the state of a module's steps, on the host. The caller owns it."""
-        raise WeightsError(f"the weights do not have {name!r}, which module {module_path!r} needs")
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        """By name, what it has for the steps in front of a module's lookup. Reads no values."""
+        return {}
 
     def close(self) -> None:  # noqa: B027
         """Closes the source's file, if it has one."""

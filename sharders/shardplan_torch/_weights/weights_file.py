@@ -6,6 +6,7 @@ import re
 import weakref
 import zlib
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,13 @@ from shardplan_torch._weights.file_format import (
     CHECKSUM_BYTES,
     LENGTH_BYTES,
     Extent,
+    Stored,
+    StoredState,
+    StoredTable,
     Version,
 )
 from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_table
+from shardplan_torch._weights.source import StateTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
 _FORMAT_1 = re.compile(rb'"format_version": *"(1)"')
@@ -49,7 +54,13 @@ class WeightsFile:
         except BaseException:
             self.close()
             raise
-        self._extents = {(extent.table.module, extent.table.name): extent for extent in extents}
+        self._extents: dict[tuple[str, str], Extent[StoredTable]] = {}
+        self._state: list[Extent[StoredState]] = []
+        for stored, *place in extents:
+            if isinstance(stored, StoredTable):
+                self._extents[stored.module, stored.name] = Extent(stored, *place)
+            else:
+                self._state.append(Extent(stored, *place))
 
     def model(self) -> Model:
         """Its tables' names, shapes and types. The rest is made up."""
@@ -62,9 +73,14 @@ class WeightsFile:
 
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         """Whole rows in the file's type, which the caller owns."""
-        extent = self.extent(module_path, table)
-        width = extent.table.row_bytes
-        return self._read_verified(extent, start * width, stop * width).view(stop - start, width)
+        return self._read_rows(self.extent(module_path, table), start, stop)
+
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        return {
+            x.table.name: StateTensor(x.table.dtype, x.table.shape, partial(self._read_rows, x))
+            for x in self._state
+            if x.table.module == module_path
+        }
 
     def converted(
         self, module_path: str, table: Table, rows: torch.Tensor, start: int
@@ -92,7 +108,7 @@ class WeightsFile:
     def _error(self, problem: str) -> WeightsError:
         return WeightsError(f"the checkpoint {self.path} {problem}")
 
-    def extent(self, module_path: str, table: Table) -> Extent:
+    def extent(self, module_path: str, table: Table) -> Extent[StoredTable]:
         extent = self._extents.get((module_path, table.name))
         if extent is None:
             others = [repr(path) for path, name in self._extents if name == table.name]
@@ -121,7 +137,7 @@ class WeightsFile:
         except (ValueError, RecursionError):
             raise self._error("is not a safetensors file, or its header is damaged") from None
 
-    def _parse(self, header: Any) -> list[Extent]:
+    def _parse(self, header: Any) -> list[Extent[Stored]]:
         metadata = header.pop("__metadata__", None) if isinstance(header, dict) else None
         if not isinstance(metadata, dict) or metadata.get("format") != file_format.FORMAT:
             raise self._error("was not written by save_weights")
@@ -132,7 +148,7 @@ class WeightsFile:
                     f"has format version {version}, which is newer than this shardplan reads "
                     f"({file_format.FORMAT_VERSION}). Upgrade shardplan"
                 )
-            extents = file_format.lay_out(file_format.decode_tables(metadata["tables"]))
+            extents = file_format.lay_out(file_format.decode_contents(metadata))
             self.digest = str(metadata["digest"])
             self.lineage = metadata.get("lineage", self.digest)
             number = int(metadata.get("version", 0))
@@ -144,7 +160,7 @@ class WeightsFile:
             pass
         raise self._error("has a damaged header")
 
-    def _check_size(self, extents: list[Extent]) -> None:
+    def _check_size(self, extents: list[Extent[Stored]]) -> None:
         size = os.fstat(self.descriptor).st_size
         cut = [extent.table for extent in extents if self.data_start + extent.stop > size]
         if cut:
@@ -154,7 +170,11 @@ class WeightsFile:
                 f"bytes, which cuts off {cut[0]}{more}"
             )
 
-    def _read_verified(self, extent: Extent, start: int, stop: int) -> torch.Tensor:
+    def _read_rows(self, extent: Extent[Stored], start: int, stop: int) -> torch.Tensor:
+        width = extent.table.row_bytes
+        return self._read_verified(extent, start * width, stop * width).view(stop - start, width)
+
+    def _read_verified(self, extent: Extent[Stored], start: int, stop: int) -> torch.Tensor:
         table = extent.table
         first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
         checksums = self._read_bytes(

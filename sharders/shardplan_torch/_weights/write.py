@@ -8,11 +8,13 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
+
 from shardplan import RankDownError, WeightsError
 from shardplan._documents.write import replacing
 from shardplan._schema import Model, Table
 from shardplan_torch._weights import file_format
-from shardplan_torch._weights.file_format import Version
+from shardplan_torch._weights.file_format import Stored, StoredState, Version
 from shardplan_torch._weights.folder import changes_in, hold, locked, published, set_aside, unused
 from shardplan_torch._weights.source import Advance, WeightSource, chunks, progress_bar
 from shardplan_torch._weights.stamp import stamp_written
@@ -29,7 +31,7 @@ def write_checkpoint(
     source: WeightSource,
     continues: tuple[str, Version] | None = None,
 ) -> None:
-    """Writes these tables, each read once from its first row to its last, and closes `source`.
+    """Writes these tables and their modules' state, each read once in order, and closes `source`.
 
     The file starts a new lineage, unless it `continues` one at some version. It is then dropped if
     the folder has moved on meanwhile.
@@ -58,7 +60,8 @@ def tidy(target: Path) -> None:
 def _replace(
     target: Path, model: Model, source: WeightSource, continues: tuple[str, Version] | None
 ) -> None:
-    stored = file_format.stored_tables(model)
+    contents = _contents(model, source)
+    stored = list(contents)
     extents, folder = file_format.lay_out(stored), target.parent
     # The header and checksums come first but are known last. Their size is known now.
     digest = file_format.digest_of(stored, b"")
@@ -67,7 +70,7 @@ def _replace(
     with ExitStack() as lock, replacing(target) as file:
         hold(file.fileno())
         file.seek(header_bytes + extents[0].start)
-        checksums = _write_tables(file, model, source)
+        checksums = _write_contents(file, contents)
         digest = file_format.digest_of(stored, checksums)
         file.flush()
         os.fsync(file.fileno())  # now, since publishers wait while the folder is locked
@@ -91,19 +94,31 @@ def _new_lineage(folder: Path, digest: str) -> str:
     return secrets.token_hex(32) if changes_in(folder, digest).exists() else digest
 
 
-def _write_tables(file: BinaryIO, model: Model, source: WeightSource) -> bytes:
+def _contents(model: Model, source: WeightSource) -> dict[Stored, Iterator[torch.Tensor]]:
+    """What the file is to have, in its order, each with its parts, which are not read yet."""
     tables = {(module.path, table.name): table for module, table in model.tables()}
-    stored, checksums = file_format.stored_tables(model), bytearray()
-    with progress_bar("Saving weights", sum(table.size_bytes for table in stored)) as advance:
-        for table in stored:
-            data = _table_bytes(source, table.module, tables[table.module, table.name])
+    contents: dict[Stored, Iterator[torch.Tensor]] = {
+        stored: _rows(source, stored.module, tables[stored.module, stored.name])
+        for stored in file_format.stored_tables(model)
+    }
+    for path in sorted(module.path for module in model.modules):
+        for name, tensor in sorted(source.step_state(path).items()):
+            contents[StoredState(path, name, tensor.dtype, tensor.shape)] = tensor.parts()
+    return contents
+
+
+def _rows(source: WeightSource, module_path: str, table: Table) -> Iterator[torch.Tensor]:
+    for start, stop in chunks(table, 0, table.num_embeddings):
+        yield source.read(module_path, table, start, stop)
+
+
+def _write_contents(file: BinaryIO, contents: dict[Stored, Iterator[torch.Tensor]]) -> bytes:
+    checksums = bytearray()
+    with progress_bar("Saving weights", sum(stored.size_bytes for stored in contents)) as advance:
+        for parts in contents.values():
+            data = (part.cpu().contiguous().numpy().data.cast("B") for part in parts)
             checksums += _write_blocks(file, data, advance)
     return bytes(checksums)
-
-
-def _table_bytes(source: WeightSource, module_path: str, table: Table) -> Iterator[memoryview]:
-    for start, stop in chunks(table, 0, table.num_embeddings):
-        yield source.read(module_path, table, start, stop).cpu().contiguous().numpy().data.cast("B")
 
 
 def _write_blocks(file: BinaryIO, data: Iterable[memoryview], advance: Advance) -> bytes:

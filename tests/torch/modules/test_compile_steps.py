@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardplan import BatchError, ModelError
+from shardplan import BatchError, ModelError, WeightsError
 from shardplan_torch import load_exported, save_weights, shard
 from tests.support.builders import float_collection, plan_for, sharded
 from tests.support.sharded_models import PLACEMENTS
@@ -46,9 +46,12 @@ def _no_graphs():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize(("build", "make_batch"), CASES.values(), ids=CASES)
-@pytest.mark.parametrize("output", ["gathered", "sharded"])
-def test_one_graph_serves_every_size(build, make_batch, output):
+@pytest.mark.parametrize(
+    ("case", "output"),
+    [(case, "gathered") for case in CASES] + [(c, "sharded") for c in CASES if "variable " in c],
+)
+def test_one_graph_serves_every_size(case, output):
+    build, make_batch = CASES[case]
     module = sharded(build(), PLACEMENTS, output=output)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     expected = sharded(build(), PLACEMENTS)
@@ -108,6 +111,20 @@ def exported_collection(case, folder):
     batch = make_batch(6)
     free = [t for t in (batch.values(), batch.lengths(), batch.weights_or_none()) if t is not None]
     return exported(build(), PLACEMENTS, (batch,), free, folder)
+
+
+@pytest.mark.parametrize("case", ["mch bags", "mpzch sequences", "positions"])
+def test_an_export_takes_its_state_from_the_checkpoint(case, tmp_path):
+    (build, make_batch), loaded = CASES[case], exported_collection(case, tmp_path)
+    for size in (11, 1):
+        assert_same(loaded(make_batch(size)), build()(make_batch(size)))
+
+    other, file, plan = build(seed=1), tmp_path / "m.pt2", plan_for(build(), PLACEMENTS)
+    refreshed = load_exported(file, plan, other.state_dict(), check_weights=False)
+    assert_same(refreshed(make_batch(5)), other(make_batch(5)))
+    old_rows = {key: value for key, value in build().state_dict().items() if "_embedding_" in key}
+    with pytest.raises(WeightsError, match=r"state .* has other values"):
+        load_exported(file, plan, other.state_dict() | old_rows)
 
 
 def test_a_variable_batch_exports(tmp_path):

@@ -21,6 +21,7 @@ from shardplan_torch._weights.training.keys import (
 )
 from shardplan_torch._weights.training.quantized import QuantizedRows
 from shardplan_torch._weights.training.source import FLOAT_ROWS
+from shardplan_torch._weights.training.step_keys import is_processed
 from shardplan_torch._weights.training.tensors import SavedState
 
 _KINDS = {holder: kind for kind, holder in HOLDERS.items()}
@@ -64,6 +65,8 @@ def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) 
     modules: dict[str, dict[str, Any]] = {}
     for key, (path, kind, name) in keys.items():
         module = modules.setdefault(path, {"path": path, "kind": kind or "embedding_bag"})
+        if "tables" not in module and is_processed(state, key):
+            module["is_weighted"] = True
         module.setdefault("tables", []).append({"name": name, **_shape_and_type(state, key)})
     weights = _likely_tables(state, plain=True)
     left_out = [

@@ -7,9 +7,10 @@ import torch
 
 from shardplan._schema import DataType, Module, Table, row_bytes
 from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_table
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.source import StateTensor, WeightSource
 from shardplan_torch._weights.training.keys import Wanted, find_keys, wanted_table
 from shardplan_torch._weights.training.quantized import QuantizedRows
+from shardplan_torch._weights.training.step_keys import state_beside
 from shardplan_torch._weights.training.tensors import SavedState
 
 FLOAT_ROWS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -32,6 +33,7 @@ class TrainingWeights(WeightSource):
         self.state = state
         self._modules = {module.path: module for module in modules}
         self._tables: dict[tuple[str, str], _Rows] = {}
+        self._table_keys: dict[str, str] = {}  # by module path: that of one of its tables
 
     def check(self, module: Module) -> None:
         if any((module.path, table.name) not in self._tables for table in module.tables):
@@ -43,6 +45,10 @@ class TrainingWeights(WeightSource):
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         rows = self._rows(module_path, table).read(start, stop)
         return quantize_table(rows, module_path, table, start) if rows.is_floating_point() else rows
+
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        self.check(self._modules[module_path])
+        return state_beside(self.state, self._table_keys[module_path])
 
     def _rows(self, module_path: str, table: Table) -> _Rows:
         rows = self._tables[module_path, table.name]
@@ -57,6 +63,7 @@ class TrainingWeights(WeightSource):
         tables = [(module, table) for module in self._modules.values() for table in module.tables]
         wanted = [wanted_table(module, table) for module, table in tables]
         keys = find_keys(self.state, wanted)
+        self._table_keys = {module.path: key for (module, _), key in zip(tables, keys, strict=True)}
         self._tables = {
             (module.path, table.name): self._open(key, item, table.data_type)
             for (module, table), item, key in zip(tables, wanted, keys, strict=True)

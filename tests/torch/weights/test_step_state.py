@@ -1,0 +1,194 @@
+"""The state of managed collision and of feature processors travels with the tables."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+from shardplan import Plan, WeightsError
+from shardplan_torch import describe, load_dense, publish_rows, save_weights, shard, update_rows
+from tests.support import ROOT, step_trainer
+from tests.support.builders import (
+    TOPOLOGY,
+    Table,
+    digest_of,
+    float_collection,
+    make_batch,
+    plan_for,
+    table_wise,
+)
+from tests.support.sharded_models import PLACEMENTS
+from tests.support.step_models import (
+    assert_same,
+    feature_processed,
+    managed_collision,
+    mch,
+    mpzch,
+    own_collection,
+    own_dict,
+    position_dict,
+    raw_batch,
+    row_batch,
+)
+
+# isort: split
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import ManagedCollisionCollection
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+CASES = {
+    "mch": (managed_collision, raw_batch),
+    "mpzch": (partial(managed_collision, mpzch, False), raw_batch),
+    "positions": (feature_processed, row_batch),
+    "a dict of positions": (partial(feature_processed, position_dict), row_batch),
+    "own processors": (partial(feature_processed, own_dict), row_batch),
+    "own collection": (partial(feature_processed, own_collection), row_batch),
+}
+
+
+def empty(build):
+    with torch.device("meta"):
+        return nn.ModuleDict({"sparse": build()})
+
+
+def served(build, weights, **options):
+    model = empty(build)
+    return shard(model, plan_for(model, PLACEMENTS, **options), weights=weights)
+
+
+@pytest.mark.parametrize(("build", "make_batch"), CASES.values(), ids=CASES)
+def test_a_model_on_the_meta_device_gets_its_state_from_any_checkpoint(build, make_batch, run):
+    source = nn.ModuleDict({"sparse": build(seed=3)})
+    state = {f"module.{key}": value for key, value in source.state_dict().items()}
+    torch.save(
+        {"model": state, "optimizer": {"state": {k: {"m": v} for k, v in state.items()}}}, "a.pt"
+    )
+    save_file(state, "a.safetensors")
+    save_weights(source, "direct")
+    save_weights(served(build, "direct"), "from the sharded")
+    save_weights(empty(build), "from the trainer's", weights="a.pt")
+    assert run("convert", "a.safetensors", "converted")[0] == 0
+    assert run("convert", "direct", "copied")[0] == 0
+    folders = [path for path in Path().iterdir() if path.is_dir()]
+    assert len(folders) == 5
+    assert len(set(map(digest_of, folders))) == 1
+    for weights in (state, "a.pt", "a.safetensors", "converted"):
+        model = served(build, weights)
+        assert_same(model["sparse"](make_batch(9)), source["sparse"](make_batch(9)))
+    load_dense(model, "a.pt")
+    assert not model.load_state_dict(source.state_dict(), strict=False).missing_keys
+    printed = yaml.safe_load(run("describe", "a.pt")[1])["model"]["modules"][0]
+    (expected,) = describe(source).model_dump()["modules"]
+    assert printed["state_bytes"] == expected["state_bytes"]
+    assert printed.get("is_weighted", False) == expected["is_weighted"]
+
+
+@pytest.mark.parametrize("case", ["mch", "mpzch", "positions"])
+def test_a_quantized_models_state_dict_serves_its_float_form(case):
+    build, make_batch = CASES[case]
+    source = nn.ModuleDict({"sparse": build(seed=3, quantized=True)})
+    found = served(build, source.state_dict(), data_type="INT8")["sparse"](make_batch(9))
+    expected = source["sparse"](make_batch(9))
+    found, expected = (x[0] if isinstance(x, tuple) else x for x in (found, expected))
+    for key in expected.keys():  # noqa: SIM118
+        parts = (x[key].values() if isinstance(x, dict) else x[key] for x in (found, expected))
+        torch.testing.assert_close(*parts)
+
+
+def test_what_two_ranks_trained_is_converted_planned_and_served(run, tmp_path):
+    command = [sys.executable, "-m", "tests.support.step_trainer", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    Path("model.yaml").write_text(run("describe", "dcp")[1])
+    Path("topology.yaml").write_text(yaml.safe_dump(TOPOLOGY))
+    assert run("plan", "model.yaml", "topology.yaml", "-o", "plan.json")[0] == 0
+    assert run("convert", "dcp", "ours")[0] == 0
+    expected = torch.load("answer.pt")
+    assert len(expected[:, 0].unique()) == len(expected)  # every raw id has a row of its own
+    for weights in ("dcp", "ours"):
+        with torch.device("meta"):
+            model = step_trainer.Model()
+        model = shard(model, Plan.load("plan.json"), weights=weights)
+        torch.testing.assert_close(model(*step_trainer.batch()), expected)
+
+
+def test_the_digest_covers_the_state_and_older_readers_refuse_the_file(tmp_path):
+    source = managed_collision()
+    save_weights(source, tmp_path / "before")
+    source.train()(raw_batch(50))  # it learns more ids, and no row changes
+    save_weights(source, tmp_path / "after")
+    assert digest_of(tmp_path / "before") != digest_of(tmp_path / "after")
+    with safe_open(tmp_path / "after" / "weights.safetensors", "pt") as opened:
+        assert opened.metadata()["format_version"] == "3"
+        stored = opened.get_tensor("state::whole._mch_sorted_raw_ids").clone().view(torch.int64)
+    remaps = source._managed_collision_collection._managed_collision_modules
+    assert stored.equal(remaps["whole"]._mch_sorted_raw_ids)
+
+
+def test_publishing_and_compacting_keep_the_state(run):
+    save_weights(nn.ModuleDict({"sparse": managed_collision()}), "weights")
+    expected, values = served(managed_collision, "weights"), torch.rand(100, 16)
+    update_rows(expected, "rows", range(100), values)
+    publish_rows("weights", "rows", range(100), values)
+    assert run("compact", "weights")[0] == 0
+    found = served(managed_collision, "weights")
+    assert_same(found["sparse"](raw_batch(9)), expected["sparse"](raw_batch(9)))
+
+
+def test_state_of_many_blocks_is_verified(tmp_path):
+    def build():
+        bags, remaps = float_collection([Table("t", 300_001, 1)]), {"t": mch(0, 300_001)}
+        collisions = ManagedCollisionCollection(remaps, bags.embedding_bag_configs())
+        return ManagedCollisionEmbeddingBagCollection(bags, collisions).eval()
+
+    source, plan = build(), plan_for(build(), {"t": table_wise(0)})
+    remap = source._managed_collision_collection._managed_collision_modules["t"]
+    remap._mch_sorted_raw_ids.copy_(7 * torch.arange(300_001))
+    remap._mch_remapped_ids_mapping.copy_(torch.randperm(300_001))
+    save_weights(source, tmp_path)
+    batch = make_batch({"t": [[n] for n in range(0, 2_200_000, 9001)]})
+    assert_same(shard(build(), plan, weights=tmp_path)(batch), source(batch))
+    file = tmp_path / "weights.safetensors"
+    content = file.read_bytes()
+    for damaged, message in (
+        (content[:-1] + b"?", "damaged: 't._mch_sorted_raw_ids' of module '' fails its checksum"),
+        (content[:-1], "truncated.*'t._mch_sorted_raw_ids'"),
+    ):
+        file.write_bytes(damaged)
+        with pytest.raises(WeightsError, match=message):
+            shard(build(), plan, weights=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: managed_collision()._embedding_module, "but not 'whole._mch_sorted.*have none"),
+        (partial(managed_collision, mpzch), r"but not 'whole._mch_sorted.*_hash_zch_identities"),
+    ],
+)
+def test_weights_with_other_state_are_refused_and_the_model_is_as_it_was(other, message, tmp_path):
+    source, model = nn.ModuleDict({"sparse": other()}), empty(managed_collision)
+    save_weights(source, tmp_path)
+    before = model["sparse"]
+    for weights in (tmp_path, source.state_dict()):
+        with pytest.raises(WeightsError, match=message):
+            shard(model, plan_for(model, PLACEMENTS), weights=weights)
+        with pytest.raises(WeightsError, match=message):
+            save_weights(model, tmp_path / "new", weights)
+    assert model["sparse"] is before
+    assert not (tmp_path / "new").exists()
+
+
+def test_state_of_another_shape_is_refused():
+    state = nn.ModuleDict({"sparse": feature_processed()}).state_dict()
+    state["sparse._feature_processors.position_weights.rows"] = torch.ones(5)
+    with pytest.raises(WeightsError, match=r"'position_weights.rows' .* \[5\], but .* \[4\]"):
+        served(feature_processed, state)
