@@ -109,7 +109,9 @@ torch.library.define(
 _LOOKUP = torch.ops.shardplan.lookup.default
 
 
+# Where a graph breaks at the op, it runs eagerly, and torch.compile would trace into the engine.
 @torch.library.impl("shardplan::lookup", "default")
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _lookup(
     handle: Tensor,
     keys: str,

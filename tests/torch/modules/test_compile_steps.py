@@ -60,6 +60,14 @@ def test_one_graph_serves_every_size(case, output):
         assert_same(compiled(make_batch(20)), expected(make_batch(20)))
 
 
+def test_a_graph_may_break_at_a_lookup():
+    """Without `fullgraph`, torch does so for an output whose size depends on the ids."""
+    build, make_batch = CASES["mpzch sequences"]
+    compiled = torch.compile(sharded(build(), PLACEMENTS), backend="eager")
+    for size in (5, 9):
+        assert_same(compiled(make_batch(size)), build()(make_batch(size)))
+
+
 class Plain(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,6 +13,7 @@ from shardplan_api._cli.doctor import doctor
 from shardplan_torch import describe, shard, update_rows
 from tests.release.surface import KEPT
 from tests.support import builders as b
+from tests.support import step_models
 from tests.support.oracle import Oracle, tensors
 from tests.support.simulated_cuda import SimulatedCuda
 
@@ -220,3 +221,16 @@ def test_a_real_gpu_is_not_waited_for(pooled):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     Oracle(source).check_on_cuda(result, batch)
+
+
+def test_steps_take_a_batch_on_a_gpu_and_a_variable_one_is_spread_there(cuda):
+    source = step_models.managed_collision(weighted=True)
+    placements = {table.name: b.row_wise(("gpu", 0), 1) for table in step_models.TABLES}
+    batch = step_models.variable(step_models.raw_batch(4), 9)
+    expected = b.sharded(source, dict.fromkeys(placements, b.table_wise(0)))(batch)
+    with cuda:
+        module = shard(source, plan_for(source, placements, "gpu"))
+        pooled, rows = module(batch.to(FIRST_GPU))
+        assert pooled.values().device == rows.values().device == FIRST_GPU
+        torch.testing.assert_close(tensors(pooled), tensors(expected[0]), rtol=0, atol=1e-5)
+        assert rows.values().cpu().equal(expected[1].values())
