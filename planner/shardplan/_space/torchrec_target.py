@@ -73,6 +73,12 @@ def _model_problems(model: Model) -> Iterator[Problem]:
         path = f"model.modules[{m}]"
         if module.output == "sharded":
             yield Problem(f"{path}.output", "TorchRec always gathers a module's outputs")
+        if module.state_bytes:
+            yield Problem(
+                f"{path}.state_bytes",
+                "TorchRec is not known to run these plans with managed collision or feature "
+                "processors; use `target: shardplan`",
+            )
         for t, table in enumerate(module.tables):
             if fault := _table_fault(table):
                 yield Problem(f"{path}.tables[{t}]", f"table {table.name!r}: {fault}")

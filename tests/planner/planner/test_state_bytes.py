@@ -50,3 +50,9 @@ def test_a_plan_has_it_only_if_it_is_set(size):
 def test_it_is_a_size():
     with pytest.raises(InvalidRequestError, match="state_bytes: 16 needs a unit"):
         request_with([HOST], state_bytes=16)
+
+
+def test_stock_torchrec_is_not_offered_such_a_module():
+    request = request_with([HOST], state_bytes="1MiB").model_copy(update={"target": "torchrec"})
+    with pytest.raises(InvalidRequestError, match="state_bytes: TorchRec is not known to run"):
+        make_plan(request)
