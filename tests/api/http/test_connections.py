@@ -43,6 +43,14 @@ def connect(cramped):
         yield connect
 
 
+def _after_a_reply(connect):
+    connection, reply = connect(HALF_A_HEAD + b"\r\n"), b""
+    while not reply.endswith(b"}"):
+        reply += (piece := connection.recv(4096))
+        assert piece
+    return connection
+
+
 @pytest.mark.parametrize("text", [b"", HALF_A_HEAD, NO_BODY], ids=["silent", "head", "body"])
 def test_stalled_connections_make_way_for_others(cramped, connect, text):
     for _ in range(400):
@@ -57,8 +65,10 @@ def test_beyond_the_limit_a_request_is_turned_away_and_none_in_hand_is_cut(cramp
     body = post(cramped).request.content.replace(b"1000", b"1001")
     searcher = suspend_searcher(cramped)
     text = NO_BODY.replace(b": 3", b": %d" % len(body)) + body
-    waiting = [connect(text) for _ in range(cramped.log()[0]["connections"])]
-    wait_for(lambda: cramped.http.get("/v1/topologies").status_code == 503)
+    waiting = [connect(text) for _ in range(cramped.log()[0]["connections"] - 1)]
+    # Once the last connection has had a reply, the service has read all before it.
+    waiting.append(_after_a_reply(connect))
+    waiting[-1].sendall(text)
     assert code_of(cramped.http.get("/v1/topologies")) == (503, "busy")
     assert cramped.http.get("/healthz").status_code == 200
     searcher.resume()
@@ -67,10 +77,7 @@ def test_beyond_the_limit_a_request_is_turned_away_and_none_in_hand_is_cut(cramp
 
 def test_unfinished_headers_are_closed_however_they_trickle(connect):
     silent, trickling = connect(b""), connect(HALF_A_HEAD)
-    second = connect(HALF_A_HEAD + b"\r\n")
-    reply = b""
-    while not reply.endswith(b"}"):
-        reply += second.recv(4096)
+    second = _after_a_reply(connect)
     second.sendall(HALF_A_HEAD)
 
     def trickle():
