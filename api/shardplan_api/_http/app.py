@@ -29,6 +29,7 @@ def create_app(settings: Settings) -> FastAPI:
         version=version("shardplan"),
         summary="Where each embedding table lives, over named CPU and CUDA device groups.",
         lifespan=lambda _: planning.running(),
+        docs_url=None,  # among the pages
         redoc_url=None,
         static_url="/docs/files",
         redirect_slashes=False,

@@ -24,13 +24,10 @@ def rewritten(text: str, data: dict[str, Any]) -> str:
     source = read_source(text, "")
     is_json = isinstance(source.text, JsonText)
     with contextlib.suppress(yaml.YAMLError, InvalidRequestError):
-        pieces, done = [], 0
-        for edit in _Editor(text, is_json).edits(nodes_of(text), source.data, data):
-            pieces += [text[done : edit.start], edit.text]
-            done = edit.end
-        result = "".join([*pieces, text[done:]])
-        if read_source(result, "").data == data:
-            return result
+        if _same_shape(root := nodes_of(text), source.data, data):
+            result = _applied(text, _Editor(text, is_json).edits(root, source.data, data))
+            if read_source(result, "").data == data:
+                return result
     return json.dumps(data, indent=1, ensure_ascii=False) + "\n" if is_json else to_yaml(data)
 
 
@@ -40,6 +37,14 @@ class _Edit(NamedTuple):
     start: int
     end: int
     text: str
+
+
+def _applied(text: str, edits: Iterator[_Edit]) -> str:
+    pieces, done = [], 0
+    for edit in edits:
+        pieces += [text[done : edit.start], edit.text]
+        done = edit.end
+    return "".join([*pieces, text[done:]])
 
 
 class _Editor:

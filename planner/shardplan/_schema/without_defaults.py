@@ -4,10 +4,8 @@ A plan holds its request filled in. That form is hard to edit, since many of its
 others: a new `world_size` no longer matches the `devices` that were derived from the old one.
 """
 
-import re
 from typing import Any
 
-from shardplan._documents.messages import format_bytes
 from shardplan._documents.scalars import read_size
 from shardplan._schema.hardware import Hardware, presets
 from shardplan._schema.model import Table
@@ -61,8 +59,12 @@ def _over_preset(figures: dict[str, Any]) -> str | dict[str, Any]:
 
 
 def _with_units(size: Any) -> Any:
-    """`22GiB`, where that is the size exactly."""
+    """A size in the largest unit that spells it exactly with two decimals, such as `22.5GiB`."""
     if isinstance(size, list):
         return [_with_units(each) for each in size]
-    text = re.sub(r"(\.00)? ", "", format_bytes(read_size(size)))
-    return text if read_size(text) == read_size(size) else size
+    count = read_size(size)
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        number = round(count / read_size(f"1{unit}"), 2)
+        if number >= 1 and read_size(text := f"{number:.15g}{unit}") == count:
+            return text
+    return size

@@ -14,7 +14,7 @@ from shardplan._documents.rewrite import rewritten
 from shardplan._documents.yaml_text import to_yaml
 from shardplan._schema import concise
 from tests.support import CONFIGS
-from tests.support.pictures import hostile, mixed
+from tests.support.pictures import hostile, mixed, table
 from tests.support.server_requests import code_of
 
 RELEASED = Path(__file__).parents[2] / "release" / "88369fe"
@@ -167,3 +167,10 @@ def _unusual():
 def test_a_stored_request_without_its_defaults_is_the_same_request(make):
     request = make()
     assert Request.model_validate_json(to_yaml(concise(request))).to_json() == request.to_json()
+
+
+def test_a_stored_request_has_no_default_and_has_its_units():
+    groups = [{"name": "gpu", "compute_device": "cuda", "memory": "5657.6GiB", "hardware": "l4"}]
+    data = {"model": {"modules": [{"kind": "embedding", "tables": [table("t")]}]}}
+    data["topology"] = {"device_groups": groups}
+    assert concise(Request.parse(data)) == data

@@ -137,7 +137,9 @@ function saveDraft() {
   // Browsers store a few megabytes, so a long text goes without its history.
   return [{ text, texts, last }, { text }].some((draft) => {
     try {
-      sessionStorage[DRAFT] = localStorage[DRAFT] = JSON.stringify(draft);
+      const stored = JSON.stringify(draft);
+      // Closing a tab that was not edited must not make its text the latest.
+      if (sessionStorage[DRAFT] !== stored) sessionStorage[DRAFT] = localStorage[DRAFT] = stored;
       return true;
     } catch {
       return false;

@@ -24,10 +24,12 @@ function showPlan(text, summary, before) {
   const kept = ["Latency", "Throughput", "Figures", "Bound"];
   const rows = groups.map(([type, ...cells]) => [chip(type), ...cells]);
   const columns = (cells) => cells.filter((_, at) => ![">Shards", ">Ranks"].includes(groupHeaders[at]));
+  const table = makeTable(columns(groupHeaders), rows.map(columns));
   showResult(
     text, false, make("span", "", `Plan ${shortId(id)} `, make("span", "size faint small", size.join(" · "))),
     make("dl", "headlines", ...headlines.filter(([caption]) => kept.includes(caption)).map(headline)),
-    makeTable(columns(groupHeaders), rows.map(columns)),
+    // Folded where there is a comparison, so that it is in sight.
+    Object.assign(make("details", "", make("summary", "faint small", "Shards by type and group"), table), { open: !before }),
     make("div", "row fresh", link("control primary", "Open the plan", `plans/${shortId(id)}`), downloadLink(id)),
     changes,
   );

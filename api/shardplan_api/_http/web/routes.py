@@ -6,6 +6,7 @@ import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 
 from shardplan import ServiceError
 from shardplan._documents.limits import MAX_PROBLEMS
@@ -59,6 +60,19 @@ async def front_page(request: Request, service: ThisService) -> Response:
         "mostErrors": MAX_PROBLEMS,
     }
     return html_response(Site.of(request).render(Page("shardplan", parts, data)))
+
+
+@router.head("/docs")
+@router.get("/docs")
+async def reference_page() -> Response:
+    """Swagger UI. Its addresses are relative too, which those of FastAPI's own page are not."""
+    return get_swagger_ui_html(
+        title="shardplan's HTTP API",
+        openapi_url="openapi.json",
+        swagger_js_url="docs/files/swagger-ui-bundle.js",
+        swagger_css_url="docs/files/swagger-ui.css",
+        swagger_favicon_url="data:,",
+    )
 
 
 @router.get("/plans")

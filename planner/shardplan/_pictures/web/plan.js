@@ -103,7 +103,7 @@ function search(text) {
 
 function choose(table, reveal = false) {
   chosen = table;
-  history.replaceState(null, "", table ? `#${encodeURIComponent(table.name)}` : "#");
+  history.replaceState(null, "", table ? `#${encodeURIComponent(table.name)}` : location.href.split("#")[0]);
   markRow($("tables").querySelector(".chosen"), false);
   if (reveal) listUpTo(listed.indexOf(table) + PAGE_ROWS);
   const row = $("tables").rows[listed.indexOf(table)];
