@@ -34,7 +34,7 @@ from shardplan import Request, evaluate, make_plan
 from shardplan._schema import DataType, row_bytes
 from shardplan_torch import describe, shard, to_torchrec
 from shardplan_torch._fused.vectors import LOOKAHEAD, prefetch
-from shardplan_torch._ranks.local import on_huge_pages
+from shardplan_torch._ranks.memory import on_huge_pages
 
 # isort: split
 # TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
@@ -170,7 +170,8 @@ def _touch(buffer, starts, row_bytes, out):
 
 def limit(case, batches):
     size = row_bytes(DataType(case.data_type), case.dim, "cpu")
-    buffer = on_huge_pages(case.tables * case.rows * size).fill_(1).numpy()
+    buffer = np.frombuffer(on_huge_pages(case.tables * case.rows * size), np.uint8)
+    buffer.fill(1)
     work = {}
     for batch in batches:
         tables = np.arange(case.tables).repeat(batch.length_per_key())

@@ -112,11 +112,11 @@ class Scene:
 
     def shard_with_no_room(self):
         def refuse(*_, **__):
-            raise torch.OutOfMemoryError("out of memory")
+            raise OSError(12, "out of memory")
 
         source = model()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch, "empty", refuse)
+            patch.setattr("mmap.mmap", refuse)
             shard(source, self.plan)
 
     def import_runtime(self, *, without=None, torchrec_version=None):

@@ -6,10 +6,11 @@ from shardplan_torch._startup import load_runtime
 # Before anything below imports FBGEMM: the order of loading decides its kernels' speed.
 load_runtime()
 
-from shardplan_torch._counters import counters
 from shardplan_torch._export.load import load_exported
 from shardplan_torch._modules.update_rows import update_rows
-from shardplan_torch._remote.launcher.workers import workers
+from shardplan_torch._serving.reload import reload
+from shardplan_torch._serving.watching import counters, metrics
+from shardplan_torch._serving.workers import workers
 from shardplan_torch._shard import shard
 from shardplan_torch._spmd.mark_sharding import mark_sharding
 from shardplan_torch._spmd.mesh import Mesh
@@ -29,7 +30,9 @@ __all__ = [
     "load_dense",
     "load_exported",
     "mark_sharding",
+    "metrics",
     "publish_rows",
+    "reload",
     "save_weights",
     "shard",
     "to_torchrec",

@@ -1,7 +1,22 @@
-"""Counts of what the runtime has done in this process."""
+"""Counts of what the runtime has done: in this process, and for one model or worker."""
 
 import os
 import threading
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from shardplan._schema import RankId
+
+_BUCKETS_S = tuple(float(f"{step}e{power}") for power in range(-5, 1) for step in (2.5, 5, 10))
 
 _lock = threading.RLock()  # a signal handler may count, or fork, while it is held
 _counts = {"gathers": 0, "gathered_bytes": 0, "bad_ids": 0}
@@ -11,12 +26,7 @@ os.register_at_fork(
 )
 
 
-def counters() -> dict[str, int]:
-    """A snapshot of counts that only rise, over all models and threads of this process.
-
-    `gathers` counts the times that `Sharded.full()` joined pieces, and `gathered_bytes` their
-    bytes. `bad_ids` counts the ids out of range that `on_bad_id` let through.
-    """
+def process_counters() -> dict[str, int]:
     with _lock:
         return dict(_counts)
 
@@ -26,3 +36,36 @@ def count(**amounts: int) -> None:
     with _lock:
         for name, amount in amounts.items():
             _counts[name] += amount
+
+
+class Tally:
+    """One model's counts, or one worker's. Threads add to them with no lock, which would cost a
+    small lookup too much: CPython does not switch threads within such a `+=`."""
+
+    def __init__(self) -> None:
+        self.ids = self.errors = 0
+        self.seconds = 0.0
+        self.buckets = [0] * (len(_BUCKETS_S) + 1)
+        self.bad_ids: dict[tuple[str, str], int] = defaultdict(int)  # by module path and table
+        self.rank_errors: dict[RankId, int] = defaultdict(int)
+
+    def looked_up(self, seconds: float) -> None:
+        self.buckets[bisect_left(_BUCKETS_S, seconds)] += 1
+        self.seconds += seconds
+
+
+def lookup_metrics(tally: Tally) -> Iterator[Metric]:
+    """What launchers and workers both report."""
+    counts = list(accumulate(tally.buckets))
+    yield CounterMetricFamily("shardplan_lookups", "Lookups answered.", counts[-1])
+    yield CounterMetricFamily("shardplan_ids", "Ids looked up.", tally.ids)
+    yield CounterMetricFamily("shardplan_errors", "Lookups that failed.", tally.errors)
+    buckets = list(zip([*map(str, _BUCKETS_S), "+Inf"], counts, strict=True))
+    yield HistogramMetricFamily(
+        "shardplan_lookup_seconds", "Time of the lookups answered.", buckets, tally.seconds
+    )
+
+
+def version_metrics(version: int, lag: int) -> Iterator[Metric]:
+    yield GaugeMetricFamily("shardplan_version", "The checkpoint's version served.", version)
+    yield GaugeMetricFamily("shardplan_version_lag", "Versions published and not served.", lag)

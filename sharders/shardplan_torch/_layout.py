@@ -3,6 +3,8 @@
 The layout follows from the plan alone, so a launcher and its workers each work it out.
 """
 
+import hashlib
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -49,12 +51,18 @@ class StoredShard:
     def rows(self) -> int:
         return self.shard.sizes[0]
 
+    @property
+    def contents(self) -> tuple[object, ...]:
+        """Equal for shards that hold the same bytes of a checkpoint."""
+        shard, table = self.shard, self.table
+        return shard.module, table.name, table.data_type, shard.offsets, shard.sizes
+
 
 @dataclass(frozen=True, eq=False)
 class Stack:
     """What FBGEMM takes for one table: shards of one type and width, one below the other.
 
-    A pooled stack is one shard, or a table's row shards on one rank. A sequence stack holds
+    It is one shard, or a table's row shards on one rank. On a cuda rank a sequence stack holds
     many tables, because FBGEMM spends over a microsecond on each table of a sequence call.
     """
 
@@ -118,6 +126,17 @@ class RankLayout:
     shards: list[StoredShard] = field(default_factory=list)
     kernels: list[KernelLayout] = field(default_factory=list)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for ranks that give the same answer to every job, whatever else their plans say."""
+        calls = [
+            (k.module.kind, k.module.is_weighted, k.averages, str(k.dtype), len(k.slots))
+            for k in self.kernels
+        ]
+        slots = [[x.contents for x in stack.shards] for k in self.kernels for stack in k.slots]
+        described = self.place, self.compute_device, calls, slots
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
 
 _TableShard = tuple[Table, Shard]
 
@@ -144,7 +163,8 @@ def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
         averages, dtype = _arithmetic(module, [shard for call in calls.values() for shard in call])
         for (place, _, copies, in_process, _), shards in calls.items():
             rank = ranks[place]
-            stacks = tuple(_store(rank, stacked) for stacked in _stacked(shards, module.pooled))
+            mixed = rank.compute_device == "cuda" and not module.pooled
+            stacks = tuple(_store(rank, stacked) for stacked in _stacked(shards, mixed))
             index = len(rank.kernels)
             rank.kernels.append(
                 KernelLayout(index, place, module, copies, stacks, averages, dtype, in_process)
@@ -187,14 +207,12 @@ def _arithmetic(module: Module, shards: list[_TableShard]) -> tuple[bool, torch.
     return module.pooled and poolings == {"MEAN"}, OUTPUT_DTYPES[module.output_dtype]
 
 
-def _stacked(shards: list[_TableShard], pooled: bool) -> list[list[_TableShard]]:
+def _stacked(shards: list[_TableShard], mixed: bool) -> list[list[_TableShard]]:
     """One call's shards, grouped into stacks. Those that are cut by rows come last."""
     stacks: list[list[_TableShard]] = []
     growing: dict[object, tuple[list[_TableShard], int]] = {}
     for table, shard in shards:
-        key = (
-            (table.name, shard.offsets[1]) if pooled else (table.data_type, _by_rows(table, shard))
-        )
+        key = (table.data_type, _by_rows(table, shard)) if mixed else (table.name, shard.offsets[1])
         stack, rows = growing.get(key, ([], 0))
         if not stack or rows + shard.sizes[0] > INT32_MAX:
             stack, rows = [], 0

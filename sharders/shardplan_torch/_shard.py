@@ -1,23 +1,17 @@
-"""Swaps a model's collections for their sharded forms."""
+"""`shard`: loads a plan, and swaps a model's collections for their sharded forms."""
 
-import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Literal, TypeVar, cast
 
-import torch
 from torch import nn
 
 from shardplan import InvalidRequestError, Plan
-from shardplan._schema import Module
 from shardplan_torch._arguments import OnBadId, check_on_bad_id, check_plan
-from shardplan_torch._fused.threads import cores
-from shardplan_torch._layout import RankLayout, lay_out
-from shardplan_torch._lookup.gate import Gate
-from shardplan_torch._lookup.outputs import Outputs
-from shardplan_torch._lookup.plan_engine import PlanEngine
 from shardplan_torch._modules.swap import Swap
-from shardplan_torch._ranks.local import device_of, load_ranks
-from shardplan_torch._remote.launcher.launch import RemoteOptions, remote_ranks
-from shardplan_torch._transfer import HOST
+from shardplan_torch._serving.deployment import has_workers, output_device, warn_of_cores
+from shardplan_torch._serving.options import Options, check_source, checked_connect, checked_seconds
+from shardplan_torch._serving.served_model import ServedModel
 from shardplan_torch._weights.from_modules import ModuleWeights
 from shardplan_torch._weights.opening import Weights, open_weights
 
@@ -37,6 +31,9 @@ def shard(
     timeout: float = 10.0,
     connect_timeout: float = 600.0,
     threads: int | None = None,
+    mmap: bool = False,
+    follow: bool = False,
+    connect: Iterable[str] | None = None,
 ) -> Model:
     """Swaps each planned module for its sharded form, and returns the model.
 
@@ -49,36 +46,52 @@ def shard(
     the nearest row; both count it. `threads` is the most that one call's CPU work may use: by
     default the `cores` of the plan's local cpu groups, and at most `torch.get_num_threads()`.
 
-    Remote groups need `weights`, and a `rendezvous`: the "host:port" where this process listens
-    for its workers. They reach it at `bind`, which is that host by default. The timeouts are
-    seconds for one call, and for the workers to be ready.
+    With `mmap=True` CPU shards are read in place from the checkpoint, so processes share them. With
+    `follow=True` the model goes on applying what `publish_rows` adds to the folder.
+
+    Remote groups need `weights`, and a way to their workers. `connect` lists the "host:port" of
+    workers that listen, and implies `follow`. Or `rendezvous` is the "host:port" where this process
+    listens for workers of its own. Workers reach this process at `bind`, which by default is its
+    address on the way to them. The timeouts are seconds for one call, and for the workers to be
+    ready.
     """
     _check_arguments(plan, output, on_bad_id, threads)
-    threads = threads or _default_threads(plan)
+    if connect is not None and rendezvous is not None:
+        raise InvalidRequestError.at("connect", "and rendezvous are two ways to workers: pass one")
+    options = Options(
+        emulate=emulate,
+        sharded=output == "sharded",
+        on_bad_id=on_bad_id,
+        threads=threads,
+        mmap=mmap,
+        follow=follow or connect is not None,
+        connect=() if connect is None else checked_connect(connect),
+        rendezvous=rendezvous,
+        bind=bind,
+        timeout_s=checked_seconds(timeout, "timeout"),
+        connect_timeout_s=checked_seconds(connect_timeout, "connect_timeout"),
+    )
     specs, swap = plan.request.model.modules, Swap(model, plan)
-    devices = {spec.path: _output_device(plan, spec, emulate) for spec in specs}
+    for spec in specs:
+        output_device(plan, spec, emulate)  # a missing GPU is reported before any weights are read
     source = ModuleWeights(swap.sources) if weights is None else open_weights(weights, specs)
-    swap.check(source)
-    _warn_of_cores(plan)
-    local, remote = _layouts(plan)
-    options = RemoteOptions(rendezvous, bind, timeout, connect_timeout)
-    engines: dict[str, PlanEngine] = {}
-    with remote_ranks(plan, remote, source, options, engines) as served:
-        ranks = served | load_ranks(plan, local, source, emulate, threads)
-        gate = Gate()
-        for spec in specs:
-            engines[spec.path] = PlanEngine(
-                plan.id,
-                Outputs(spec, swap.table_order(spec)),
-                ranks,
-                devices[spec.path],
-                gate,
-                sharded=output == "sharded",
-                need_indices=swap.need_indices(spec),
-                on_bad_id=on_bad_id,
-                threads=threads,
-            )
-    return cast(Model, swap.finish(engines))
+    with ExitStack() as on_error:
+        on_error.callback(source.close)
+        check_source(source, weights, options, has_workers(plan))
+        swap.check(source)
+        warn_of_cores(plan)
+        served = ServedModel(plan, source, options)
+        on_error.callback(served.disconnect, "shard() failed")
+        engine = served.deployment.engine
+        result = swap.finish(
+            {m.path: engine(m, swap.table_order(m), swap.need_indices(m), served) for m in specs}
+        )
+        on_error.pop_all()
+    served.modules.update({spec.path: result.get_submodule(spec.path) for spec in specs})  # type: ignore[misc]
+    served.start()
+    if source.lineage is None:
+        source.close()
+    return cast(Model, result)
 
 
 def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -> None:
@@ -88,36 +101,3 @@ def _check_arguments(plan: Plan, output: str, on_bad_id: str, threads: object) -
     check_on_bad_id(on_bad_id)
     if threads is not None and not (type(threads) is int and threads > 0):
         raise InvalidRequestError.at("threads", f"is a whole number above 0, not {threads!r}")
-
-
-def _default_threads(plan: Plan) -> int:
-    return max(1, min(plan.request.topology.launcher_cores, torch.get_num_threads()))
-
-
-def _warn_of_cores(plan: Plan) -> None:
-    topology, held = plan.request.topology, {group.device_group for group in plan.groups}
-    used = any(g.host_cores and not g.remote for g in topology.device_groups if g.name in held)
-    if used and topology.launcher_cores > cores():
-        warnings.warn(
-            f"The plan counts on {topology.launcher_cores} cores for its local cpu groups, and "
-            f"this process may use {cores()}, so large batches will take longer than predicted. "
-            "Give those groups their `cores`, and plan again",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-def _output_device(plan: Plan, spec: Module, emulate: bool) -> torch.device:
-    assert spec.output_device is not None
-    group = plan.request.topology.group(spec.output_device.device_group)
-    return HOST if group.remote else device_of(group, spec.output_device.rank, emulate)
-
-
-def _layouts(plan: Plan) -> tuple[list[RankLayout], list[RankLayout]]:
-    """Of the ranks that hold shards: those in this process, and those in workers."""
-    remote = {group.name for group in plan.request.topology.device_groups if group.remote}
-    used = [layout for layout in lay_out(plan).values() if layout.kernels]
-    return (
-        [layout for layout in used if layout.place.device_group not in remote],
-        [layout for layout in used if layout.place.device_group in remote],
-    )

@@ -11,7 +11,7 @@ RELEASED = json.loads((KEPT / "surface.json").read_text())
 EXPORTED_SINCE = {
     f"shardplan.{cause}Error"
     for cause in ("Batch", "Device", "Model", "RankDown", "Setup", "Sharding", "Weights")
-} | {"shardplan_torch.publish_rows"}
+} | {f"shardplan_torch.{name}" for name in ("metrics", "publish_rows", "reload")}
 EXPORTED_SINCE |= {"shardplan_torch.load_dense"}
 KEYWORD_KINDS = ("KEYWORD_ONLY", "VAR_KEYWORD")
 
@@ -40,6 +40,7 @@ def test_every_member_is_there_and_takes_the_calls_that_it_took():
 def test_every_command_takes_the_arguments_that_it_took():
     surface = json.loads(json.dumps(command_surface()))
     released = {name: flag for name, flag in RELEASED.items() if name.startswith("shardplan ")}
+    released["shardplan worker --rendezvous"] |= {"required": False}  # --listen may stand for it
     assert {name: surface.get(name, "gone") for name in released} == released
     added = [name for name in surface.keys() - released if name.rpartition(" ")[0] in released]
     assert not [name for name in added if surface[name] and surface[name]["required"]]

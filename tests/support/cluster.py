@@ -11,6 +11,8 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
@@ -20,10 +22,9 @@ from shardplan_torch import save_weights, shard, workers
 from tests.support.server import wait_for
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["shardplan_torch._remote.worker.run", "shardplan_api._cli", "pytest"])
-# torch's store asks DNS for its peer's name, only to log it. This keeps that off the network.
-NO_DNS = "RES_OPTIONS", "attempts:0"
-WORKER_ENVIRONMENT = dict([NO_DNS], OMP_NUM_THREADS="1")
+FORKS.set_forkserver_preload(["tests.support.preloaded"])
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
+_HTTP = build_opener(ProxyHandler({}))
 # Long enough for a machine that is very busy. Tests of the timeout give their own.
 PATIENT = {"timeout": 60, "connect_timeout": 300}
 
@@ -49,6 +50,23 @@ def states(model):
 
 def wait_until(model, *expected):
     wait_for(lambda: states(model) == list(expected))
+
+
+def health(worker):
+    """The status and the text of a listening worker's /healthz, or 0 before it has one."""
+    try:
+        with _HTTP.open(f"{worker.url}/healthz") as reply:
+            return reply.status, reply.read().decode()
+    except HTTPError as reply:
+        return reply.code, reply.read().decode()
+    except OSError:
+        return 0, ""
+
+
+def metric(worker, name):
+    with _HTTP.open(f"{worker.url}/metrics") as reply:
+        lines = reply.read().decode().splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
 
 class Child:
@@ -125,11 +143,8 @@ class Cluster:
         if not self.weights.exists():
             save_weights(build(), self.weights)
         plan.save(self.plan_file)
-        # Bound and not listening, it keeps the port from everyone but our launchers.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        self.rendezvous = rendezvous or "{}:{}".format(*self._reservation.getsockname())
+        self._reservations = []
+        self.rendezvous = rendezvous or self.free_address()
         self.workers = {}
         self._children, self._launched = [], []
 
@@ -141,18 +156,45 @@ class Cluster:
             served.close()
         for child in self._children:
             child.kill()
-        self._reservation.close()
+        for reservation in self._reservations:
+            reservation.close()
+
+    def free_address(self, host="127.0.0.1", port=0):
+        """Bound and not listening, it keeps the port from everyone but our own processes."""
+        self._reservations.append(reservation := socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((host, port))
+        return "{}:{}".format(*reservation.getsockname())
 
     def arguments(self, **changes):
         options = {"weights": self.weights, "rendezvous": self.rendezvous} | changes
         plan_file = options.pop("plan_file", self.plan_file)
-        return ["worker", str(plan_file), *(f"--{k}={v}" for k, v in options.items())]
+        return [
+            "worker",
+            str(plan_file),
+            *(f"--{k}={v}" for k, v in options.items() if v is not None),
+        ]
 
     def start(self, rank, *flags, namespace=None, **changes):
         arguments = [*self.arguments(rank=rank, **changes), *flags]
         self.workers[rank] = Child(self._new_log(), namespace, main, arguments)
         self._children.append(self.workers[rank])
         return self.workers[rank]
+
+    def listen(self, rank, *flags, at=None, **changes):
+        """A listening worker, with its `address` and the `url` of its metrics port."""
+        at = at or self.free_address()
+        metrics = self.free_address(at.partition(":")[0])
+        changes |= {"rendezvous": None, "listen": at, "metrics-port": metrics.partition(":")[2]}
+        worker = self.start(rank, *flags, **changes)
+        worker.address, worker.url = at, f"http://{metrics}"
+        return worker
+
+    def connect(self, workers, **options):
+        return self.shard(**self.connecting(workers), **options)
+
+    def connecting(self, workers):
+        return {"rendezvous": None, "connect": [worker.address for worker in workers]}
 
     def start_all(self, *flags):
         for rank in self.plan.ranks:

@@ -1,10 +1,14 @@
 """What the tests of published rows share."""
 
+import psutil
 import torch
 
-from shardplan_torch import publish_rows
+from shardplan_torch import counters, publish_rows
 from shardplan_torch._weights.compact import compact
 from tests.support.builders import make_batch
+from tests.support.oracle import tensors
+from tests.support.remote_models import TABLES
+from tests.support.server import wait_for
 
 
 def changes_in(folder):
@@ -29,3 +33,30 @@ def publish_for_ever(folder, table, dim, report):
         report.send(value)
         if value % 3 == 0:
             compact(folder)
+
+
+def publish(folder, oracle, table, ids, seed=0):
+    """New FP32 rows, of which the oracle is told."""
+    values = torch.rand(len(ids), 16, generator=torch.Generator().manual_seed(seed))
+    oracle.weights[table][ids] = values.double()
+    return publish_rows(folder, table, ids, values)
+
+
+def reaches(model, version):
+    wait_for(lambda: counters(model)["version"] == version)
+
+
+def mappings_of(folder):
+    return [x for x in psutil.Process().memory_maps() if x.path.startswith(str(folder))]
+
+
+def whole_and_rising(model, last):
+    """For tables in which each change sets all rows to one value, higher than the last."""
+    for name, rows in tensors(model(every_row(TABLES))).items():
+        assert last.get(name, 0) <= rows.min() == rows.max(), name
+        last[name] = rows.max()
+
+
+def fill(folder, value):
+    name = TABLES[value % 4].name
+    return publish_rows(folder, name, range(100), torch.full((100, 16), float(value)))

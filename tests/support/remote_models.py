@@ -1,15 +1,19 @@
 """The models that most tests serve, and what a launcher in another process is asked to do."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from threading import Event
 
 import torch
 
-from shardplan_torch import update_rows
+from shardplan_torch import shard, update_rows
 from tests.support.builders import (
     Table,
     collection,
     column_wise,
     data_parallel,
+    float_collection,
     plan_for,
     random_batch,
     row_wise,
@@ -36,6 +40,26 @@ def cluster_of(folder, tables=TABLES, placements=MIXED, rendezvous=None, pooled=
     return cluster
 
 
+@contextmanager
+def busy(step, threads=1):
+    """Threads that repeat `step` during the body. An error of theirs is raised after it."""
+    done = Event()
+
+    def repeat():
+        step()
+        while not done.is_set():
+            step()
+
+    with ThreadPoolExecutor(threads) as pool:
+        jobs = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield
+        finally:
+            done.set()
+        for job in jobs:
+            job.result()
+
+
 def look_up(model, batch):
     return model(batch)
 
@@ -50,3 +74,21 @@ def update(model, oracle, table, ids, seed=0):
     values = torch.rand(len(ids), 16, generator=torch.Generator().manual_seed(seed))
     oracle.weights[table][ids] = values.double()
     update_rows(model, table, ids, values)
+
+
+LOCAL = {
+    "whole": table_wise(0),
+    "rows": row_wise(0, 1, 2, sizes=[20, 30, 50]),
+    "columns": column_wise(1, 2),
+    "copies": data_parallel(1, 2),
+}
+
+
+def local_plan(**changes):
+    return plan_for(collection(TABLES), LOCAL | changes)
+
+
+def load(folder, plan=None, **options):
+    """The same tables, all in this process."""
+    model = float_collection(TABLES).to("meta")
+    return shard(model, plan or local_plan(), weights=folder, **options)

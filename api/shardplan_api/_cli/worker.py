@@ -4,8 +4,10 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -19,8 +21,12 @@ def worker(
     plan_file: Annotated[Path, typer.Argument(metavar="PLAN", help="The launcher's plan.")],
     weights: Annotated[Path, typer.Option(metavar="DIR", help="The launcher's checkpoint.")],
     rendezvous: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where the launcher listens.")
-    ],
+        str | None, typer.Option(metavar="HOST:PORT", help="Where its one launcher listens.")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve any number of launchers at this address."),
+    ] = None,
     device_group: Annotated[
         str | None,
         typer.Option(metavar="NAME", show_default="the only one", help="A remote device group."),
@@ -33,33 +39,56 @@ def worker(
         str | None,
         typer.Option(
             metavar="HOST",
-            show_default="the one that leads to the rendezvous",
+            show_default="the one that leads to the launcher",
             help="The address at which the launcher reaches this worker.",
         ),
     ] = None,
     emulate: Annotated[
         bool, typer.Option("--emulate", help="Run a cuda group's rank on the CPU.")
     ] = False,
+    mmap: Annotated[
+        bool, typer.Option("--mmap", help="Read CPU shards in place from the checkpoint.")
+    ] = False,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(metavar="PORT", min=1, max=65535, help="Serve /metrics and /healthz."),
+    ] = None,
 ) -> None:
     """Serve one rank of a remote device group, until SIGTERM or Ctrl-C.
 
-    There is no authentication: run workers on a private network.
+    It needs --listen or --rendezvous. There is no authentication: run workers on a private network.
     """
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _stop)
+    _on_signals(_stop)
+    if (listen is None) == (rendezvous is None):
+        raise InvalidRequestError.at("--listen", "or --rendezvous is needed, and only one of them")
     plan = Plan.load(plan_file)
     rank_id = _checked_rank(plan, device_group, rank)
-    logger = logging.getLogger("shardplan.remote")
+    logger = logging.getLogger("shardplan")
     logger.setLevel(logging.INFO)
     logger.addHandler(_RankLog(rank_id))
     logger.propagate = False
     # Otherwise torch prints a C++ stack each time that a launcher goes away.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-    from shardplan_torch._remote.worker.run import run_worker
-    from shardplan_torch._weights.checkpoint import Checkpoint
+    from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
+    from shardplan_torch._weights.own_format import open_checkpoint
 
-    run_worker(plan, Checkpoint(weights), rank_id, rendezvous, bind, emulate)
+    options = WorkerOptions(rendezvous, listen, bind, emulate, mmap, metrics_port)
+    running = RunningWorker(plan, partial(open_checkpoint, weights, "a worker"), rank_id, options)
+    signals: list[int] = []
+
+    def drain(number: int, _: object) -> None:
+        signals.append(number)
+        _on_signals(_stop)  # a second one does not wait
+
+    _on_signals(drain)
+    running.wait(lambda: bool(signals))
+    _stop()
+
+
+def _on_signals(handler: Callable[[int, Any], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
 
 
 def _checked_rank(plan: Plan, name: str | None, rank: int | None) -> RankId:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import cycle, islice
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,12 +19,12 @@ import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 
-from shardplan import Plan, RankDownError, Request
+from shardplan import Plan, RankDownError, Request, ShardplanError
 from shardplan._schema import RankId
 from shardplan_torch._bench.made_up import MadeUpWeights
 from shardplan_torch._bench.traffic import draw_batches
-from shardplan_torch._remote.launcher.workers import workers
-from shardplan_torch._remote.worker.run import run_worker
+from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
+from shardplan_torch._serving.workers import workers
 from shardplan_torch._shard import shard
 from shardplan_torch._torchrec.stand_ins import stand_ins
 from shardplan_torch._weights.checkpoint import Checkpoint
@@ -86,8 +87,10 @@ def draw_calls(request: Request, ids: int, rng: np.random.Generator) -> list[Cal
     return list(zip(*batches, strict=True))
 
 
-def source_of(weights: Path | None) -> WeightSource:
-    return MadeUpWeights() if weights is None else Checkpoint(weights)
+def source_of(
+    weights: Path | None, lineage: str | None = None, version: int | None = None
+) -> WeightSource:
+    return MadeUpWeights() if weights is None else Checkpoint(weights, lineage, version)
 
 
 def remote_ranks(plan: Plan) -> list[RankId]:
@@ -112,7 +115,8 @@ def served(
             processes = [stack.enter_context(_worker(*each)) for each in arguments]
             for place, (process, loaded) in zip(places, processes, strict=True):
                 try:
-                    loaded.recv()
+                    if error := loaded.recv():
+                        raise error
                 except EOFError:
                     process.join()
                     raise RankDownError(
@@ -136,7 +140,7 @@ def _free_address() -> str:
 
 @contextmanager
 def _worker(*arguments: Any) -> Iterator[tuple[BaseProcess, Any]]:
-    """A worker process, and a pipe on which it says that it has loaded its shards."""
+    """A worker process, and a pipe on which it sends None once it has loaded, or its error."""
     _FORKS.set_forkserver_preload([__name__])
     loaded, report = _FORKS.Pipe(duplex=False)
     process = _FORKS.Process(target=_work, args=(report, *arguments), daemon=True)
@@ -161,4 +165,11 @@ def _work(
     Thread(target=end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     logging.getLogger("shardplan.remote").setLevel(logging.ERROR)  # its link is meant to end
-    run_worker(plan, source_of(weights), place, address, None, emulate, lambda: report.send(True))
+    try:
+        options = WorkerOptions(rendezvous=address, emulate=emulate)
+        worker = RunningWorker(plan, partial(source_of, weights), place, options)
+    except ShardplanError as error:
+        report.send(error)
+    else:
+        report.send(None)
+        worker.wait(lambda: False)

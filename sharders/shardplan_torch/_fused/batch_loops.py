@@ -18,11 +18,13 @@ from shardplan_torch._fused.slots import NO_WEIGHTS, ZERO_ROW, Array, Bags, Rout
 
 @cache
 def compiled_scan() -> Any:
-    loop = jit.compiled(_scan, EITHER, INT, INTS)
-    return lambda lengths, ids, offsets: loop(either(lengths), ids, offsets)
+    loop = jit.compiled(_scan, EITHER, INT, INTS, INTS, INT)
+    return lambda lengths, ids, offsets, key_of, size: loop(
+        either(lengths), ids, offsets, key_of, size
+    )
 
 
-def _scan(lengths: Either, ids: int, offsets: Array) -> bool:
+def _scan(lengths: Either, ids: int, offsets: Array, key_of: Array, size: int) -> int:
     total, longest = 0, uint64(0)
     offsets[0] = 0
     for bag in range(len(offsets) - 1):
@@ -30,7 +32,12 @@ def _scan(lengths: Either, ids: int, offsets: Array) -> bool:
         longest = max(longest, uint64(length))
         total += length
         offsets[uint64(bag + 1)] = total
-    return bool(total == ids and longest <= uint64(ids))
+    if total != ids or longest > uint64(ids):
+        return -1
+    count = 0
+    for key in key_of:
+        count += offsets[uint64((key + 1) * size)] - offsets[uint64(key * size)]
+    return count
 
 
 @cache

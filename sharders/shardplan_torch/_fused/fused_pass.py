@@ -24,11 +24,11 @@ class FusedPass:
         self,
         module: Module,
         slots: Mapping[DataType, Sequence[Slot]],
-        buffers: Sequence[torch.Tensor],
+        memory: object,
         clamp: bool,
         threads: int,
     ) -> None:
-        self._buffers = buffers  # the slots hold bare addresses in them
+        self._memory = memory  # the slots hold bare addresses in it
         self._clamp = clamp
         self._threads = threads
         self._work_alone = 2 * WORK_PER_THREAD - 1 if threads > 1 else sys.maxsize
@@ -36,7 +36,7 @@ class FusedPass:
             (lookup_loop(data_type, module.pooled, module.is_weighted), *as_arrays(own))
             for data_type, own in slots.items()
         ]
-        widest = max(slot.columns for own in slots.values() for slot in own)
+        widest = max(slot.skipped + slot.columns for own in slots.values() for slot in own)
         # In every type, zero bytes are a row of zeros.
         self._zeros = np.zeros(row_bytes(DataType.FP32, widest + 1, "cpu"), np.uint8)
         self._zero_row = self._zeros.ctypes.data

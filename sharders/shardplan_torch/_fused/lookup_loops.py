@@ -129,14 +129,15 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
             start = 0
             for index in range(parts[part], parts[part + 1]):
                 run = runs[index]
-                at, width, mean = run.at, slots[run.slot].columns, slots[run.slot].mean
+                slot = slots[run.slot]
+                at, columns, mean = run.at, (slot.skipped, slot.columns), slot.mean
                 for bag in range(uint64(run.first), uint64(run.last)):
                     length = offsets[bag + uint64(1)] - offsets[bag] if pooled else 1
                     scale = np.float32(1)
                     if pooled and mean:
                         scale /= np.float32(max(length, 1))
                     stop = start + length
-                    pool_bag(stored, rows, factors, start, stop, scale, width, out, at, form)
+                    pool_bag(stored, rows, factors, start, stop, scale, columns, out, at, form)
                     start, at = stop, at + stride
 
     plan, batch = (SLOTS, RANGES, INT, BOOL), (INT, EITHER, FLOATS, INTS, INTS)

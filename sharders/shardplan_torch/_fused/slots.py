@@ -39,10 +39,20 @@ class Slot(NamedTuple):
     columns: int
     ranges: Sequence[Range]
     mean: bool = False
+    skipped: int = 0  # the columns that its rows have in memory before its own
 
 
 RANGE = np.dtype([(name, np.int64) for name in Range._fields])
-_SLOT_FIELDS = "output", "first_column", "columns", "mean", "rows", "first_range", "ranges"
+_SLOT_FIELDS = (
+    "output",
+    "first_column",
+    "columns",
+    "mean",
+    "skipped",
+    "rows",
+    "first_range",
+    "ranges",
+)
 SLOT = np.dtype([(name, np.int64) for name in _SLOT_FIELDS])
 
 
@@ -50,9 +60,9 @@ def as_arrays(slots: Sequence[Slot]) -> tuple[Array, Array]:
     """The slots as `SLOT` records, and all their ranges as `RANGE` records, in order of rows."""
     records = []
     ranges: list[Range] = []
-    for output, first_column, columns, own, mean in slots:
+    for output, first_column, columns, own, mean, skipped in slots:
         rows = sum(part.rows for part in own)
-        records.append((output, first_column, columns, mean, rows, len(ranges), len(own)))
+        records.append((output, first_column, columns, mean, skipped, rows, len(ranges), len(own)))
         ranges += sorted(own)
     return np.array(records, SLOT), np.array(ranges, RANGE)
 

@@ -35,21 +35,23 @@ def pool_bag(
     start: Any,
     stop: Any,
     factor: Any,
-    width: Any,
+    columns: Any,
     out: Any,
     at: Any,
     form: Any,
 ) -> Any:
-    """Adds up the rows at the addresses `rows[start:stop]` into `width` elements of `out`.
+    """Adds up the rows at the addresses `rows[start:stop]` into elements of `out`.
 
     `data_type` is a constant. `rows` goes on for `LOOKAHEAD` more. `weights` is None, or has a
-    weight beside each row. `out` is bytes, and `at` counts its elements. `form` is an index in
-    `OutputType`, and whether whole cache lines are to be written past the cache.
+    weight beside each row. `columns` says how many of a row's to skip, and how many to add. `out`
+    is bytes, and `at` counts its elements. `form` is an index in `OutputType`, and whether whole
+    cache lines are to be written past the cache.
     """
     stored, kinds = DataType(data_type.literal_value), (rows, weights, out)
 
     def write(context: Any, b: Any, _: Any, arguments: Any) -> None:
-        _, rows, weights, start, stop, factor, width, out, at, form = arguments
+        _, rows, weights, start, stop, factor, columns, out, at, form = arguments
+        skipped, width = cgutils.unpack_tuple(b, columns, 2)
         code = _Code(context, b)
         rows = code.data(kinds[0], rows, start, b.add(stop, _I64(LOOKAHEAD)))
         weights = None if kinds[1] == types.none else code.data(kinds[1], weights, start, stop)
@@ -57,13 +59,14 @@ def pool_bag(
         for lanes in (lanes for lanes in _STRIPS if lanes * BITS[stored] >= 8):
             with cgutils.for_range(b, b.udiv(b.sub(width, b.load(done)), _I64(lanes))):
                 column = b.load(done)
+                read = b.add(skipped, column)
                 total = cgutils.alloca_once_value(b, _Vector(_FLOAT, lanes)(0.0))
                 with cgutils.for_range(b, stop, start) as loop:
                     ahead = code.item(rows, b.add(loop.index, _I64(LOOKAHEAD)))
-                    code.prefetch_strip(stored, ahead, column, lanes)
+                    code.prefetch_strip(stored, ahead, read, lanes)
                     weight = _FLOAT(1.0) if weights is None else code.item(weights, loop.index)
                     row = code.item(rows, loop.index)
-                    b.store(code.add_strip(b.load(total), stored, row, column, weight), total)
+                    b.store(code.add_strip(b.load(total), stored, row, read, weight), total)
                 result = b.fmul(b.load(total), code.splat(factor, lanes))
                 code.store(
                     result, kinds[2], out, b.add(at, column), *cgutils.unpack_tuple(b, form, 2)
@@ -71,7 +74,8 @@ def pool_bag(
                 b.store(b.add(column, _I64(lanes)), done)
 
     whole, real = types.int64, types.float32
-    return types.none(data_type, rows, weights, whole, whole, real, whole, out, whole, form), write
+    arguments = data_type, rows, weights, whole, whole, real, columns, out, whole, form
+    return types.none(*arguments), write
 
 
 @intrinsic

@@ -27,6 +27,7 @@ class BatchReader:
     def __init__(self, outputs: Outputs) -> None:
         self._outputs = outputs
         self._weighted = outputs.module.is_weighted
+        self._rows = np.array([output.table.num_embeddings for output in outputs.all])
         # A cache on a method would keep the module alive, and its weights with it.
         self._key_of = lru_cache(_KEY_ORDERS_KEPT)(lambda keys: _match(keys, outputs))
         self._scan = plain.scan
@@ -41,8 +42,8 @@ class BatchReader:
         values: torch.Tensor,
         lengths: torch.Tensor,
         weights: torch.Tensor | None,
-    ) -> tuple[Bags, Array]:
-        """The batch, and its lengths."""
+    ) -> tuple[Bags, Array, int]:
+        """The batch, its lengths, and the number of ids that its outputs look up."""
         key_of = self._key_of(tuple(keys))
         weights = _checked_weights(values, weights) if self._weighted else None
         if not (values.is_cpu and lengths.is_cpu and (weights is None or weights.is_cpu)):
@@ -53,10 +54,17 @@ class BatchReader:
         ids, bags = _integers(values, "values"), _integers(lengths, "lengths")
         size, left_over = divmod(len(bags), len(keys))
         offsets = np.empty(len(bags) + 1, np.int64)
-        if left_over or not self._scan(bags, len(ids), offsets):
+        if left_over or (count := self._scan(bags, len(ids), offsets, key_of, size)) < 0:
             _refuse_lengths(keys, bags, len(ids))
         factors = None if weights is None else _contiguous(weights.numpy())
-        return Bags(size, ids, factors, offsets, key_of), bags
+        return Bags(size, ids, factors, offsets, key_of), bags, count
+
+    def bad_ids_by_table(self, batch: Bags) -> list[tuple[str, int]]:
+        """The table and the number of ids out of range, for each output that has some."""
+        ids, counts = np.concatenate(ids_by_output(batch)), id_counts(batch)
+        bad = np.flatnonzero((ids < 0) | (ids >= self._rows.repeat(counts)))
+        found = np.diff(np.searchsorted(bad, counts.cumsum()), prepend=0)
+        return [(self._outputs.all[i].table.name, int(found[i])) for i in np.flatnonzero(found)]
 
     def refuse_bad_ids(self, batch: Bags) -> NoReturn:
         """Raises for the first id out of range, which is the same under every plan."""

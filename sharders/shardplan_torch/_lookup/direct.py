@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from shardplan._schema import DataType, RankId
-from shardplan_torch._fused.slots import Array, Bags, Range, Slot
+from shardplan_torch._fused.slots import Array, Bags, Slot
 from shardplan_torch._layout import KernelLayout
 from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._ranks.memory import ShardRows
 from shardplan_torch._transfer import HOST
 
 
@@ -22,7 +23,7 @@ class DirectLookup:
     def __init__(
         self,
         kernels: Sequence[KernelLayout],
-        buffers: Mapping[RankId, torch.Tensor],
+        memory: Mapping[RankId, Sequence[ShardRows]],
         outputs: Outputs,
         clamp: bool,
         threads: int,
@@ -35,19 +36,18 @@ class DirectLookup:
                 continue  # one copy is enough, and leaves more of the cache to the other tables
             for piece in outputs.pieces(kernel):
                 for stored in piece.shards:
-                    top, step = stored.shard.offsets[0], stored.row_bytes
-                    address = buffers[kernel.place].data_ptr() + stored.byte_offset
-                    found = Range(top, stored.rows, address - top * step, step)
-                    ranges[piece.output, piece.first_column, piece.columns].append(found)
+                    held = memory[kernel.place][stored.index]
+                    where = piece.output, piece.first_column, piece.columns, held.skipped_columns
+                    ranges[where].append(held.as_range(stored.shard.offsets[0]))
         slots: dict[DataType, list[Slot]] = defaultdict(list)
-        for (output, first_column, columns), own in sorted(ranges.items()):
+        for (output, first_column, columns, skipped), own in sorted(ranges.items()):
             table = outputs.all[output].table
             mean = outputs.module.pooled and table.pooling == "MEAN"
-            slots[table.data_type].append(Slot(output, first_column, columns, own, mean))
-        self._pass = FusedPass(outputs.module, slots, list(buffers.values()), clamp, threads)
+            slots[table.data_type].append(Slot(output, first_column, columns, own, mean, skipped))
+        self._pass = FusedPass(outputs.module, slots, memory, clamp, threads)
         self._width = outputs.widths[0]
         #: The outputs that it makes, in rising order.
-        self.outputs = np.unique([output for output, _, _ in ranges])
+        self.outputs = np.unique([output for output, *_ in ranges])
 
     def bags(self, batch: Bags, first_columns: Array, out: torch.Tensor) -> int:
         """Writes each output's columns of `out`, and gives the number of bad ids."""

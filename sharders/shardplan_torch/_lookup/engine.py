@@ -1,17 +1,21 @@
 """What a sharded module needs of the engine behind it: a batch in, outputs out."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardplan._schema import RankId
 from shardplan_torch._arguments import OnBadId
+from shardplan_torch._counters import Tally
+from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._ranks.protocol import Rank
 from shardplan_torch._spmd.sharded import Sharded, Spread
+
+Answer = TypeVar("Answer")
 
 
 class LookupResult(NamedTuple):
@@ -35,12 +39,29 @@ class ShardedLayout(NamedTuple):
     divided: bool  # the pieces are partial sums of a mean, so they come with a divisor
 
 
+class Host(Protocol):
+    """What the modules of one `shard` call share. It outlasts their engines."""
+
+    gate: Gate
+    tally: Tally
+    is_updated: bool  # by `update_rows`
+
+    @property
+    def follows(self) -> bool:
+        """Whether it applies what is published to its folder."""
+
+    def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Runs and counts a lookup, inside the gate. Only there may `work` read and call an engine.
+        It is run again if the model must first catch up with its workers."""
+
+
 class Engine(Protocol):
     """One module's lookups under one plan. Its attributes never change, and threads may share it.
 
-    A module reads its `engine` once in each call, so one assignment replaces it between calls.
+    `reload` replaces a module's `engine` while it holds the gate alone.
     """
 
+    host: Host
     plan_id: str
     outputs: Outputs  # their keys, widths and tables, and the module's description
     device: torch.device  # of gathered values, lengths and ids

@@ -7,6 +7,8 @@ from threading import RLock, local
 from typing import Any
 from weakref import WeakSet
 
+from shardplan import ModelError
+
 
 class Gate:
     """A readers-writer lock. A waiting update holds new lookups back, so it cannot be starved.
@@ -23,23 +25,34 @@ class Gate:
     def _reset(self) -> None:
         #: Held by every write. Hold it to check, and then write, in one step.
         self.updating = RLock()
+        #: Held for all of a reload, and by `update_rows`, whose rows a reload must not miss.
+        self.switching = RLock()
         self._entrance = RLock()  # a signal handler may look up, or fork, while it is held
         self._own = local()
         self._readers: WeakSet[RLock] = WeakSet()
 
     def reading(self) -> RLock:
-        """The lock to hold for a lookup."""
+        """The lock to hold for a lookup. A thread may take it again while it holds it."""
+        lock: Any = getattr(self._own, "lock", None)
+        if lock is not None and lock._is_owned():
+            return lock  # type: ignore[no-any-return]
         with self._entrance:
-            lock: RLock | None = getattr(self._own, "lock", None)
             if lock is None:
                 self._readers.add(lock := RLock())
                 self._own.lock = lock
-            return lock
+            return lock  # type: ignore[no-any-return]
 
     def read_by_this_thread(self) -> bool:
         """Whether this thread is inside a lookup, as a signal handler may be."""
         locks: list[Any] = [self._entrance, getattr(self._own, "lock", self._entrance)]
         return any(lock._is_owned() for lock in locks)
+
+    def refuse_own_thread(self, function: str) -> None:
+        if self.read_by_this_thread() or self.switching._is_owned():  # type: ignore[attr-defined]
+            raise ModelError(
+                f"{function} was called in the middle of this thread's own lookup or update, as by "
+                "a signal handler, and would wait for ever. Hand it to another thread"
+            )
 
     @contextmanager
     def alone(self) -> Iterator[None]:

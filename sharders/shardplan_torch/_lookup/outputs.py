@@ -34,10 +34,10 @@ class Outputs:
     def __init__(self, module: Module, table_order: Iterable[str]) -> None:
         tables = {table.name: table for table in module.tables}
         uses = Counter(feature for table in module.tables for feature in table.feature_names)
-        self.module = module
+        self.module, self.table_order = module, list(table_order)
         self.all: list[Output] = []
         self._by_table: dict[str, range] = {}
-        for name in table_order:
+        for name in self.table_order:
             first = len(self.all)
             for feature in tables[name].feature_names:
                 key = feature if uses[feature] == 1 else f"{feature}@{name}"

@@ -6,12 +6,15 @@ import numpy as np
 from shardplan_torch._fused.slots import ZERO_ROW, Array, Bags, Routes, SortedIds
 
 
-def scan(lengths: Array, ids: int, offsets: Array) -> bool:
-    """Writes the lengths' running sum from 0, and says whether they are those of `ids` ids."""
+def scan(lengths: Array, ids: int, offsets: Array, key_of: Array, size: int) -> int:
+    """Writes the lengths' running sum from 0, and gives the number of ids that these keys have.
+    It gives -1 if the lengths are not those of `ids` ids."""
     offsets[0] = 0
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     # A length that is too large could make the sum wrap round to the right total.
-    return bool(offsets[-1] == ids and ((lengths >= 0) & (lengths <= ids)).all())
+    if offsets[-1] != ids or not ((lengths >= 0) & (lengths <= ids)).all():
+        return -1
+    return int((offsets[(key_of + 1) * size] - offsets[key_of * size]).sum())
 
 
 def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> SortedIds:

@@ -17,8 +17,7 @@ from shardplan_torch._fused.slots import Array, Bags
 from shardplan_torch._layout import OUTPUT_DTYPES
 from shardplan_torch._lookup.batch import BatchReader, ids_by_output
 from shardplan_torch._lookup.direct import DirectLookup
-from shardplan_torch._lookup.engine import LookupResult, ShardedLayout
-from shardplan_torch._lookup.gate import Gate
+from shardplan_torch._lookup.engine import Host, LookupResult, ShardedLayout
 from shardplan_torch._lookup.merging import BagMerger, SequenceMerger
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.routing import Router, Share
@@ -39,7 +38,7 @@ class PlanEngine:
         outputs: Outputs,
         ranks: Mapping[RankId, Rank],
         device: torch.device,
-        gate: Gate,
+        host: Host,
         *,
         sharded: bool = False,
         need_indices: bool = False,
@@ -47,6 +46,7 @@ class PlanEngine:
         threads: int = 1,
     ) -> None:
         module, clamp = outputs.module, on_bad_id == "clamp"
+        self.host = host
         self.plan_id = plan_id
         self.outputs = outputs
         self.device = device
@@ -57,19 +57,19 @@ class PlanEngine:
         ordered = sorted(ranks.values(), key=lambda rank: (rank.remote, rank.device.type != "cpu"))
         kernels = [k for r in ordered for k in r.layout.kernels if k.module.path == module.path]
         self.ranks: Mapping[RankId, Rank] = {k.place: ranks[k.place] for k in kernels}
-        self.rows = TableRows(kernels, ranks, gate)
-        self._gate, self._pooled = gate, module.pooled
+        self.rows = TableRows(kernels, ranks, host.gate)
+        self._tally, self._pooled = host.tally, module.pooled
         self._needed = {kernel.place for kernel in kernels if not kernel.copies}
         self._reader = BatchReader(outputs)
 
-        buffers = {p: rank.buffer for p, rank in self.ranks.items() if isinstance(rank, LocalRank)}
+        memory = {p: rank.shards for p, rank in self.ranks.items() if isinstance(rank, LocalRank)}
         fusable = has_numba() and not sharded
-        fused = [k for k in kernels if fusable and k.in_process and k.place in buffers]
+        fused = [k for k in kernels if fusable and k.in_process and k.place in memory]
         routed = [kernel for kernel in kernels if kernel not in fused]
         self._router = Router(routed, outputs, clamp) if routed else None
         self._pieces = PieceMaker(routed, outputs, ranks, device) if sharded else None
         self.sharded_layouts: Sequence[ShardedLayout] = self._pieces.layouts if self._pieces else ()
-        direct = DirectLookup(fused, buffers, outputs, clamp, threads) if fused else None
+        direct = DirectLookup(fused, memory, outputs, clamp, threads) if fused else None
         merger = BagMerger if module.pooled else SequenceMerger
         self._merge: Any = self._pieces or merger(routed, direct, outputs, device)
         self._to_host = device.type == "cpu" and not sharded
@@ -77,14 +77,16 @@ class PlanEngine:
     def __call__(
         self, keys: Sequence[str], values: Tensor, lengths: Tensor, weights: Tensor | None
     ) -> LookupResult:
-        batch, bag_lengths = self._reader.read(keys, values, lengths, weights)
-        with self._gate.reading():
-            made, bad_ids = (
-                self._routed(self._router, batch) if self._router else self._merge(batch, ())
-            )
+        batch, bag_lengths, id_count = self._reader.read(keys, values, lengths, weights)
+        made, bad_ids = (
+            self._routed(self._router, batch) if self._router else self._merge(batch, ())
+        )
         if bad_ids:
             self._allow_bad_ids(batch)
             count(bad_ids=bad_ids)
+            for table, found in self._reader.bad_ids_by_table(batch):
+                self._tally.bad_ids[self.outputs.module.path, table] += found
+        self._tally.ids += id_count
         if self._pooled:
             return LookupResult(sharded=made) if self._pieces else LookupResult(made)
         every = bag_lengths.reshape(len(keys), batch.size).take(batch.key_of, 0).ravel()

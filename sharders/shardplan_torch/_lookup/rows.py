@@ -5,17 +5,16 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from shardplan import BatchError, RankDownError
+from shardplan import RankDownError
 from shardplan._schema import RankId, Table, row_bytes, scale_bias_bytes
 from shardplan_torch._layout import KernelLayout, StoredShard
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import Rank, RowWrite
+from shardplan_torch._ranks.writes import writes_for
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.quantize import copy_columns, cuda_fault
 
 
 class Update(NamedTuple):
@@ -49,7 +48,7 @@ class TableRows:
                 if isinstance(rank, LocalRank):
                     (group, number), (row, column) = rank.layout.place, stored.shard.offsets
                     name = f"{prefix}shards.{table}.{group}.{number}.{row}_{column}"
-                    views[name] = rank.view(stored.index)
+                    views[name] = rank.shards[stored.index].rows
         return views
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
@@ -77,22 +76,8 @@ class TableRows:
 
     def prepare(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> Update:
         """Whole rows at distinct, rising ids, for every shard and copy that holds them."""
-        writes: dict[Rank, list[RowWrite]] = {}
-        for rank, stored in self._shards[table.name]:
-            (top, left), (height, width) = stored.shard.offsets, stored.shard.sizes
-            first, last = np.searchsorted(ids.numpy(), [top, top + height]).tolist()
-            if first < last:
-                on_cuda = rank.layout.compute_device == "cuda"
-                if on_cuda and (fault := cuda_fault(rows[first:last], table.data_type)):
-                    raise BatchError(
-                        f"the new row for id {int(ids[first + fault[0]])} of table {table.name!r} "
-                        f"of module {stored.shard.module!r} {fault[1]}"
-                    )
-                data = torch.empty(last - first, stored.row_bytes, dtype=torch.uint8, device=HOST)
-                copy_columns(rows[first:last], table.data_type, left, width, data)
-                write = RowWrite(stored.index, ids[first:last] - top, data)
-                writes.setdefault(rank, []).append(write)
         shards = self._shards[table.name]
+        writes = writes_for(shards, ids, rows)
         copied = len({stored.shard.offsets for _, stored in shards}) < len(shards)
         # Workers are asked first, so that one which is already down leaves every rank unchanged.
         _write_all([(rank, []) for rank in writes if rank.remote], copied)

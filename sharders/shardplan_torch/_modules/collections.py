@@ -1,6 +1,6 @@
 """The modules that stand in for TorchRec's collections, taking and giving TorchRec's types."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from itertools import repeat
 from typing import Any, NoReturn
@@ -19,11 +19,13 @@ from shardplan_torch._lookup.engine import Engine, LookupResult
 from shardplan_torch._lookup.features import RawBatch, join, look_up, split
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._modules.custom_op import TracedLookup
-from shardplan_torch._modules.padding import padding_rows
+from shardplan_torch._modules.padding import check_padding, padding_rows
 from shardplan_torch._modules.ties import Tie
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._steps.steps import Steps
 from shardplan_torch._torchrec.internals import jagged_tensor, lookup_of, strides_of
+from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.step_state import load_steps
 
 
 class ShardedCollection(nn.Module):
@@ -104,14 +106,32 @@ class ShardedCollection(nn.Module):
 
     def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
         """The lookup, and if `remapped` is set, the joined features that its steps made."""
-        engine = self.engine
-        if not self.steps.all and batch.strides is None and batch.inverse is None:
+        return self.engine.host.look_up(self._run, batch, remapped)
+
+    def staged(self, engine: Engine, weights: WeightSource | None) -> Callable[[], None]:
+        """Checks and loads what a reload needs, and gives the function that switches to it. With
+        no `weights`, the engine has the rows that the module serves."""
+        spec, steps = engine.outputs.module, self.steps
+        if weights is not None:
+            check_padding(spec, self.padding_rows, weights)
+            steps = load_steps(spec.path, steps.all, weights)
+        # Only sharded outputs can change their form, and then compiled graphs are made anew.
+        same_form = self.engine.sharded_layouts == engine.sharded_layouts
+
+        def switch() -> None:
+            self.engine, self.spec, self.steps = engine, spec, steps
+            if not same_form:
+                self.traced = TracedLookup(self)
+
+        return switch
+
+    def _run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
+        engine, steps = self.engine, self.steps
+        if not steps.all and batch.strides is None and batch.inverse is None:
             return engine(batch.keys, batch.values, batch.lengths, batch.weights), []
         features = split(batch, [output.feature for output in engine.outputs.all])
-        with engine.rows.gate.reading():
-            steps = self.steps
-            steps(features, engine.on_bad_id == "raise")
-            result = look_up(engine, features, batch)
+        steps(features, engine.on_bad_id == "raise")
+        result = look_up(engine, features, batch)
         return result, join([features[name] for name in steps.features]) if remapped else []
 
     def _answer(self, batch: RawBatch, remapped: bool = False) -> tuple[Any, list[torch.Tensor]]:
@@ -156,7 +176,7 @@ class ShardedEmbeddingBagCollection(ShardedCollection):
         return self._answer(self._fields(features))[0]
 
     def embedding_bag_configs(self) -> list[Any]:
-        return self._configs
+        return _typed(self._configs, self.spec)
 
     def is_weighted(self) -> bool:
         return self.spec.is_weighted
@@ -174,7 +194,7 @@ class ShardedEmbeddingCollection(ShardedCollection):
         return self._answer(self._fields(features))[0]
 
     def embedding_configs(self) -> list[Any]:
-        return self._configs
+        return _typed(self._configs, self.spec)
 
     def embedding_dim(self) -> int:
         return self.spec.tables[0].embedding_dim

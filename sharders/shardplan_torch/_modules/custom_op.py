@@ -29,6 +29,7 @@ class HasEngine(Protocol):
 
     engine: Engine
     steps: Steps
+    traced: "TracedLookup"
     ties: dict[str, Tie]
 
     def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[Tensor]]: ...
@@ -126,7 +127,7 @@ def _lookup(
     remapped: bool = False,
 ) -> list[Tensor]:
     """`forms` is for tracing, and `record` for `load_exported`."""
-    module = _modules.get(int(handle))
+    module = _modules.get(number := int(handle))
     if module is None:
         raise ModelError(
             "this program looks up tables that are not in this process. "
@@ -136,6 +137,11 @@ def _lookup(
         _decode(keys), values, lengths, weights, strides, _decode(inverse_keys), inverse
     )
     result, features = module.run(batch, remapped)
+    if module.traced.number != number:
+        raise ModelError(
+            "this program was traced before a reload, whose plan cuts the sharded outputs in "
+            "another way. Export it again, or if it is compiled, call it again"
+        )
     return _unshared(flatten(result, strides is not None) + features)
 
 

@@ -1,13 +1,17 @@
 """Padding rows: a SUM table's `padding_idx` can be kept for as long as that row is zeros."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
-from shardplan import ModelError
-from shardplan._schema import Module
+from shardplan import BatchError, ModelError
+from shardplan._schema import Module, Table
 from shardplan_torch._torchrec.collections import float_tables, is_float
 from shardplan_torch._torchrec.plain import PLAIN
 from shardplan_torch._transfer import HOST
+from shardplan_torch._weights.changes import Change
+from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.quantize import quantize_rows
 from shardplan_torch._weights.source import WeightSource
 
@@ -23,16 +27,32 @@ def padding_rows(spec: Module, collection: nn.Module) -> dict[str, int]:
     }
 
 
-def check_padding(spec: Module, collection: nn.Module, weights: WeightSource) -> None:
-    if rows := padding_rows(spec, collection):
+def check_padding(spec: Module, rows: Mapping[str, int], weights: WeightSource) -> None:
+    if rows:
         weights.check(spec)
     for table in spec.tables:
-        if (row := rows.get(table.name)) is None:
-            continue
-        zeros = quantize_rows(torch.zeros(1, table.embedding_dim, device=HOST), table.data_type)
-        if not weights.read(spec.path, table, row, row + 1).cpu().equal(zeros):
+        row = rows.get(table.name)
+        if row is not None and not _is_zeros(weights.read(spec.path, table, row, row + 1), table):
             raise ModelError(
                 f"module {spec.path!r} cannot be sharded: table {table.name!r} has "
                 f"padding_idx={row}, which a sharded lookup would not skip. Set that row of its "
                 "weights to zeros"
             )
+
+
+def check_published_padding(
+    padded: Mapping[tuple[str, str], tuple[Table, int]], change: Change, checkpoint: Checkpoint
+) -> None:
+    """`padded` has each table with a padding row, and that row, by module path and name."""
+    if found := padded.get((change.module, change.table)):
+        table, row = found
+        new = checkpoint.rows_of(change, table)[change.ids == row]
+        if len(new) and not _is_zeros(new, table):
+            raise BatchError(
+                f"id {row} is the padding_idx of table {table.name!r}, and stays zeros"
+            )
+
+
+def _is_zeros(row: torch.Tensor, table: Table) -> bool:
+    zeros = quantize_rows(torch.zeros(1, table.embedding_dim, device=HOST), table.data_type)
+    return row.cpu().equal(zeros)

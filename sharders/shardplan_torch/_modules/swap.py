@@ -19,7 +19,7 @@ from shardplan_torch._modules.collision import (
     ShardedManagedCollisionEmbeddingBagCollection,
     ShardedManagedCollisionEmbeddingCollection,
 )
-from shardplan_torch._modules.padding import check_padding
+from shardplan_torch._modules.padding import check_padding, padding_rows
 from shardplan_torch._modules.plain import ShardedEmbedding, ShardedEmbeddingBag
 from shardplan_torch._modules.ties import keep_ties
 from shardplan_torch._steps.steps import Steps
@@ -48,7 +48,7 @@ class Swap:
         It takes the state of their steps from them."""
         for spec in self._specs:
             source = self.sources[spec.path]
-            check_padding(spec, source, weights)
+            check_padding(spec, padding_rows(spec, source), weights)
             self._steps[spec.path] = load_steps(spec.path, steps_of(spec.path, source), weights)
 
     def table_order(self, spec: Module) -> list[str]:

@@ -7,20 +7,19 @@ from weakref import ref
 
 from torch import Tensor, nn, strided
 
-from shardplan._schema import Table
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
 
 
 class Tie(NamedTuple):
     """Everything that shared one tensor: sharded tables, and what other layers still use of it."""
 
-    tables: list[tuple[ref[Any], Table]]  # weakly, since each of these modules holds the tie
+    tables: list[tuple[ref[Any], str]]  # weakly, since each of these modules holds the tie
     tensors: list[Tensor]
 
     @property
     def label(self) -> str:
         """A name for it that a saved export can hold."""
-        return min(f"{module.spec.path}:{t.name}" for held, t in self.tables if (module := held()))
+        return min(f"{module.spec.path}:{name}" for held, name in self.tables if (module := held()))
 
 
 def keep_ties(
@@ -41,14 +40,14 @@ def keep_ties(
         for table in module.spec.tables:
             weight = weights[table.name]
             tie = ties[identity := _identity(weight)]
-            tie.tables.append((ref(module), table))
+            tie.tables.append((ref(module), table.name))
             # A view, such as a transpose, follows the weight itself.
             users = kept[identity[0]] if weight.is_floating_point() else []
             tie.tensors[:] = {user if _identity(user) == identity else weight for user in users}
     for tie in ties.values():
-        for reference, table in tie.tables if len(tie.tables) + len(tie.tensors) > 1 else ():
+        for reference, name in tie.tables if len(tie.tables) + len(tie.tensors) > 1 else ():
             if (holder := reference()) is not None:
-                holder.ties[table.name] = tie
+                holder.ties[name] = tie
 
 
 def _identity(weight: Tensor) -> tuple[Any, ...]:

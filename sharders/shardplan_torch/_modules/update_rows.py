@@ -1,6 +1,6 @@
 """Writes new rows into a model while it serves."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -11,7 +11,7 @@ from torch import nn
 from shardplan import BatchError, InvalidRequestError, ModelError
 from shardplan._schema import Table, find_table
 from shardplan_torch._arguments import check_model
-from shardplan_torch._lookup.gate import Gate
+from shardplan_torch._lookup.engine import Host
 from shardplan_torch._lookup.rows import TableRows, Update
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._uninterrupted import uninterrupted
@@ -24,39 +24,52 @@ def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:
     `table` is a name, or `module.path:name`. Lookups may go on in other threads: each sees the
     whole update or none of it, also after Ctrl-C. Where an id is given twice, its last row wins.
     Whatever was tied to the table in the source model changes with it. Bad ids, shapes or values
-    change nothing, and no checkpoint is ever changed.
+    change nothing, and no checkpoint is ever changed: `publish_rows` makes updates that last.
     """
     module, spec = _find(model, table)
-    if module.engine.rows.gate.read_by_this_thread():
-        raise ModelError(
-            "update_rows was called in the middle of this thread's own lookup, as by a signal "
-            "handler, and would wait for ever. Hand the update to another thread"
-        )
     ids, values = checked_rows(spec, ids, values)
-    if len(ids):
-        uninterrupted(partial(_update, module, spec, ids, values))
+    tied, tensors = module.ties.get(spec.name, ([(ref(module), spec.name)], []))
+    holders = [(holder, name) for reference, name in tied if (holder := reference()) is not None]
+    # Modules share a host if one `shard` call made them.
+    hosts = sorted({holder.engine.host for holder, _ in holders}, key=id)
+    _without_reloads(hosts, partial(_update, holders, tensors, ids, values))
+
+
+def _without_reloads(hosts: list[Host], update: Callable[[], None]) -> None:
+    """Nested `with` statements release their locks wherever Ctrl-C strikes."""
+    if not hosts:
+        uninterrupted(update)
+        return
+    hosts[0].gate.refuse_own_thread("update_rows")
+    with hosts[0].gate.switching:
+        if hosts[0].follows:
+            raise ModelError(
+                "this model follows its checkpoint's folder, and takes no other writes. Use "
+                "publish_rows(folder, table, ids, values), which reaches every process"
+            )
+        _without_reloads(hosts[1:], update)
 
 
 def _update(
-    module: ShardedCollection, spec: Table, ids: torch.Tensor, values: torch.Tensor
+    holders: list[tuple[ShardedCollection, str]],
+    tensors: list[torch.Tensor],
+    ids: torch.Tensor,
+    values: torch.Tensor,
 ) -> None:
-    tied, tensors = module.ties.get(spec.name, ([(ref(module), spec)], []))
-    # Modules share a gate if one `shard` call made them.
-    writes: dict[Gate, tuple[TableRows, list[Update]]] = {}
-    for reference, table in tied:
-        if (holder := reference()) is not None:
-            _check_padding(ids, values, table, holder.padding_rows.get(table.name))
-            rows = holder.engine.rows
-            update = rows.prepare(table, ids, quantized(ids, values, table))
-            writes.setdefault(rows.gate, (rows, []))[1].append(update)
-    with ExitStack() as held:
-        for gate in sorted(writes, key=id):
-            held.enter_context(gate.updating)
-        for rows, updates in writes.values():
-            rows.write(*updates)
-        with torch.inference_mode():
-            for tensor in tensors:
-                tensor[ids.to(tensor.device)] = values.to(tensor)
+    if not len(ids):
+        return
+    writes: dict[Host, tuple[TableRows, list[Update]]] = {}
+    for holder, name in holders:
+        table, rows = next(t for t in holder.spec.tables if t.name == name), holder.engine.rows
+        _check_padding(ids, values, table, holder.padding_rows.get(name))
+        update = rows.prepare(table, ids, quantized(ids, values, table))
+        writes.setdefault(holder.engine.host, (rows, []))[1].append(update)
+    for host, (rows, updates) in writes.items():
+        host.is_updated = True
+        rows.write(*updates)
+    with torch.inference_mode():
+        for tensor in tensors:
+            tensor[ids.to(tensor.device)] = values.to(tensor)
 
 
 def _check_padding(ids: torch.Tensor, values: torch.Tensor, table: Table, row: int | None) -> None:

@@ -1,28 +1,31 @@
 """A cpu rank's kernel: the fused lookup, on a job that was routed to it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 
 from shardplan_torch._fused.fused_pass import FusedPass
-from shardplan_torch._fused.slots import Bags, Range, Slot
+from shardplan_torch._fused.slots import Bags, Slot
 from shardplan_torch._layout import KernelLayout
+from shardplan_torch._ranks.memory import ShardRows
 from shardplan_torch._transfer import HOST
 
 
 class FusedKernel:
-    """A `KernelLayout` bound to its buffer. Each of its stacks is read as one table."""
+    """A `KernelLayout` bound to its shards. Each of its stacks is read as one table."""
 
-    def __init__(self, layout: KernelLayout, buffer: torch.Tensor, threads: int) -> None:
+    def __init__(self, layout: KernelLayout, shards: Sequence[ShardRows], threads: int) -> None:
         self._layout = layout
         slots = defaultdict(list)
         for number, stack in enumerate(layout.slots):
-            top = stack.shards[0]
-            rows = Range(0, stack.rows, buffer.data_ptr() + top.byte_offset, top.row_bytes)
-            slots[stack.data_type].append(Slot(number, 0, stack.columns, [rows], layout.averages))
-        self._pass = FusedPass(layout.module, slots, [buffer], clamp=False, threads=threads)
+            ranges = [shards[x.index].as_range(x.first_row) for x in stack.shards]
+            skipped = shards[stack.shards[0].index].skipped_columns
+            slot = Slot(number, 0, stack.columns, ranges, layout.averages, skipped)
+            slots[stack.data_type].append(slot)
+        self._pass = FusedPass(layout.module, slots, shards, clamp=False, threads=threads)
         self._keys = np.arange(len(layout.slots))
         self._first_columns = np.array([0, *accumulate(stack.columns for stack in layout.slots)])
 

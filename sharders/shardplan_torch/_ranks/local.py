@@ -1,53 +1,28 @@
-"""A rank in this process: one buffer on one device, and the kernels that read it."""
+"""A rank in this process: its shards on one device, and the kernels that read them."""
 
-import mmap
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from shardplan import DeviceError, Plan
-from shardplan._schema import DeviceGroup, RankId, format_bytes
-from shardplan_torch._fused import has_numba
-from shardplan_torch._layout import INT32_MAX, RankLayout
-from shardplan_torch._ranks.fbgemm import FbgemmKernel, gpu_fault
+from shardplan._schema import row_bytes, scale_bias_bytes
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._layout import RankLayout
+from shardplan_torch._ranks.fbgemm import FbgemmKernel
+from shardplan_torch._ranks.memory import ShardRows
 from shardplan_torch._ranks.protocol import Job, Kernel, Pending, RowWrite
 from shardplan_torch._transfer import HOST, move
-from shardplan_torch._weights.source import Advance, WeightSource, progress_bar
 
 # A CUDA kernel gives each bag to one warp, so a sequence job is cut into bags of this many ids.
 _IDS_PER_WARP = 8
-_HUGE_PAGE_BYTES = 2 << 20
-
-
-def device_of(group: DeviceGroup, rank: int, emulate: bool) -> torch.device:
-    """The device that a rank runs on. A missing GPU is an error, never a fallback."""
-    if emulate or group.compute_device == "cpu":
-        return HOST
-    assert group.devices is not None
-    index, count = group.devices[rank], torch.cuda.device_count()
-    if index >= count:
-        noun = "devices" if count > 1 else "device"
-        found = f"only {count} CUDA {noun}" if count else "no CUDA device"
-        raise DeviceError(
-            f"rank {rank} of device group {group.name!r} runs on cuda:{index}, but torch sees "
-            f"{found}. Pass emulate=True, or --emulate, to run cuda groups on the CPU"
-        )
-    return torch.device("cuda", index)
-
-
-def kernels_of(layout: RankLayout, buffer: torch.Tensor, threads: int = 1) -> list[Kernel]:
-    """A rank's kernels: the fused one on a cpu group, and FBGEMM's on a cuda group."""
-    if layout.compute_device == "cuda" or not has_numba():
-        return [FbgemmKernel(kernel, buffer, layout.compute_device) for kernel in layout.kernels]
-    from shardplan_torch._ranks.fused import FusedKernel
-
-    return [FusedKernel(kernel, buffer, threads) for kernel in layout.kernels]
 
 
 class LocalRank:
-    """A `Rank` in this process, on a CPU or a GPU."""
+    """A `Rank` in this process, on a CPU or a GPU.
+
+    With a `buffer`, which holds all its shards, its kernels are FBGEMM's. Otherwise they are fused.
+    """
 
     remote = False
 
@@ -55,19 +30,21 @@ class LocalRank:
         self,
         layout: RankLayout,
         device: torch.device,
-        source: WeightSource,
-        advance: Advance,
+        shards: Sequence[ShardRows],
+        buffer: torch.Tensor | None,
         threads: int,
     ) -> None:
-        self.layout = layout
-        self.device = device
-        self.buffer = _allocate(layout, device)
-        for stored in layout.shards:
-            view = self.view(stored.index)
-            source.fill(stored.table, stored.shard, layout.compute_device, view, advance=advance)
-        self._kernels = kernels_of(layout, self.buffer, threads)
+        self.layout, self.device = layout, device
+        self.shards, self.buffer = shards, buffer
+        self._kernels: Sequence[Kernel]
+        if buffer is None:
+            from shardplan_torch._ranks.fused import FusedKernel
+
+            self._kernels = [FusedKernel(kernel, shards, threads) for kernel in layout.kernels]
+        else:
+            self._kernels = [FbgemmKernel(k, buffer, layout.compute_device) for k in layout.kernels]
         self._on_cuda = device.type == "cuda"
-        self._settle()
+        self.settle()
 
     def is_up(self) -> bool:
         return True
@@ -85,19 +62,42 @@ class LocalRank:
         return _Launched(answers, self.device, to_host)
 
     def write_rows(self, writes: Sequence[RowWrite]) -> None:
-        self._settle()
+        self.settle()
         for shard, rows, data in writes:
-            self.view(shard)[rows.to(self.device)] = data.to(self.device)
-        self._settle()
+            held = self.shards[shard].rows
+            if self._on_cuda:
+                held[rows.to(self.device)] = data.to(self.device)
+            else:
+                held.numpy()[self._index(shard, rows.numpy())] = data.numpy()
+        self.settle()
+
+    def undoing(self, writes: Sequence[RowWrite]) -> list[RowWrite]:
+        """The writes that would put back what these replace."""
+        return [RowWrite(shard, rows, self._read(shard, rows.numpy())) for shard, rows, _ in writes]
 
     def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
-        return self.view(shard)[start:stop].cpu()
+        return self._read(shard, np.arange(start, stop))
 
-    def view(self, shard: int) -> torch.Tensor:
-        """A shard's padded rows, as uint8."""
-        stored = self.layout.shards[shard]
-        flat = self.buffer.narrow(0, stored.byte_offset, stored.rows * stored.row_bytes)
-        return flat.view(stored.rows, stored.row_bytes)
+    def settle(self) -> None:
+        """Waits for the lookups of every stream, before their rows are written or freed."""
+        if self._on_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def _read(self, shard: int, rows: Array) -> torch.Tensor:
+        held = self.shards[shard].rows
+        if self._on_cuda:
+            return held[torch.from_numpy(rows).to(self.device)].cpu()
+        return torch.from_numpy(held.numpy()[self._index(shard, rows)])
+
+    def _index(self, shard: int, rows: Array) -> Array | tuple[Array, ...]:
+        """Picks a shard's padded rows from those that are held, which may be wider."""
+        stored, held = self.layout.shards[shard], self.shards[shard]
+        if held.rows.shape[1] == stored.row_bytes:
+            return rows
+        header = scale_bias_bytes(stored.table.data_type)
+        columns = np.arange(stored.row_bytes)
+        columns[header:] += row_bytes(stored.table.data_type, held.skipped_columns, "cpu") - header
+        return np.ix_(rows, columns)
 
     def _run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
         return [self._kernels[k](ids, offsets, weights) for k, ids, offsets, weights in jobs]
@@ -107,40 +107,6 @@ class LocalRank:
         if not self.layout.kernels[kernel].module.pooled:
             offsets = _short_bags(offsets)
         return Job(kernel, ids.int(), offsets.int(), weights)
-
-    def _settle(self) -> None:
-        """Orders a write against the lookups of every stream."""
-        if self._on_cuda:
-            torch.cuda.synchronize(self.device)
-
-
-def load_ranks(
-    plan: Plan, layouts: Sequence[RankLayout], source: WeightSource, emulate: bool, threads: int = 1
-) -> dict[RankId, LocalRank]:
-    """Loads these ranks' shards, once their devices and all of the plan's tables are found."""
-    group = plan.request.topology.group
-    devices = [device_of(group(x.place.device_group), x.place.rank, emulate) for x in layouts]
-    for layout, device in zip(layouts, devices, strict=True):
-        _check_runnable(layout, device)
-    for module in plan.request.model.modules:
-        source.check(module)
-    with progress_bar("Loading weights", sum(x.size_bytes for x in layouts)) as advance:
-        return {
-            layout.place: LocalRank(layout, device, source, advance, threads)
-            for layout, device in zip(layouts, devices, strict=True)
-        }
-
-
-def _check_runnable(layout: RankLayout, device: torch.device) -> None:
-    if device.type == "cuda" and (fault := gpu_fault(device)):
-        raise DeviceError(f"{layout.place} cannot run: {fault}")
-    for stored in layout.shards:
-        if layout.compute_device == "cuda" and stored.rows > INT32_MAX:
-            raise DeviceError(
-                f"table {stored.table.name!r} of module {stored.shard.module!r} has "
-                f"{stored.rows:,} rows on {layout.place}, but CUDA kernels cut ids to 32 bits. "
-                "Plan again, which gives smaller shards"
-            )
 
 
 class Deferred(NamedTuple):
@@ -173,28 +139,6 @@ class _Launched:
 
     def abandon(self) -> None:
         """The streams finish by themselves."""
-
-
-def _allocate(layout: RankLayout, device: torch.device) -> torch.Tensor:
-    try:
-        # A buffer made in inference mode could not be updated outside it.
-        with torch.inference_mode(False):
-            if device.type == "cpu" and layout.size_bytes >= _HUGE_PAGE_BYTES:
-                return on_huge_pages(layout.size_bytes)
-            return torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
-    except (RuntimeError, OSError, OverflowError) as error:
-        raise DeviceError(
-            f"{layout.place} needs {format_bytes(layout.size_bytes)} on {device}: {error}"
-        ) from error
-
-
-def on_huge_pages(size_bytes: int) -> torch.Tensor:
-    """Random rows miss the TLB on nearly every read of small pages. A mapping of its own also
-    goes back to the system when the rank does."""
-    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only some Linux kernels have them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _short_bags(offsets: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from shardplan import RankDownError
 from shardplan_torch._layout import RankLayout
 
 
@@ -34,6 +35,12 @@ class RowWrite(NamedTuple):
     shard: int
     rows: torch.Tensor
     data: torch.Tensor
+
+
+class OutdatedError(RankDownError):
+    """A rank's workers no longer have the launcher's version. It must catch up to `oldest`."""
+
+    oldest = 0
 
 
 class Pending(Protocol):
@@ -69,4 +76,4 @@ class Rank(Protocol):
         """
 
     def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
-        """Some of a shard's padded rows on the CPU. They may be a view."""
+        """A copy of some of a shard's padded rows, on the CPU."""

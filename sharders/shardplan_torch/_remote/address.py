@@ -19,7 +19,8 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_rendezvous(text: object, name: str) -> Address:
+def parse_address(text: object, name: str, anywhere: bool = False) -> Address:
+    """With `anywhere`, the host may be one that stands for every network, such as 0.0.0.0."""
     host, _, port = text.rpartition(":") if isinstance(text, str) else ("", "", "")
     bare = host[1:-1] if host.startswith("[") and host.endswith("]") else host
     has_port = port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536
@@ -27,7 +28,9 @@ def parse_rendezvous(text: object, name: str) -> Address:
         raise InvalidRequestError.at(
             name, f"is HOST:PORT, such as 127.0.0.1:29600 or [::1]:29600, not {shown(text)}"
         )
-    return Address(_checked_host(bare, name), int(port))
+    return Address(
+        bare if anywhere and _is_wildcard(bare) else _checked_host(bare, name), int(port)
+    )
 
 
 def own_address(host: object, name: str) -> str:
@@ -44,13 +47,39 @@ def own_address(host: object, name: str) -> str:
 
 
 def resolve(host: str) -> str:
-    """One numeric address, chosen alike on every host: IPv4 where the name has both kinds."""
-    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return str(min((family, address[0]) for family, *_, address in found)[1])
+    """One numeric address, chosen alike on every host."""
+    return resolve_all(host)[0]
 
 
-def listen(rendezvous: Address, bind: str | None) -> socket.socket:
-    """Left to itself, torch's store would listen on every interface."""
+def resolve_all(host: str) -> list[str]:
+    """Its numeric addresses: those of IPv4 where the name has both kinds."""
+    found = {(x[0], str(x[4][0])) for x in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
+    return sorted(address for family, address in found if family == min(found)[0])
+
+
+def is_numeric(host: str) -> bool:
+    return _numeric(host) is not None
+
+
+def bound(address: Address, name: str, if_taken: str = "") -> socket.socket:
+    """A socket at this address, which does not listen yet."""
+    listener = None
+    try:
+        host = resolve(address.host)
+        listener = socket.socket(_family(host))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, address.port))
+    except OSError as error:
+        if listener is not None:
+            listener.close()
+        problem = f"cannot listen on {address}: {error.strerror}"
+        if error.errno == errno.EADDRINUSE:
+            problem = f"{address} is in use{if_taken}"
+        raise InvalidRequestError.at(name, problem) from None
+    return listener
+
+
+def bound_rendezvous(rendezvous: Address, bind: str | None) -> socket.socket:
     try:
         host = own_address(rendezvous.host, "rendezvous")
     except InvalidRequestError as error:
@@ -60,27 +89,21 @@ def listen(rendezvous: Address, bind: str | None) -> socket.socket:
                 "rendezvous", f"{error.problems[0].message}. {hint}"
             ) from None
         host = bind
-    address = Address(host, rendezvous.port)
-    try:
-        return socket.create_server(address, family=_family(host), backlog=socket.SOMAXCONN)
-    except OSError as error:
-        problem = f"cannot listen on {address}: {error.strerror}"
-        if error.errno == errno.EADDRINUSE:
-            problem = (
-                f"{address} is in use. Each launcher needs its own port and its own workers, and "
-                "the port cannot be torchrun's. In one process, workers(model).close() frees it"
-            )
-        raise InvalidRequestError.at("rendezvous", problem) from None
+    if_taken = (
+        ". Each launcher needs its own port and its own workers, and the port cannot be "
+        "torchrun's. In one process, workers(model).close() frees it. Launchers share workers that "
+        "listen, through connect="
+    )
+    return bound(Address(host, rendezvous.port), "rendezvous", if_taken)
 
 
-def route_to(rendezvous: Address, timeout_s: float) -> tuple[Address, str]:
-    """The rendezvous in numbers, and this host's address on the way there, if it is listening."""
-    address = Address(resolve(rendezvous.host), rendezvous.port)
-    with socket.create_connection(address, timeout_s) as probe:
-        # On one host, TCP can connect a socket to itself at a port where nobody listens.
-        if probe.getsockname() == probe.getpeername():
-            raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-        return address, probe.getsockname()[0]
+def dial(address: Address, timeout_s: float) -> socket.socket:
+    connection = socket.create_connection((resolve(address.host), address.port), timeout_s)
+    # On one host, TCP can connect a socket to itself at a port where nobody listens.
+    if connection.getsockname() == connection.getpeername():
+        connection.close()
+        raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+    return connection
 
 
 def _checked_host(host: object, name: str) -> str:
@@ -97,11 +120,14 @@ def _checked_host(host: object, name: str) -> str:
 
 
 def _is_wildcard(host: str) -> bool:
+    return (address := _numeric(host)) is not None and ipaddress.ip_address(address).is_unspecified
+
+
+def _numeric(host: str) -> str | None:
     try:
-        *_, address = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0]
-    except OSError:
-        return False
-    return ipaddress.ip_address(address[0]).is_unspecified
+        return str(socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0][4][0])
+    except (OSError, ValueError):
+        return None
 
 
 def _family(address: str) -> socket.AddressFamily:

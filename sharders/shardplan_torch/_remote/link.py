@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
+from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from shardplan_torch._remote.wire import UNUSED_TAG
 
@@ -22,17 +22,16 @@ class Link:
     caller must keep what `send` and `receive` return until the transfer is over.
     """
 
-    def __init__(self, store: Store, name: str, side: int, bind: str) -> None:
+    def __init__(self, store: Store, side: int, bind: str) -> None:
         gloo: Any = ProcessGroupGloo
         # The public constructor takes its address from the host's name or the environment.
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=bind, lazy_init=False)]
         options._threads = 1
         options._timeout = HANDSHAKE
-        self.name = name
         self.is_open = True
-        self._peer = 1 - side
-        self._group = gloo(PrefixStore(name, store), side, 2, options)
+        self._peer, self._store = 1 - side, store
+        self._group = gloo(store, side, 2, options)
 
     def send(self, tensor: torch.Tensor, tag: int) -> Any:
         return self._group.send([tensor], self._peer, tag)

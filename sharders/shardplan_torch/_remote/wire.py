@@ -22,8 +22,10 @@ from shardplan._schema import RankId
 from shardplan_torch._fused.slots import Array
 
 MAGIC = int.from_bytes(b"shardpl1", "little")
-HEADER = struct.Struct("<7q")
-RECEIPT = struct.Struct("<2q240s")  # the request's number, the bytes answered, why it was refused
+HEADER = struct.Struct("<10q")
+#: The request's number, the bytes answered, the `Outcome`, the oldest and the newest version that
+#: the worker has, whether it is draining, and why it refused or is behind.
+RECEIPT = struct.Struct("<6q464s")
 INBOX_BYTES = 8 << 20
 INBOX_TAG = 0
 UNUSED_TAG = 1
@@ -41,7 +43,14 @@ class Kind(IntEnum):
     LOOKUP = 1  # ids, offsets and weights for each kernel -> an answer for each
     WRITE = 2  # rows and their data for each shard
     READ = 3  # [start, stop] for each shard -> those rows
-    RESTORE = 4  # -> [how much is still to be restored]
+
+
+class Outcome(IntEnum):
+    """What became of a request."""
+
+    ANSWERED = 0
+    REFUSED = 1  # which ends the link
+    OTHER_VERSION = 2  # the worker cannot get to the request's version. Each answer is one byte
 
 
 class Header(NamedTuple):
@@ -54,16 +63,23 @@ class Header(NamedTuple):
     arrays: int
     payload_bytes: int
     answer_bytes: int
+    answers: int  # those that are not empty
+    version: int  # of the checkpoint, at which to answer
+    digest: int  # that version's `short_digest`
 
 
 class RefusedError(Exception):
-    """A request that the worker will not act on. The message goes back in the receipt."""
+    """A request or a launcher that the worker will not serve. The message goes back to it."""
 
 
 def limit_bytes(plan: Plan, place: RankId) -> int:
     """The most that one request, or its answers, may take."""
     rank = next(rank for rank in plan.ranks if (rank.device_group, rank.rank) == place)
     return max(_LEAST_LIMIT_BYTES, 4 * rank.buffer_bytes)
+
+
+def short_digest(digest: str) -> int:
+    return int(digest[:15], 16)
 
 
 def tag_of(number: int) -> int:

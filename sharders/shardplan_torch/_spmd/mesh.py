@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardplan import Plan, ShardingError
 from shardplan._xla import whole_numbers
-from shardplan_torch._ranks.local import device_of
+from shardplan_torch._ranks.loading import device_of
 
 Axis = int | str
 PartitionSpec = Sequence[Axis | Sequence[Axis] | None]

@@ -40,6 +40,10 @@ class Version(NamedTuple):
     digest: str
 
 
+#: That of weights which are not a checkpoint's.
+UNVERSIONED = Version(0, "0" * 64)
+
+
 class StoredTable(NamedTuple):
     """A table as the checkpoint's header lists it."""
 

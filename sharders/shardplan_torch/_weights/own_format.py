@@ -5,15 +5,20 @@ import shlex
 
 from shardplan import WeightsError
 from shardplan_torch._weights.checkpoint import Checkpoint
-from shardplan_torch._weights.opening import Weights, open_weights
+from shardplan_torch._weights.opening import open_weights
+from shardplan_torch._weights.training.formats import is_training_checkpoint
 
 
-def open_checkpoint(weights: Weights, user: str) -> Checkpoint:
-    source = open_weights(weights)
-    if not isinstance(source, Checkpoint):
-        source.close()
-        raise not_our_format(weights, user)
-    return source
+def open_checkpoint(
+    folder: str | os.PathLike[str],
+    user: str,
+    lineage: str | None = None,
+    version: int | None = None,
+) -> Checkpoint:
+    if is_training_checkpoint(folder):
+        open_weights(folder).close()  # which raises if they are no weights at all
+        raise not_our_format(folder, user)
+    return Checkpoint(folder, lineage, version)
 
 
 def not_our_format(weights: object, user: str) -> WeightsError:

@@ -79,11 +79,10 @@ class WeightSource(ABC):
         shard: Shard,
         compute_device: str,
         out: torch.Tensor,
-        first_row: int = 0,
         advance: Advance | None = None,
     ) -> None:
-        """Writes a shard's padded rows, from its `first_row` on, to uint8 `out` on any device."""
-        first = shard.offsets[0] + first_row
+        """Writes a shard's padded rows to uint8 `out` on any device."""
+        first = shard.offsets[0]
         for start, stop in chunks(table, first, first + len(out)):
             rows = self.read(shard.module, table, start, stop)
             if compute_device == "cuda" and (fault := cuda_fault(rows, table.data_type)):

@@ -12,7 +12,7 @@ from shardplan_torch import save_weights, shard
 from shardplan_torch._bench.traffic import draw_batches
 from tests.release.surface import KEPT
 from tests.support import builders as b
-from tests.support.cluster import NO_DNS, farm, topology
+from tests.support.cluster import farm, topology
 from tests.support.requests import group, request, table
 from tests.support.simulated_cuda import SimulatedCuda
 
@@ -82,7 +82,6 @@ def test_gpus_are_needed_unless_emulated_and_get_cudas_tolerance(bench, monkeypa
 
 
 def test_remote_groups_get_workers_and_the_memory_is_the_plans(bench, monkeypatch):
-    monkeypatch.setenv(*NO_DNS)
     tables = [b.Table("near", 500_000, 124), b.Table("far", 5000)]
     source = b.torchrec.EmbeddingBagCollection([t.config(True) for t in tables], device="meta")
     placements = {"near": b.table_wise(0), "far": b.row_wise(*farm(0, 1))}

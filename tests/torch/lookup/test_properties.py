@@ -1,6 +1,7 @@
 """Random models, placements and batches, held against the oracle and the unsharded module."""
 
 import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -168,7 +169,7 @@ def test_widths_that_only_a_cpu_takes(size):
 def test_each_rank_allocates_the_plans_bytes_and_holds_only_its_shards(seed):
     _, source, plan = random_case(seed)
     views = shard(source, plan, emulate=True).state_dict()
-    storages = {}
+    storages = defaultdict(dict)
     for group in plan.groups:
         for part in group.shards:
             name = f"{part.table}.{group.device_group}.{part.rank}"
@@ -176,12 +177,12 @@ def test_each_rank_allocates_the_plans_bytes_and_holds_only_its_shards(seed):
             assert len(view) == part.sizes[0]
             assert -(-view.nbytes // 128) * 128 == part.bytes
             storage = view.untyped_storage()
-            found = storage.data_ptr(), storage.nbytes()
-            assert storages.setdefault((group.device_group, part.rank), found) == found
+            storages[group.device_group, part.rank][storage.data_ptr()] = storage.nbytes()
     assert not views
-    assert len(set(storages.values())) == len(storages)
+    assert len(set().union(*storages.values())) == sum(map(len, storages.values()))
     for rank in plan.ranks:
-        assert storages.get((rank.device_group, rank.rank), (0, 0))[1] == rank.weight_bytes
+        sizes = storages[rank.device_group, rank.rank].values()
+        assert sum(-(-size // 128) * 128 for size in sizes) == rank.weight_bytes
 
 
 @pytest.mark.parametrize("pooled", [True, False])

@@ -71,7 +71,7 @@ def test_a_hung_worker_times_out_and_its_late_answer_reaches_nobody(running):
 
 
 def test_all_ranks_are_asked_before_any_has_answered(running, monkeypatch):
-    monkeypatch.setattr("shardplan_torch._remote.launcher.monitor._HEARTBEAT_S", NEVER)
+    monkeypatch.setattr("shardplan_torch._remote.launcher.links._HEARTBEAT_S", NEVER)
     model = running.shard()
     processes = [psutil.Process(worker.pid) for worker in running.workers.values()]
     for worker in running.workers.values():
@@ -181,9 +181,11 @@ def test_an_update_that_a_rank_dies_in_is_reported_and_owed(running):
     with ThreadPoolExecutor(2) as threads:
         # The lookup waits for the hung copy, and the update, past its checks, for the lookup.
         lookup = threads.submit(model, random_batch(TABLES, 8))
-        wait_for(lambda: any("owner=0" not in repr(lock) for lock in model.engine._gate._readers))
+        wait_for(
+            lambda: any("owner=0" not in repr(lock) for lock in model.engine.host.gate._readers)
+        )
         writing = threads.submit(update, model, running.oracle, "columns", [4, 5])
-        wait_for(lambda: "owner=0" not in repr(model.engine._gate._entrance))
+        wait_for(lambda: "owner=0" not in repr(model.engine.host.gate._entrance))
         running.workers[0].kill()
         running.workers[2].resume()
         with pytest.raises(ShardplanError, match=r"rank 0 .* missed this update"):

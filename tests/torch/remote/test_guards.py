@@ -15,6 +15,7 @@ from shardplan_torch._remote.wire import (
     Header,
     Kind,
     pack,
+    short_digest,
     tag_of,
 )
 from tests.support.builders import Table, table_wise
@@ -35,8 +36,11 @@ def served(tmp_path_factory):
 
 def refusal(model, kind, payload, edit=None, **announced):
     (rank,) = model.engine.ranks.values()
-    link, request = rank.caller.link, pack([np.asarray(array) for array in payload])
-    header = Header(MAGIC, next(NUMBERS), 0, kind, len(payload), len(request) - HEADER.size, 0)
+    link, request = rank.replicas.callers[0].link, pack([np.asarray(array) for array in payload])
+    sizes = len(payload), len(request) - HEADER.size, 0, 0
+    header = Header(
+        MAGIC, next(NUMBERS), 0, kind, *sizes, 0, short_digest(rank.replicas.version[1])
+    )
     HEADER.pack_into(request, 0, *header._replace(**announced))
     if edit:
         position, value = edit
@@ -45,7 +49,7 @@ def refusal(model, kind, payload, edit=None, **announced):
     arrival = link.receive(receipt, tag_of(header.number) + 1)
     link.send(torch.frombuffer(request, dtype=torch.uint8), INBOX_TAG).wait(timedelta(seconds=90))
     arrival.wait(timedelta(seconds=90))
-    return RECEIPT.unpack(receipt.numpy().tobytes())[2].rstrip(b"\0").decode()
+    return RECEIPT.unpack(receipt.numpy().tobytes())[-1].rstrip(b"\0").decode()
 
 
 def lookup(ids=(1, 2), offsets=(0, 1, 2), weights=(), kernel=0, **options):
@@ -65,6 +69,8 @@ BAD_REQUESTS = {
     "-8 bytes are beyond": lookup(payload_bytes=-8),
     "the answer has 128 bytes, and the header announced 64": lookup(answer_bytes=64),
     "cannot have 1000 arrays": (Kind.PING, [], {"arrays": 1000}),
+    "cannot have 9 answers": lookup(answers=9, version=5),
+    "other changes up to version 0": lookup(digest=1),
     "no type of array has the code 9": lookup(edit=(0, 9)),
     "length 1000 does not fit": lookup(edit=(3, 1000)),
     "length -1 does not fit": lookup(edit=(3, -1)),

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
-from threading import Lock
+from threading import Event, Lock
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -12,10 +12,13 @@ import torch
 from shardplan import BatchError, RankDownError
 from shardplan._schema import RankId, format_bytes
 from shardplan_torch._fused.slots import Array
+from shardplan_torch._ranks.protocol import OutdatedError
 from shardplan_torch._remote import wire
+from shardplan_torch._remote.handshake import Offer
 from shardplan_torch._remote.link import Link, cause_of
-from shardplan_torch._remote.wire import HEADER, RECEIPT, Kind
+from shardplan_torch._remote.wire import HEADER, RECEIPT, Kind, Outcome
 from shardplan_torch._transfer import HOST
+from shardplan_torch._weights.file_format import Version
 
 # The shape and type of an answer that is expected.
 AnswerSpec = tuple[tuple[int, int], torch.dtype]
@@ -24,33 +27,48 @@ AnswerSpec = tuple[tuple[int, int], torch.dtype]
 class Caller:
     """Sends requests over one link. Any fault closes it, so that a late answer is never read."""
 
-    def __init__(self, link: Link, place: RankId, timeout_s: float, limit_bytes: int) -> None:
-        self.link = link
-        self.timeout_s = timeout_s
+    def __init__(self, link: Link, place: RankId, offer: Offer, timeout_s: float) -> None:
+        self.link, self.place, self.worker, self.timeout_s = link, place, offer.worker, timeout_s
         self.failure: str | None = None
+        self.ended = Event()
         self.received = 0
-        self._place = place
-        self._limit_bytes = limit_bytes
+        # What the worker's last receipt said:
+        self.newest = 0
+        self.fault = ""  # why it reads no more changes
+        self.is_draining = False
+        self.reluctance = 0  # 1: it is draining. 2: it did not have the launcher's version
+        self._limit_bytes = offer.limit_bytes
         self._lock = Lock()
         self._sent = 0
         # gloo forgets a transfer that nobody holds, and would then stall on its bytes.
         self._under_way: deque[tuple[int, list[Any]]] = deque()
 
+    @property
+    def waiting(self) -> int:
+        """The requests that are under way."""
+        return self._sent - self.received
+
     def start(
-        self, kind: Kind, arrays: Sequence[Array] = (), specs: Sequence[AnswerSpec] = ()
+        self,
+        version: Version,
+        kind: Kind,
+        arrays: Sequence[Array] = (),
+        specs: Sequence[AnswerSpec] = (),
     ) -> "Call":
         """Sends a request, whose answers will have these shapes and types."""
         request = wire.pack(arrays)
-        answer_bytes = sum([rows * columns * dtype.itemsize for (rows, columns), dtype in specs])
+        each = [rows * columns * dtype.itemsize for (rows, columns), dtype in specs]
+        answer_bytes = sum(each)
+        asked = len(each) - each.count(0), version.number, wire.short_digest(version.digest)
         sizes = len(request) - HEADER.size, answer_bytes
         if max(sizes) > self._limit_bytes:
             raise BatchError(
-                f"this call would move {format_bytes(max(sizes))} to or from {self._place}, and "
+                f"this call would move {format_bytes(max(sizes))} to or from {self.place}, and "
                 f"the limit is {format_bytes(self._limit_bytes)}. Split the batch, or plan for it"
             )
         with self._lock:
             self._sent = number = self._sent + 1
-            header = wire.MAGIC, number, self.received, kind, len(arrays), *sizes
+            header = wire.MAGIC, number, self.received, kind, len(arrays), *sizes, *asked
             HEADER.pack_into(request, 0, *header)
             tag, link = wire.tag_of(number), self.link
             try:
@@ -69,13 +87,16 @@ class Caller:
                 self._under_way.popleft()
             self._under_way.append((number, transfers))
         deadline = monotonic() + self.timeout_s
-        return Call(self, (number, answer_bytes), transfers, answers, receipt, deadline)
+        return Call(
+            self, version.number, (number, answer_bytes), transfers, answers, receipt, deadline
+        )
 
     def fail(self, reason: str) -> RankDownError:
         """The first reason is kept: the others follow from it."""
         self.failure = self.failure or reason
         self.link.close()
-        return RankDownError(*self._place, self.failure)
+        self.ended.set()
+        return RankDownError(*self.place, self.failure)
 
     def _send(self, request: bytearray, tag: int) -> list[Any]:
         message = wire.tensor_of(request)
@@ -89,6 +110,7 @@ class Call(NamedTuple):
     """A request that has been sent, and the buffers that its answers and receipt arrive in."""
 
     caller: Caller
+    version: int
     expected: tuple[int, int]  # what the receipt must say: the request's number, the bytes answered
     transfers: list[Any]
     answers: list[torch.Tensor]
@@ -104,18 +126,30 @@ class Call(NamedTuple):
             late = "imeout" in str(error) or "Timed out" in str(error)
             reason = f"it did not answer within {caller.timeout_s:g} s" if late else _lost(error)
             raise caller.fail(reason) from None
-        number, answer_bytes, refusal = RECEIPT.unpack(self.receipt)
-        if refusal[0]:
-            text = refusal.rstrip(b"\0").decode(errors="replace")
+        number, size, outcome, oldest, newest, draining, said = RECEIPT.unpack(self.receipt)
+        text = said.rstrip(b"\0").decode(errors="replace") if said[0] else ""
+        if outcome == Outcome.REFUSED:
             raise caller.fail(f"it refused a request: {text!r}")
-        if (number, answer_bytes) != self.expected:
+        if (number, size) != (self.expected[0], 0 if outcome else self.expected[1]):
             raise caller.fail("its answer was not the one asked for")
-        caller.received = max(caller.received, number)
         self.transfers.clear()
+        if number > caller.received:
+            caller.received, caller.newest, caller.fault = number, newest, text
+            caller.is_draining = bool(draining)
+            caller.reluctance = draining if oldest <= self.version <= newest else 2
+        if outcome:
+            raise _other_version(caller, self.version, oldest, newest)
         return self.answers
 
-    def abandon(self) -> None:
-        """Does nothing: the answers arrive in this call's own buffers, which are then dropped."""
+
+def _other_version(caller: Caller, version: int, oldest: int, newest: int) -> RankDownError:
+    start = f"the launcher serves version {version} of the checkpoint, and its worker"
+    if version > newest:
+        cause = caller.fault or "its folder has no more"
+        return RankDownError(*caller.place, f"{start} is behind at version {newest}: {cause}")
+    error = OutdatedError(*caller.place, f"{start} has none before version {oldest}")
+    error.oldest = oldest
+    return error
 
 
 def _lost(error: RuntimeError) -> str:

@@ -4,7 +4,6 @@ The kernels trust their arguments, so nothing reaches them that could read or wr
 """
 
 from collections.abc import Iterator, Sequence
-from time import monotonic
 
 import numpy as np
 import torch
@@ -14,22 +13,16 @@ from shardplan_torch._layout import INT32_MAX, KernelLayout, StoredShard
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import Job, RowWrite
 from shardplan_torch._remote.wire import RefusedError
-from shardplan_torch._weights.source import WeightSource
-
-_RUN_ROWS = 4096  # updates are remembered, and undone, in runs of this many rows
-_RESTORE_S = 0.05  # for each request, so that a long restore does not look like a hang
 
 
 class Shards:
     """A worker's request handlers. Each takes the arrays, and the answer's announced bytes."""
 
-    def __init__(self, rank: LocalRank, checkpoint: WeightSource) -> None:
+    def __init__(self, rank: LocalRank) -> None:
         self._rank = rank
         self._layout = rank.layout
-        self._checkpoint = checkpoint
         self._heights = [np.array([slot.rows for slot in k.slots]) for k in rank.layout.kernels]
         self._least_heights = [min(int(heights.min()), INT32_MAX) for heights in self._heights]
-        self.updated_runs: set[tuple[int, int]] = set()
 
     def look_up(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
         jobs, size = [], 0
@@ -50,37 +43,23 @@ class Shards:
             _checked_write(self._layout.shards[index], rows, data)
             for index, (rows, data) in _items(arrays, 2, len(self._layout.shards))
         ]
-        for shard, rows, _ in writes:
-            runs = np.unique(rows.numpy() // _RUN_ROWS).tolist()
-            self.updated_runs.update((shard, run) for run in runs)
         self._rank.write_rows(writes)
         return []
 
     def read(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
-        views = []
+        spans, size = [], 0
         for index, (span,) in _items(arrays, 1, len(self._layout.shards)):
-            view = self._rank.view(index)
-            if span.dtype != np.int64 or len(span) != 2 or not 0 <= span[0] <= span[1] <= len(view):
+            stored = self._layout.shards[index]
+            if (
+                span.dtype != np.int64
+                or len(span) != 2
+                or not 0 <= span[0] <= span[1] <= stored.rows
+            ):
                 raise RefusedError(f"shard {index} has no rows {span[:2].tolist()}")
-            views.append(view[span[0] : span[1]])
-        _check_size(sum(view.nbytes for view in views), answer_bytes)
-        # Copies, since the next request may write while these are still being sent.
-        return [view.to("cpu", copy=True) for view in views]
-
-    def restore(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
-        """Reads some of the updated rows from the checkpoint again, and counts the runs left."""
-        _check_size(torch.int64.itemsize, answer_bytes)
-        deadline = monotonic() + _RESTORE_S
-        for index, run in list(self.updated_runs):
-            stored, first = self._layout.shards[index], run * _RUN_ROWS
-            out = self._rank.view(index)[first : first + _RUN_ROWS]
-            self._checkpoint.fill(
-                stored.table, stored.shard, self._layout.compute_device, out, first
-            )
-            self.updated_runs.remove((index, run))
-            if monotonic() > deadline:
-                break
-        return [torch.tensor([len(self.updated_runs)])]
+            spans.append((index, *span.tolist()))
+            size += int(span[1] - span[0]) * stored.row_bytes
+        _check_size(size, answer_bytes)
+        return [self._rank.read_rows(*span) for span in spans]
 
     def _check_ids(self, kernel: int, ids: Array, offsets: Array) -> None:
         # Read as unsigned, a negative id is too large, so one pass clears most requests.

@@ -1,0 +1,218 @@
+"""A launcher's links to the workers of one plan and lineage: admitting, watching, closing them."""
+
+import logging
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from threading import Event, Lock, Thread, current_thread
+from time import monotonic, sleep
+from typing import NamedTuple
+
+from shardplan import RankDownError
+from shardplan._schema import RankId
+from shardplan_torch._layout import RankLayout
+from shardplan_torch._remote.handshake import SHARDPLAN, Demand, Handshake, Offer, Reply
+from shardplan_torch._remote.launcher.calls import Caller
+from shardplan_torch._remote.launcher.replicas import Replicas
+from shardplan_torch._remote.link import HANDSHAKE, LAUNCHER, cause_of
+from shardplan_torch._remote.wire import Kind
+from shardplan_torch._weights.file_format import Version
+
+_LOG = logging.getLogger("shardplan.remote")
+_HEARTBEAT_S = 0.25
+_POLL_S = 0.01
+
+
+class LinkSettings(NamedTuple):
+    """What all links of one launcher share."""
+
+    follows: bool  # if not, it may write rows, and so takes one worker for each rank
+    bind: str | None
+    timeout_s: float
+    errors: dict[RankId, int]  # of calls, by rank
+
+
+class Admission(NamedTuple):
+    """How a handshake ended: with a link, with a refusal, or with no need of this worker."""
+
+    caller: Caller | None = None
+    refusal: str | None = None
+
+
+class Links:
+    """The `Replicas` of each remote rank. Whoever meets a worker hands it to `admit`."""
+
+    def __init__(
+        self,
+        plan_id: str,
+        layouts: Sequence[RankLayout],
+        lineage: str,
+        version: Version,
+        settings: LinkSettings,
+    ) -> None:
+        self.lineage, self.closed = lineage, Event()
+        self.ranks = {x.place: Replicas(x, version, "", settings.errors) for x in layouts}
+        #: Whether some worker's first handshake is still to come.
+        self.is_searching: Callable[[], bool] = lambda: False
+        #: Why it is no use waiting for a rank that has no link.
+        self.hopeless: Callable[[Replicas], str | None] = _refusal
+        self._plan_id, self._settings = plan_id, settings
+        self._name = uuid.uuid4().hex
+        self._lock = Lock()
+        self._joining: list[Offer] = []
+        self._threads: set[Thread] = set()
+
+    def serve_all(self, layouts: Sequence[RankLayout]) -> bool:
+        """Whether these are its very ranks."""
+        own = {rank.fingerprint for rank in self.ranks.values()}
+        return not self.closed.is_set() and own == {layout.fingerprint for layout in layouts}
+
+    def matches(self, offer: Offer) -> bool:
+        rank = self.ranks.get(_place(offer))
+        return rank is not None and rank.fingerprint == offer.layout
+
+    def needs(self, offer: Offer) -> bool:
+        if not self.matches(offer) or self.closed.is_set():
+            return False
+        held = [caller.worker for caller in self.ranks[_place(offer)].connected()]
+        held += [other.worker for other in self._joining if _place(other) == _place(offer)]
+        return offer.worker not in held if self._settings.follows else not held
+
+    def admit(self, handshake: Handshake, offer: Offer, peer: str) -> Admission:
+        """The rest of a handshake. It waits while the worker loads the weights."""
+        with self._lock:
+            if needed := self.needs(offer):
+                self._joining.append(offer)
+            self._threads.add(current_thread())
+        try:
+            return self._admit(handshake, offer, peer, needed)
+        except (OSError, RankDownError) as error:
+            cause = error.reason if isinstance(error, RankDownError) else cause_of(error)
+            if needed:
+                self._lose(self.ranks[_place(offer)], f"the handshake with {peer} failed: {cause}")
+            raise ConnectionError(cause) from None
+        finally:
+            with self._lock:
+                self._threads.discard(current_thread())
+                if needed:
+                    self._joining.remove(offer)
+
+    def serve(self, version: Version) -> None:
+        """Between lookups: the version that the next ones ask for."""
+        for rank in self.ranks.values():
+            rank.version = version
+
+    def newest(self) -> float:
+        """The last version that every connected rank has a worker for."""
+        known = ([caller.newest for caller in rank.connected()] for rank in self.ranks.values())
+        return min((max(versions) for versions in known if versions), default=float("inf"))
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns when every rank has a worker, and raises as soon as one never will."""
+        deadline = monotonic() + timeout_s
+        while True:
+            is_searching = self.is_searching()
+            absent = [rank for rank in self.ranks.values() if not rank.connected()]
+            late = monotonic() > deadline
+            if not absent and (late or not is_searching):
+                return
+            for rank in absent:
+                if self.closed.is_set():
+                    raise rank.down()
+                if cause := self.hopeless(rank):
+                    raise RankDownError(*rank.place, cause)
+            if late:
+                others = f". {len(absent)} ranks in all have no worker" if len(absent) > 1 else ""
+                reason = f"{absent[0].down().reason}, after a wait of {timeout_s:g} s{others}"
+                raise RankDownError(*absent[0].place, reason)
+            sleep(_POLL_S)
+
+    def close(self, reason: str) -> None:
+        """Takes no lock: the garbage collector may call it, in any thread."""
+        self.closed.set()
+        for rank in self.ranks.values():
+            rank.absence = reason
+            for caller in rank.callers:
+                caller.fail(reason)
+        # A thread that comes back from gloo while Python shuts down would abort the process.
+        deadline = monotonic() + 6 * HANDSHAKE.total_seconds()
+        for thread in set(self._threads) - {current_thread()}:
+            while thread in self._threads and monotonic() < deadline:
+                thread.join(_POLL_S)
+
+    def _admit(self, handshake: Handshake, offer: Offer, peer: str, needed: bool) -> Admission:
+        rank = self.ranks.get(_place(offer))
+        handshake.send(
+            Demand(
+                shardplan=SHARDPLAN,
+                plan=self._plan_id,
+                layout=rank.fingerprint if rank else "",
+                lineage=self.lineage,
+                version=rank.version.number if rank else 0,
+                digest=rank.version.digest if rank else "",
+                follows=self._settings.follows,
+                needed=needed,
+                launcher=self._name,
+                history=rank.history if rank else "",
+            )
+        )
+        while (reply := handshake.receive(Reply)).state == "loading" and not self.closed.is_set():
+            pass
+        if reply.state == "refused":
+            if rank is not None and not rank.connected():
+                self._lose(rank, reply.reason)
+                rank.is_refused = True
+            return Admission(refusal=reply.reason)
+        if rank is None or not needed or reply.state != "ready":
+            return Admission()
+        link = handshake.link(LAUNCHER, self._settings.bind)
+        caller = Caller(link, rank.place, offer, self._settings.timeout_s)
+        caller.start(rank.version, Kind.PING).collect()
+        with rank.missed.adopting(has_rows=reply.history == rank.history), self._lock:
+            rank.history, rank.is_refused = reply.history, False
+            rank.callers += (caller,)
+            watcher = Thread(target=self._watch, args=(rank, caller, peer), daemon=True)
+            self._threads.add(watcher)
+            watcher.start()
+        if self.closed.is_set():
+            caller.fail(rank.absence)
+        if rank.missed.behind:
+            _LOG.warning("%s is connected, but %s", rank.place, rank.missed.reason())
+        else:
+            _LOG.info("%s is up at %s", rank.place, peer)
+        return Admission(caller)
+
+    def _watch(self, rank: Replicas, caller: Caller, peer: str) -> None:
+        """Returns when the link has ended. An idle link is tried, so that no lookup has to."""
+        with suppress(RankDownError):
+            received = caller.received
+            while not (self.closed.is_set() or caller.ended.wait(_HEARTBEAT_S)):
+                # A worker answers in order, so after a ping no earlier call is left.
+                is_draining = caller.is_draining
+                if caller.received == received or is_draining:
+                    caller.start(rank.version, Kind.PING).collect()
+                if is_draining:
+                    break
+                received = caller.received
+        reason = caller.fail(rank.absence if self.closed.is_set() else "it was stopped").reason
+        if rank.connected() and not self.closed.is_set():
+            _LOG.warning("%s has lost its worker at %s: %s", rank.place, peer, reason)
+        else:
+            self._lose(rank, reason)
+        with self._lock:
+            rank.callers = tuple(other for other in rank.callers if other is not caller)
+        self._threads.discard(current_thread())
+
+    def _lose(self, rank: Replicas, reason: str) -> None:
+        if not self.closed.is_set():
+            if reason != rank.absence and not rank.connected():
+                _LOG.warning("%s is down: %s", rank.place, reason)
+            rank.absence = reason
+
+
+def _place(offer: Offer) -> RankId:
+    return RankId(offer.device_group, offer.rank)
+
+
+def _refusal(rank: Replicas) -> str | None:
+    return rank.absence if rank.is_refused else None

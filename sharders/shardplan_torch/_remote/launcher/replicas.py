@@ -1,0 +1,111 @@
+"""The workers of one rank, over which a launcher spreads its calls."""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import torch
+
+from shardplan import ModelError, RankDownError
+from shardplan._schema import RankId
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._layout import RankLayout
+from shardplan_torch._ranks.protocol import OutdatedError
+from shardplan_torch._remote.launcher.calls import AnswerSpec, Call, Caller
+from shardplan_torch._remote.launcher.missed import MissedRows
+from shardplan_torch._remote.wire import Kind
+from shardplan_torch._weights.file_format import Version
+
+
+class Replicas:
+    """The links to one rank's workers. `redial` looks for more, and returns when it has tried."""
+
+    def __init__(
+        self, layout: RankLayout, version: Version, absence: str, errors: dict[RankId, int]
+    ) -> None:
+        self.place, self.fingerprint = layout.place, layout.fingerprint
+        self.version = version  # which the launcher serves. It never changes during a lookup
+        self.callers: tuple[Caller, ...] = ()
+        self.absence = absence  # why it has no link
+        self.is_refused = False  # and that is a mismatch, which waiting does not mend
+        self.missed = MissedRows(layout)
+        self.history = ""
+        self.redial: Callable[[Callable[[], bool]], None] = lambda _: None
+        self.errors = errors
+        self._turns = count()
+        self._pid = os.getpid()
+
+    def connected(self) -> list[Caller]:
+        return [caller for caller in self.callers if caller.failure is None]
+
+    def up(self) -> list[Caller]:
+        """Those that can be expected to answer a lookup."""
+        return [] if self.missed.behind else [c for c in self.connected() if not c.reluctance]
+
+    def call(self, kind: Kind, arrays: Sequence[Array], specs: Sequence[AnswerSpec]) -> "Retried":
+        if os.getpid() != self._pid:
+            # It shares the parent's sockets, and either could be given the other's answers.
+            raise ModelError(
+                f"{self.place} is served to process {self._pid}, of which this is a fork. "
+                "Threads may share a model with remote groups; each process calls shard() itself"
+            )
+        return Retried(self, (kind, arrays, specs))
+
+    def choose(self, tried: Sequence[Caller]) -> Caller | None:
+        """The least busy of those that are up, or failing that any. Equals take turns."""
+        callers = [c for c in self.callers if c.failure is None and c not in tried]
+        if len(callers) < 2:
+            return callers[0] if callers else None
+        turn = next(self._turns) % len(callers)
+        return min(callers[turn:] + callers[:turn], key=lambda c: (c.reluctance, c.waiting))
+
+    def down(self) -> RankDownError:
+        failures = [caller.failure for caller in self.callers if caller.failure]
+        return RankDownError(*self.place, failures[0] if failures else self.absence)
+
+
+class Retried:
+    """A request to a rank, as a `Pending`. If its worker fails, it goes to another."""
+
+    def __init__(
+        self, replicas: Replicas, request: tuple[Kind, Sequence[Array], Sequence[AnswerSpec]]
+    ) -> None:
+        self._replicas, self._request = replicas, request
+        self._tried: list[Caller] = []
+        self._has_redialled = False
+        self._call = self._start(None)
+
+    def collect(self) -> list[torch.Tensor]:
+        while True:
+            try:
+                return self._call.collect()
+            except RankDownError as error:
+                self._replicas.errors[self._replicas.place] += 1
+                self._call = self._start(error)
+
+    def abandon(self) -> None:
+        """Does nothing: the answers arrive in the call's own buffers, which are then dropped."""
+
+    def _start(self, error: RankDownError | None) -> Call:
+        replicas = self._replicas
+        while caller := replicas.choose(self._tried) or self._redialled(error):
+            # In this order: what a new worker lacks is counted before its link is shown.
+            if self._request[0] in (Kind.LOOKUP, Kind.READ) and replicas.missed.behind:
+                raise RankDownError(*replicas.place, replicas.missed.reason())
+            self._tried.append(caller)
+            try:
+                return caller.start(replicas.version, *self._request)
+            except RankDownError as failure:
+                replicas.errors[replicas.place] += 1
+                error = failure
+        if error is None:
+            replicas.errors[replicas.place] += 1
+        raise error or replicas.down()
+
+    def _redialled(self, error: RankDownError | None) -> Caller | None:
+        """A worker may be up and not yet found. One that is only ahead is better caught up with."""
+        if self._has_redialled or isinstance(error, OutdatedError):
+            return None
+        self._has_redialled = True
+        self._replicas.redial(lambda: self._replicas.choose(self._tried) is not None)
+        return self._replicas.choose(self._tried)

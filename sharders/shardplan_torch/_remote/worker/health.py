@@ -1,0 +1,69 @@
+"""A worker's `/healthz` and `/metrics`."""
+
+from collections.abc import Iterator
+from http.server import ThreadingHTTPServer
+from threading import Thread
+from urllib.parse import urlsplit
+
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from shardplan_torch._counters import lookup_metrics, version_metrics
+from shardplan_torch._remote.address import Address, bound
+from shardplan_torch._remote.worker.worker import Worker
+
+
+def serve_health(worker: Worker, address: Address) -> None:
+    """In threads of its own, for as long as the process lives."""
+    own = CollectorRegistry()
+    ProcessCollector(registry=own)
+    own.register(_Collector(worker))
+
+    class Handler(MetricsHandler):
+        registry, timeout = own, 10
+
+        def do_GET(self) -> None:
+            path, fault = urlsplit(self.path).path, _why_not_ready(worker)
+            if path == "/metrics":
+                super().do_GET()
+            elif path == "/healthz":
+                self._say(503 if fault else 200, fault or "ready")
+            else:
+                self._say(404, "there are /healthz and /metrics")
+
+        def _say(self, status: int, text: str) -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(f"{text}\n".encode(errors="replace"))
+
+    server = ThreadingHTTPServer(address, Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = bound(address, "--metrics-port")
+    server.server_activate()
+    Thread(target=server.serve_forever, name="shardplan: health", daemon=True).start()
+
+
+def _why_not_ready(worker: Worker) -> str | None:
+    if worker.draining.is_set():
+        return "draining"
+    if not (worker.is_started and (loaded := worker.inventory.loaded)):
+        return "loading"
+    return next((f"behind: {x.follower.fault}" for x in loaded if x.follower.fault), None)
+
+
+class _Collector(Collector):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def collect(self) -> Iterator[Metric]:
+        worker = self._worker
+        yield from lookup_metrics(worker.tally)
+        yield GaugeMetricFamily(
+            "shardplan_links", "Launchers served.", len(worker.inventory.leases)
+        )
+        yield GaugeMetricFamily("shardplan_ready", "As /healthz.", _why_not_ready(worker) is None)
+        for loaded in worker.inventory.loaded[-1:]:
+            newest, published = loaded.follower.newest.number, loaded.follower.published
+            yield from version_metrics(newest, max(published - newest, 0))

@@ -1,0 +1,56 @@
+"""The options of `shard`, checked. A `reload` keeps them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardplan import InvalidRequestError
+from shardplan._documents.messages import shown
+from shardplan_torch._arguments import OnBadId
+from shardplan_torch._remote.address import Address, parse_address
+from shardplan_torch._weights.own_format import not_our_format
+from shardplan_torch._weights.source import WeightSource
+
+_LONGEST_S = 1e6  # gloo's clock overflows on much more
+
+
+class Options(NamedTuple):
+    """See `shard`. `follow` is also set by `connect`."""
+
+    emulate: bool
+    sharded: bool
+    on_bad_id: OnBadId
+    threads: int | None
+    mmap: bool
+    follow: bool
+    connect: tuple[Address, ...]
+    rendezvous: str | None
+    bind: str | None
+    timeout_s: float
+    connect_timeout_s: float
+
+
+def checked_connect(connect: object) -> tuple[Address, ...]:
+    listed = [connect] if isinstance(connect, str) else connect
+    if not isinstance(listed, Iterable) or not (names := list(listed)):
+        problem = f'is a list of workers, such as ["10.0.0.6:29700"], not {shown(connect)}'
+        raise InvalidRequestError.at("connect", problem)
+    return tuple(dict.fromkeys(parse_address(name, "connect") for name in names))
+
+
+def checked_seconds(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise InvalidRequestError.at(name, f"is a number of seconds above 0, not {shown(value)}")
+    return min(value, _LONGEST_S)
+
+
+def check_source(source: WeightSource, weights: object, options: Options, remote: bool) -> None:
+    """Refuses, and closes, a source that these options cannot use."""
+    uses = {"a plan with remote groups": remote, "follow": options.follow, "mmap": options.mmap}
+    if source.lineage is None and (user := next((x for x in uses if uses[x]), None)):
+        source.close()
+        if weights is None:
+            problem = (
+                f"is needed for {user}: pass the folder that save_weights(model, folder) writes"
+            )
+            raise InvalidRequestError.at("weights", problem)
+        raise not_our_format(weights, user)

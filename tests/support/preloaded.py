@@ -1,0 +1,13 @@
+"""What the parent of all forked workers and launchers loads, so that each of them starts sooner."""
+
+import pytest  # noqa: F401
+
+import shardplan_api._cli  # noqa: F401
+import shardplan_torch._remote.worker.run  # noqa: F401
+from shardplan._schema import DataType
+from shardplan_torch._fused import has_numba
+
+if has_numba():
+    from shardplan_torch._fused.lookup_loops import lookup_loop
+
+    lookup_loop(DataType.FP32, True, False)
