@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-NAMES = ("starter", "sequences", "hot_rows", "too_big")
+NAMES = ("starter", "sequences", "hot_rows", "disk", "too_big")
 
 
 @dataclass(frozen=True)

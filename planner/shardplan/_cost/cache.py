@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardplan._cost.arrays import Floats, Ints
-from shardplan._schema import Table
+from shardplan._schema import PAGE_BYTES, Table
 
 
 class Segments:
@@ -73,3 +73,15 @@ def miss_rates(ids: Floats, rows: Ints, row_bytes: Floats, cache_bytes: float) -
             break
         lifetime += empty / (size * density * missed * missed).sum()
     return np.asarray(missed)
+
+
+def page_misses(ids: Floats, rows: Ints, row_bytes: Floats, cache_bytes: float) -> Floats:
+    """The part of each segment's lookups that wait for the disk.
+
+    The page cache keeps whole pages, each as busy as all its rows together. A page that is not
+    there is read once for a batch, however many of the batch's ids fall in it.
+    """
+    pages = np.ceil(rows / np.maximum(PAGE_BYTES / row_bytes, 1)).astype(np.int64)
+    reads = np.maximum(ids / pages, 1e-12)
+    cold = miss_rates(ids, pages, rows * row_bytes / pages, cache_bytes)
+    return np.asarray(cold * -np.expm1(-reads) / reads)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._cost.arrays import Floats, Ints
-from shardplan._cost.cache import Segments, cache_levels, miss_rates
+from shardplan._cost.cache import Segments, cache_levels, miss_rates, page_misses
 from shardplan._cost.ranks import Ranks
 from shardplan._cost.tables import TableArrays
 from shardplan._cost.terms import COLUMNS, COPY, PARTIAL_BYTES, ROWS, WEIGHT_BYTES, WHOLE, Terms
@@ -71,8 +71,11 @@ class CostModel(TableArrays):
         #: What the launcher spends under any placement, and the part of that which checks bags.
         self.check_us = prices.check_us()
         self.fixed_us = prices.python_us() + self.check_us
+        #: [segment, site]
+        self.missed = self._missed()
         #: [module, site]: one kernel call, in its rank's time and in the launcher's.
-        self.launch_us, self.start_us = prices.launch_us(), prices.start_us()
+        self.launch_us = prices.launch_us() + self._first_page_us()
+        self.start_us = prices.start_us()
         #: [module, site]: the ids' way there and the output's way back, for all a rank's calls.
         self.trip_us = prices.trip_us()
         #: [module, site]: a rank's first call.
@@ -83,8 +86,6 @@ class CostModel(TableArrays):
         self.speed = prices.speed
         #: [table, site, extent, TIME or GATHER, term]
         self.terms = np.stack([prices.of_site(site) for site in range(len(sites))], axis=1)
-        #: [segment, site]
-        self.missed = self._missed()
         self._share_before = self.segments.before(self.segments.share)
         self._missed_before = self.segments.before(self.missed)
         #: [rank]: the modules' state that it holds.
@@ -182,19 +183,38 @@ class CostModel(TableArrays):
     def _missed(self) -> Floats:
         """[segment, site]: the part of its table's lookups that fall in it and miss the cache.
 
-        Each group's caches are taken to serve the whole model, wherever its tables are.
+        Each group's caches are taken to serve the whole model, wherever its tables are. A disk
+        group's page cache serves all the tables that their constraints allow there.
         """
         segments = self.segments
         ids = self.ids[segments.table] * segments.share
         row_bytes = (self.dim * self.bits / 8 + self.scale_bias)[segments.table]
         rates = []
         for group in self.ranks.groups:
+            if group.on_disk:
+                allowed = [
+                    group.name in (r.device_group or [group.name]) for r in self.request.rules()
+                ]
+                served = ids * np.array(allowed)[segments.table]
+                cache_bytes = group.page_cache * group.world_size
+                rates.append(
+                    page_misses(served, segments.rows, row_bytes, cache_bytes) * (served > 0)
+                )
+                continue
             # The launcher's threads all read all of its tables, so their caches hold the same rows.
             shared = group.compute_device == "cpu" and not group.remote
             near = group.hardware.cache_bytes * (1 if shared else group.world_size)
             levels = cache_levels(near, group.hardware.cache_reach)
             rates.append(np.mean([miss_rates(ids, segments.rows, row_bytes, b) for b in levels], 0))
         return np.stack([rates[site.group] * segments.share for site in self.ranks.sites], axis=1)
+
+    def _first_page_us(self) -> Floats:
+        """[module, site]: a disk's latency, times the chance that any of a batch's rows is cold."""
+        table = self.segments.table
+        misses = np.zeros((len(self.request.model.modules), len(self.ranks.sites)))
+        np.add.at(misses, self.module[table], self.missed * self.ids[table, None])
+        disks = (self.ranks.groups[site.group].hardware.disk for site in self.ranks.sites)
+        return np.asarray(-np.expm1(-misses) * [disk.latency_us if disk else 0 for disk in disks])
 
     def _lookups(self, table: Ints, site: Ints, row: Ints) -> tuple[Floats, Floats]:
         """The `share` and `missed` of a table's rows before `row`."""
@@ -209,9 +229,10 @@ class CostModel(TableArrays):
         With no such rank, the topology does not describe that memory."""
         ranks, total = self.ranks, sum(m.state_bytes for m in self.request.model.modules)
         held = np.zeros(ranks.count, dtype=np.int64)
-        left = np.maximum(ranks.capacity - self._output_rank_bytes(), 1)[ranks.in_launcher]
+        sharing = ranks.in_launcher & ~ranks.on_disk
+        left = np.maximum(ranks.capacity - self._output_rank_bytes(), 1)[sharing]
         edges = [0, *accumulate(left.tolist())]  # Python's integers, which do not overflow
-        held[ranks.in_launcher] = np.diff([total * edge // max(edges[-1], 1) for edge in edges])
+        held[sharing] = np.diff([total * edge // max(edges[-1], 1) for edge in edges])
         return held
 
     def _output_rank_bytes(self) -> Ints:

@@ -33,6 +33,7 @@ class Ranks:
         self.group = np.repeat(np.arange(len(sizes)), sizes)
         self.local = np.concatenate([np.arange(size) for size in sizes])
         self.capacity = np.array([c for g in self.groups for c in g.capacities()], dtype=np.int64)
+        self.on_disk = np.array([group.on_disk for group in self.groups])[self.group]
         #: The most rows of a table, and elements of a call's output, that its kernels take.
         self.max_count = np.array([MAX_COUNT[g.compute_device] for g in self.groups])[self.group]
         self.ids = [RankId(g.name, rank) for g in self.groups for rank in range(g.world_size)]

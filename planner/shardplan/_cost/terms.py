@@ -11,6 +11,7 @@ from shardplan._cost.ranks import Ranks
 from shardplan._cost.tables import TableArrays
 from shardplan._schema import (
     OVERHEAD_COLUMNS,
+    PAGE_BYTES,
     WORK_PER_THREAD,
     DataType,
     Module,
@@ -20,7 +21,8 @@ from shardplan._schema import (
 from shardplan._schema.storage import ROW_ALIGNMENT, padded_row_bytes
 
 # What a coefficient multiplies. `batch` is the shard's part of the batch, `share` its part of the
-# table's lookups, `missed` the part of the table's lookups that are its own and miss the cache.
+# table's lookups, `missed` the part of the table's lookups that are its own and miss the cache:
+# the processor's, or for a disk group the page cache.
 TERMS = (
     "1",
     "batch",
@@ -135,6 +137,13 @@ class Terms:
             time[1:3] *= ~direct
             time[3] += ids * own.route_ns * _LOCATE_IN_ROUTES * direct
         time /= self.speed[tables.module, number]
+        if own.disk is not None:
+            # Each row is taken to miss the processor's cache. Threads do not speed up the disk,
+            # and the longer a row is, the more likely it is to reach into one more page.
+            time[3:5] += time[5:7]
+            page_ns = ids * own.disk.page_us * 1e3
+            time[5] = page_ns * (1 + beside / PAGE_BYTES)
+            time[6] = page_ns * tables.bits / 8 / PAGE_BYTES
         byte_ns = 1 / self._ranks.sites[number].ids_link.gb_per_s
         time[1] += bags * _SENT_BYTES * byte_ns
         time[3] += ids * (_SENT_BYTES + WEIGHT_BYTES * tables.weighted) * byte_ns

@@ -19,7 +19,8 @@ def throughput(
     ranks = cost.ranks
     placed, costs, calls = price_splits(cost, splits.items())
     module, site = np.array([call[0] for call in calls]), ranks.site[placed]
-    own = ranks.in_launcher[placed]
+    # A disk is a resource of its own, in the launcher too.
+    own = (ranks.in_launcher & ~ranks.on_disk)[placed]
     # Python runs in one thread at a time. The lookup, the router and the copies let others run.
     python_us = cost.fixed_us - cost.check_us
     # A rank serves other calls while one is on its way, so the links' latencies do not count.

@@ -60,7 +60,8 @@ class Remedies:
             self._wider(),
             *(self._more_ranks(index) for index in groups),
             *(self._more_memory([index]) for index in groups),
-            self._cpu_group(),
+            self._cpu_group("host"),
+            self._cpu_group("disk", on_disk=True),
         ]
         if not any(remedies):
             remedies.append(self._last_resort())
@@ -242,7 +243,8 @@ class Remedies:
                 Change(path=p, value=_grown(g, more)) for p, g in zip(paths, groups, strict=True)
             ]
             where = f"each rank of {groups[0].name!r}" if len(groups) == 1 else "every rank"
-            text = f"{format_bytes(more)} more memory on {where}"
+            what = "disk space" if all(group.on_disk for group in groups) else "memory"
+            text = f"{format_bytes(more)} more {what} on {where}"
             if extra:
                 text += ", and no constraints"
             return Remedy(description=text, patch=(*patch, *extra))
@@ -252,18 +254,22 @@ class Remedies:
         start = -(-self._short // sum(group.world_size for group in groups))
         return self._least(make, start, min(4 * int(whole), MAX_MEMORY_BYTES // 2))
 
-    def _cpu_group(self) -> Remedy | None:
+    def _cpu_group(self, name: str, on_disk: bool = False) -> Remedy | None:
         groups = self._cost.ranks.groups
-        if any(group.compute_device == "cpu" for group in groups):
+        if any(group.compute_device == "cpu" and group.on_disk == on_disk for group in groups):
             return None
-        name = "host"
         while any(group.name == name for group in groups):
             name += "_"
 
         def make(size: int) -> Remedy:
             added = {"name": name, "compute_device": "cpu", "memory": f"{_rounded(size)}B"}
+            added |= {"storage": "disk"} if on_disk else {}
             listed = [*self._request.topology.model_dump(mode="json")["device_groups"], added]
             text = f"a cpu device group of one rank with {format_bytes(_rounded(size))}"
+            if on_disk:
+                text = (
+                    f"a disk group that serves {format_bytes(_rounded(size))} from the checkpoint"
+                )
             change = Change(path="/topology/device_groups", value=listed)
             return Remedy(description=text, patch=(change,))
 

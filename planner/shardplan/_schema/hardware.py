@@ -30,7 +30,7 @@ _DEFAULT_PRESET = {"cuda": "a100", "cpu": "cpu"}
 # Figures that the first release lacked. A request that has all the others is complete.
 _LATER_FIGURES = (
     *("call_us", "output_us", "check_ns", "send_ns", "start_us", "kernel_us"),
-    *("message_us", "worker_us", "message_gb_per_s", "thread_gain", "measured"),
+    *("message_us", "worker_us", "message_gb_per_s", "thread_gain", "measured", "disk"),
 )
 # Keeps a docstring out of the published JSON Schema, where these models have no description.
 _UNDESCRIBED = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
@@ -43,6 +43,15 @@ class Link(Value):
 
     latency_us: Duration = Field(description="One way, for one transfer.")
     gb_per_s: Rate
+
+
+class Disk(Value):
+    """The time to read pages that are not in the system's page cache."""
+
+    model_config = _UNDESCRIBED
+
+    latency_us: Duration = Field(description="The wait for a call's first page.")
+    page_us: Duration = Field(description="Each page of 4 KiB, when many are asked for together.")
 
 
 class Hardware(Value):
@@ -90,6 +99,11 @@ class Hardware(Value):
     peer_link: Link = Field(description="To a device of the same kind in the same host.")
     host_link: Link = Field(description="Between a GPU and its host's memory.")
     network_link: Link = Field(description="To another host.")
+    disk: Disk | None = Field(
+        default=None,
+        exclude_if=lambda disk: disk is None,
+        description="Only a group with `storage: disk` has these.",
+    )
 
 
 @cache
@@ -121,7 +135,9 @@ def _over_preset(given: Any, info: ValidationInfo) -> dict[str, Any]:
     for field, value in figures.items():
         if isinstance(value, Mapping) and isinstance(preset.get(field), Mapping):
             figures[field] = {**preset[field], **value}
-    return preset | figures
+    if info.data.get("storage") != "disk":  # so that one calibration suits both kinds of group
+        return preset | figures | {"disk": None}
+    return preset | figures | {"disk": figures.get("disk") or presets()["cpu"]["disk"]}
 
 
 def _preset(name: str, device: str | None, complete: bool) -> dict[str, Any]:
@@ -147,8 +163,9 @@ def _json_schema(core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         return full
     names = TypeAdapter(Annotated[str, one_of(presets())]).json_schema()["anyOf"]
     figures = Hardware.model_json_schema()
-    link = figures.pop("$defs")["Link"]
-    del figures["required"], link["required"]
+    link, disk = map(figures.pop("$defs").get, ("Link", "Disk"))
+    del figures["required"], link["required"], disk["required"]
+    figures["properties"]["disk"]["anyOf"][0] = disk
     for name, field in figures["properties"].items():
         if field.pop("$ref", None):
             figures["properties"][name] = link | field

@@ -26,8 +26,14 @@ from shardplan._errors import InvalidRequestError, Problem
 from shardplan._schema.display import picture_of
 from shardplan._schema.enums import ShardingType
 from shardplan._schema.field_types import ModulePath, Name, Rank
-from shardplan._schema.placement import ShardGroups, TablePlacement, by_table
-from shardplan._schema.plan_format import FORMAT_VERSION, check_format, plan_id, stored_json
+from shardplan._schema.placement import Shard, ShardGroups, TablePlacement, by_table
+from shardplan._schema.plan_format import (
+    DISK_FORMAT,
+    FIRST_FORMAT,
+    check_format,
+    plan_id,
+    stored_json,
+)
 from shardplan._schema.request import Request
 
 Layout = Literal["single", "shard_columns", "shard_batch", "partial"]
@@ -87,7 +93,7 @@ class Plan(Document):
     budget: ClassVar[Budget] = PLAN_BUDGET
 
     format_version: int = Field(
-        default=FORMAT_VERSION,
+        default=FIRST_FORMAT,
         description="Within one, readers ignore fields that they don't know.",
     )
     id: str = Field(description="SHA-256 of this JSON without its id, keys sorted and no spaces.")
@@ -121,6 +127,8 @@ class Plan(Document):
         """A plan of these already valid fields, with its id."""
         draft = cast(Self, cls.model_construct(id="", **fields))
         check_shards(sum(len(group.shards) for group in draft.groups))
+        if draft.disk_shards():
+            draft = draft.model_copy(update={"format_version": DISK_FORMAT})
         return draft.model_copy(update={"id": plan_id(draft.model_dump(mode="json"))})
 
     @model_validator(mode="wrap")
@@ -187,6 +195,11 @@ class Plan(Document):
         """The placement of each `(module path, table name)`."""
         return by_table(self.groups)
 
+    def disk_shards(self) -> list[Shard]:
+        """The shards that are served from the checkpoint's file."""
+        disks = {group.name for group in self.request.topology.device_groups if group.on_disk}
+        return [shard for g in self.groups if g.device_group in disks for shard in g.shards]
+
     def _repr_html_(self) -> str:
         """The overview, for a notebook."""
         return str(picture_of(self).html())
@@ -199,7 +212,7 @@ def _check_id(stored: Mapping[str, Any]) -> None:
             "",
             "not a plan: it has no format_version and no id" + (hint if "model" in stored else ""),
         )
-    check_format(stored.get("format_version", FORMAT_VERSION))
+    check_format(stored.get("format_version", FIRST_FORMAT))
     if not isinstance(claimed := stored.get("id"), str) or claimed != plan_id(stored):
         raise InvalidRequestError.at(
             "id",

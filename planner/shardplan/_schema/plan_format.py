@@ -12,12 +12,15 @@ from pydantic_core import to_json
 from shardplan._documents.messages import shown
 from shardplan._errors import InvalidRequestError
 
-FORMAT_VERSION = 1
+#: A plan has the lowest format that can hold it. A reader of the first would load disk shards into
+#: memory, so those need the second.
+FIRST_FORMAT, DISK_FORMAT = 1, 2
+FORMAT_VERSION = DISK_FORMAT
 
 
 def check_format(version: object) -> None:
     if type(version) is not int or version < 1:
-        message = f"must be {FORMAT_VERSION}, not {shown(version)}"
+        message = f"must be a number from {FIRST_FORMAT} to {FORMAT_VERSION}, not {shown(version)}"
         raise InvalidRequestError.at("format_version", message)
     if version > FORMAT_VERSION:
         raise InvalidRequestError.at(

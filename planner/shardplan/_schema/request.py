@@ -97,7 +97,7 @@ class Request(Document):
             if device := module.given("output_device"):
                 self._check_device(device, f"model.modules[{index}].output_device")
         groups = self.topology.device_groups
-        first = min(groups, key=lambda group: (group.remote, group.compute_device != "cuda"))
+        first = min(groups, key=lambda g: (g.remote, g.compute_device != "cuda", g.on_disk))
         self._fill("model", self.model.with_output_devices(Device(device_group=first.name)))
         self._fill("preferred_sharding_types", self.preferred_sharding_types or None)
         check_limit(self._batch_bytes(), MAX_BATCH_BYTES, "bytes for one batch", "batch_size")

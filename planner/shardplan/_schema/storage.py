@@ -16,6 +16,8 @@ BITS = {DataType.INT8: 8, DataType.INT4: 4, DataType.INT2: 2, DataType.FP16: 16,
 OUTPUT_BYTES = {OutputType.FP32: 4, OutputType.FP16: 2, OutputType.BF16: 2}
 ROW_ALIGNMENT = {"cpu": 1, "cuda": 16}
 SHARD_ALIGNMENT = 128
+#: What a disk group reads at a time, and what its figures are for.
+PAGE_BYTES = 4096
 # The kernels read a row in 32-bit words.
 WORD_BYTES = 4
 #: The most rows of a table on one rank, and the most elements in a kernel call's output. CUDA

@@ -40,6 +40,8 @@ def _write_sizes(sizes: int | tuple[int, ...]) -> int | str | tuple[int | str, .
 
 _DEVICE_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 _ComputeDevice = Annotated[Literal["cpu", "cuda"], one_of(["cpu", "cuda"], hints=_DEVICE_KINDS)]
+_STORAGE_KINDS = {"ram": "memory", "dram": "memory", "ssd": "disk", "nvme": "disk"}
+_Storage = Annotated[Literal["memory", "disk"], one_of(["memory", "disk"], hints=_STORAGE_KINDS)]
 _RankCount = Annotated[int, integer(1, MAX_RANKS)]
 _Indices = Annotated[
     tuple[int, ...], one_or_list(Rank, MAX_RANKS, "ranks"), AfterValidator(as_tuple)
@@ -112,6 +114,19 @@ class DeviceGroup(Value):
         description="For a cpu group: the cores that its ranks in one host share. Default: one for "
         "each of those ranks.",
     )
+    # These two are written only where they are used, so that other plans keep their ids.
+    storage: _Storage = Field(
+        default="memory",
+        exclude_if=lambda storage: storage == "memory",
+        description="With `disk`, a cpu group's shards stay in the checkpoint's file, and `memory` "
+        "is a rank's room on the disk.",
+    )
+    page_cache: Size = Field(
+        default=0,
+        exclude_if=lambda size: size == 0,
+        description="For a disk group: the memory, per rank, that the system can spare for its "
+        "pages.",
+    )
     devices: _Indices | None = Field(
         default=None,
         description="Each rank's CUDA index. Default: local cuda groups count on in order, and a "
@@ -133,6 +148,10 @@ class DeviceGroup(Value):
             raise InvalidRequestError.at("devices", "are CUDA indices, and this is a cpu group")
         if self.cores is not None and self.compute_device != "cpu":
             raise InvalidRequestError.at("cores", "are a cpu group's, and this is a cuda group")
+        if self.on_disk and self.compute_device != "cpu":
+            raise InvalidRequestError.at("storage", "disk is for a cpu group, and this is cuda")
+        if self.page_cache and not self.on_disk:
+            raise InvalidRequestError.at("page_cache", "is for a group with `storage: disk`")
         for field in ("memory", "reserve", "devices"):
             values = getattr(self, field)
             if isinstance(values, tuple) and len(values) != self.world_size:
@@ -155,6 +174,10 @@ class DeviceGroup(Value):
             for value in (self.memory, self.reserve)
         )
         return [total - kept for total, kept in zip(memory, reserve, strict=True)]
+
+    @property
+    def on_disk(self) -> bool:
+        return self.storage == "disk"
 
     @property
     def ranks_per_host(self) -> int:
@@ -201,8 +224,11 @@ class Topology(Document):
 
     @property
     def launcher_cores(self) -> int:
-        """The cores that the local cpu groups share, since one pass reads all their shards."""
-        return sum(group.host_cores for group in self.device_groups if not group.remote)
+        """The cores that the local cpu groups share, since one pass reads all their shards. A disk
+        group brings none of its own where another has some."""
+        local = [group for group in self.device_groups if not group.remote]
+        of_memory = sum(group.host_cores for group in local if not group.on_disk)
+        return of_memory or max((group.host_cores for group in local), default=0)
 
     def group(self, name: str) -> DeviceGroup:
         for group in self.device_groups:

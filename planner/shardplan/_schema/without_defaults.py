@@ -21,7 +21,7 @@ def concise(request: Request) -> dict[str, Any]:
         _shorten_table(written, table)
     for written in groups:
         written["hardware"] = _over_preset(written["hardware"])
-        for field in written.keys() & {"memory", "reserve"}:
+        for field in written.keys() & {"memory", "reserve", "page_cache"}:
             written[field] = _with_units(written[field])
 
     # These defaults depend on the whole topology, so the request is read once without them.

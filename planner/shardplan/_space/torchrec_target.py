@@ -46,8 +46,9 @@ def _topology_problems(topology: Topology) -> Iterator[Problem]:
     first: dict[str, str] = {}
     for index, group in enumerate(topology.device_groups):
         path = f"topology.device_groups[{index}]"
-        other = first.setdefault(group.compute_device, group.name)
-        if other != group.name:
+        if group.on_disk:
+            yield Problem(f"{path}.storage", f"TorchRec cannot serve {group.name!r} from a disk")
+        elif (other := first.setdefault(group.compute_device, group.name)) != group.name:
             yield Problem(
                 path,
                 f"TorchRec has one group for each device type, and {other!r} and {group.name!r} "

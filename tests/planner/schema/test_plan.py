@@ -128,8 +128,8 @@ def test_a_plan_with_only_the_first_fields_opens():
 
 
 def test_a_newer_format_says_so_before_anything_else():
-    newer = {"format_version": 2, "id": "unknown", "placement": {}}
-    assert "format 2, which is newer" in str(refusal(Plan.parse, newer))
+    newer = {"format_version": 3, "id": "unknown", "placement": {}}
+    assert "format 3, which is newer" in str(refusal(Plan.parse, newer))
     assert "upgrade shardplan" in str(refusal(Request.parse, request(previous=newer)))
 
 
