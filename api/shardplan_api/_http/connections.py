@@ -68,7 +68,7 @@ class _Connection(H11Protocol):
                 del self._everyone[stalled]
                 stalled.transport.abort()
         if len(self._everyone) >= self._limit:
-            self.app = partial(_turn_away, self.app)
+            self.app = partial(self._serve_if_room, self.app)
         self._everyone[self] = None
 
     def data_received(self, data: bytes) -> None:
@@ -96,11 +96,12 @@ class _Connection(H11Protocol):
         if self._is_idle():
             self.transport.close()
 
-
-async def _turn_away(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """The application of a connection beyond the limit: 503, but for the health check."""
-    if scope["path"] != "/healthz":
-        message = "Every connection that the service may have is waiting for a reply. Try again."
-        app = problem_response(Request(scope), ServiceError(message, code="busy"))
-        app.headers["Connection"] = "close"
-    await app(scope, receive, send)
+    async def _serve_if_room(
+        self, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Answer 503 for as long as this connection is beyond the limit, but for a health check."""
+        if len(self._everyone) > self._limit and scope["path"] != "/healthz":
+            message = "Every connection that the service may have waits for a reply. Try again."
+            app = problem_response(Request(scope), ServiceError(message, code="busy"))
+            app.headers["Connection"] = "close"
+        await app(scope, receive, send)

@@ -73,6 +73,10 @@ def test_beyond_the_limit_a_request_is_turned_away_and_none_in_hand_is_cut(cramp
     assert cramped.http.get("/healthz").status_code == 200
     searcher.resume()
     assert {connection.recv(12) for connection in waiting} == {b"HTTP/1.1 200"}
+    for connection in waiting:
+        connection.close()
+    wait_for(lambda: len(psutil.Process(cramped.process.pid).net_connections()) < 10)
+    assert cramped.http.get("/v1/topologies").status_code == 200
 
 
 def test_unfinished_headers_are_closed_however_they_trickle(connect):
