@@ -3,10 +3,11 @@
 The checkpoint is one FP32 table of 128 columns, saved as one chunk, which is the worst case for a
 reader. `shard` cuts it by rows over four CPU ranks as INT8, and `convert` writes it as INT8. Each
 case runs in a new process on one thread, after the same work on a tiny table, so that imports are
-not counted. "Beyond shards" is the growth of the resident high-water mark, less the plan's weight
-bytes. Rates are of the checkpoint's bytes, which are dropped from the page cache before each case.
-"Plain read" reads the same files into one 2 MiB buffer, just before. Writing the checkpoints takes
-memory and disk of their size.
+not counted. "Beyond shards" is the resident high-water mark, less the resident bytes before and the
+plan's weight bytes, or less the resident bytes after if those are fewer. Rates are of the
+checkpoint's bytes, which are dropped from the page cache before each case. "Plain read" reads the
+same files into one 2 MiB buffer, just before. Writing a checkpoint takes memory and disk of its
+size.
 """
 
 import argparse
@@ -46,13 +47,11 @@ def on_meta(rows, data_type="FP32"):
 
 
 def by_shard(plan, rows, path):
-    shard(on_meta(rows), plan, weights=path)
-    return sum(rank.weight_bytes for rank in plan.ranks)
+    return shard(on_meta(rows), plan, weights=path), sum(rank.weight_bytes for rank in plan.ranks)
 
 
 def by_convert(plan, rows, path):
-    convert(open_tables(path, {"*": "INT8"}), path.with_name("converted"))
-    return 0
+    return convert(open_tables(path, {"*": "INT8"}), path.with_name("converted")), 0
 
 
 def by_torch(plan, rows, path):
@@ -66,7 +65,7 @@ def by_torch(plan, rows, path):
     reader.set_up_storage_reader(metadata, True)
     item = dcp.ReadItem(kind, index, origin, index, origin, part.shape)
     reader.read_data(dcp.LoadPlan([item]), planner)
-    return part.nbytes
+    return part, part.nbytes
 
 
 READERS = {"`shard`": by_shard, "`convert`": by_convert, "torch's reader, one rank": by_torch}
@@ -102,9 +101,10 @@ def measure(read, rows, folder):
         plain = plain_read_seconds(path)
         make_cold(path)
         before, start = reset_peak(), time.perf_counter()
-        shards = read(plan, size, path)
+        _held, shards = read(plan, size, path)
         seconds = time.perf_counter() - start
-    return status_bytes("VmHWM") - before - shards, seconds, plain
+    # Memory that the process gave back meanwhile must not hide a peak.
+    return status_bytes("VmHWM") - min(before + shards, status_bytes("VmRSS")), seconds, plain
 
 
 def main():
