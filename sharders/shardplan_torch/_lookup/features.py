@@ -4,8 +4,7 @@ An engine takes one batch size, so a key with fewer bags is filled up with empty
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
-from math import gcd
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +46,7 @@ def split(batch: RawBatch, needed: Sequence[str]) -> Features:
     first_bags = [0, *accumulate(_bag_counts(batch, len(lengths)))]
     if len(wrong := lengths[(lengths < 0) | (lengths > len(ids))]):
         raise BatchError(f"the batch has {len(ids)} ids, and a bag of length {wrong[0]}")
-    first_ids = np.append(0, lengths.cumsum())[first_bags].tolist()
+    first_ids = np.concatenate(([0], lengths.cumsum()))[first_bags].tolist()
     if first_ids[-1] != len(ids):
         raise BatchError(
             f"the batch's lengths add up to {first_ids[-1]}, but it has {len(ids)} ids"
@@ -98,7 +97,7 @@ def look_up(engine: Engine, features: Features, batch: RawBatch) -> LookupResult
         return _filled_up(engine, {name: read[name].bags(chosen[name]) for name in read})
     (pooled,) = _filled_up(engine, read).values
     rows = [chosen[output.feature] for output in outputs.all]
-    return LookupResult([_expanded(pooled, rows, outputs.widths)])
+    return LookupResult([_expanded(pooled, rows, outputs.first_columns)])
 
 
 def _filled_up(engine: Engine, features: Mapping[str, Feature]) -> LookupResult:
@@ -142,11 +141,21 @@ def _chosen_bags(
     return chosen
 
 
-def _expanded(pooled: Tensor, rows: Sequence[Array], widths: Sequence[int]) -> Tensor:
-    """Each output's columns from its own `rows`, in one indexed copy."""
-    unit = gcd(*widths)
-    units = pooled.shape[1] // unit
-    index = np.stack(rows, 1, dtype=np.int64).repeat([width // unit for width in widths], 1)
-    index = index * units + np.arange(units)
-    picked = move(torch.from_numpy(index.ravel()), pooled.device)
-    return pooled.reshape(-1, unit).index_select(0, picked).view(len(index), pooled.shape[1])
+def _expanded(pooled: Tensor, rows: Sequence[Array], first_columns: Sequence[int]) -> Tensor:
+    """Each output's columns from its own `rows`. Neighbours with the same rows are copied together.
+
+    Where some feature has a bag for every sample, as candidates do, `pooled` is changed in place.
+    """
+    in_order = np.arange(len(rows[0]))
+    fits = len(pooled) == len(in_order)
+    out = pooled if fits else pooled.new_empty(len(in_order), pooled.shape[1])
+    for _, run in groupby(range(len(rows)), lambda output: rows[output].tobytes()):
+        outputs = list(run)
+        if fits and np.array_equal(rows[outputs[0]], in_order):
+            continue
+        columns = slice(first_columns[outputs[0]], first_columns[outputs[-1] + 1])
+        index = move(torch.from_numpy(rows[outputs[0]]), pooled.device)
+        bags = pooled[: rows[outputs[0]].max(initial=-1) + 1, columns].contiguous()
+        # One bag is the usual case, and needs no temporary of the full height.
+        out[:, columns] = bags.clone() if len(bags) == 1 else bags.index_select(0, index)
+    return out

@@ -10,7 +10,7 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from shardplan import BatchError, WeightsError
-from shardplan_torch._steps.step import Feature, Features, Run, State, Step, form
+from shardplan_torch._steps.step import Array, Feature, Features, Run, State, Step, form
 from shardplan_torch._transfer import HOST
 
 
@@ -25,23 +25,35 @@ class PositionWeights(Step):
         return {name: form(length, dtype=torch.float32) for name, length in self.tensors.values()}
 
     def bind(self, state: State) -> Run:
-        by_feature = {feature: state[name].numpy() for feature, (name, _) in self.tensors.items()}
+        own = {feature: state[name].numpy() for feature, (name, _) in self.tensors.items()}
+        learned = [own.get(name, np.ones(1, np.float32)) for name in self.features]
+        # All features are weighted in one pass, from one array.
+        every, sizes = np.concatenate(learned), np.array([len(weights) for weights in learned])
+        lasts, limited = sizes.cumsum() - 1, np.array([name in own for name in self.features])
 
         def run(features: Features, strict: bool) -> None:
-            for name in self.features:
-                feature = features[name]
-                if (learned := by_feature.get(name)) is None:
-                    weights = np.ones(len(feature.ids), np.float32)
-                elif (longest := feature.lengths.max(initial=0)) <= len(learned):
-                    weights = learned[feature.positions()]
-                else:
-                    raise BatchError(
-                        f"feature {name!r} has a bag of {longest} ids, but only "
-                        f"{len(learned)} position weights"
-                    )
-                features[name] = feature._replace(weights=weights)
+            read = [features[name] for name in self.features]
+            counts = [len(feature.ids) for feature in read]
+            lengths = np.concatenate([feature.lengths for feature in read])
+            positions = np.arange(sum(counts)) - (lengths.cumsum() - lengths).repeat(lengths)
+            places, ends = positions + (lasts + 1 - sizes).repeat(counts), lasts.repeat(counts)
+            if ((places > ends) & limited.repeat(counts)).any():
+                _refuse_long_bags(features, own)
+            weights, done = every[np.minimum(places, ends)], 0
+            for name, (ids, bags, _) in zip(self.features, read, strict=True):
+                features[name] = Feature(ids, bags, weights[done : done + len(ids)])
+                done += len(ids)
 
         return run
+
+
+def _refuse_long_bags(features: Features, weights: dict[str, Array]) -> None:
+    for name, feature in features.items():
+        if name in weights and (longest := feature.lengths.max(initial=0)) > len(weights[name]):
+            raise BatchError(
+                f"feature {name!r} has a bag of {longest} ids, but only {len(weights[name])} "
+                "position weights"
+            )
 
 
 class OwnProcessors(Step):

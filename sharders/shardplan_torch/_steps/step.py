@@ -34,16 +34,11 @@ class Feature(NamedTuple):
             None if weights is None else weights.detach().to(HOST, torch.float32).numpy(),
         )
 
-    def positions(self) -> Array:
-        """Each id's place in its bag."""
-        starts = self.lengths.cumsum() - self.lengths
-        positions: Array = np.arange(len(self.ids)) - starts.repeat(self.lengths)
-        return positions
-
     def only(self, kept: Array) -> "Feature":
         """The same bags, with only the ids where `kept` is true."""
         places = np.flatnonzero(kept)
-        lengths = np.diff(places.searchsorted(self.lengths.cumsum()), prepend=0)
+        ends = self.lengths.cumsum()
+        lengths = places.searchsorted(ends) - places.searchsorted(ends - self.lengths)
         return self._at(places, lengths.astype(self.lengths.dtype))
 
     def bags(self, chosen: Array) -> "Feature":

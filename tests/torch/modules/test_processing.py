@@ -74,6 +74,8 @@ def test_a_hook_on_position_weights_is_kept():
 
 def test_a_bag_longer_than_its_position_weights_is_named():
     module = sharded(feature_processed(), PLACEMENTS)
+    unweighted = make_batch({key: [[1] * (9 if key == KEYS[-1] else 4)] for key in KEYS})
+    assert_same(module(unweighted), feature_processed()(unweighted))
     with pytest.raises(BatchError, match="'whole' has a bag of 5 ids, but only 4 position weights"):
         module(make_batch({key: [[1] * 5] for key in KEYS}))
 

@@ -48,7 +48,7 @@ def test_any_placement_answers_as_the_source_does(seed):
     source = float_collection(tables, pooled, weighted=weighted, need_indices=True)
     plan = plan_for(source, random_placements(rng, tables, MIXED_TOPOLOGY), MIXED_TOPOLOGY)
     module = shard(source, plan, emulate=True, output=output)
-    for bags, samples in ((1, 1), (4, 13), (9, 2)):
+    for bags, samples in ((1, 1), (4, 13), (9, 2), (3, 3), (2, 2)):
         batch = variable(random_batch(tables, bags, seed, extra_keys=["x"], shuffle=True), samples)
         assert_same(module(batch), source(batch))
 
