@@ -133,11 +133,16 @@ def _chosen_bags(
         )
     indices = _integers(to_host(inverse)[0].flatten(), "inverse_indices").reshape(inverse.shape)
     chosen = dict(zip(keys, indices, strict=True))
+    lows, highs = indices.min(1, initial=0).tolist(), indices.max(1, initial=-1).tolist()
+    extremes = dict(zip(keys, zip(lows, highs, strict=True), strict=True))
     for name, size in sizes.items():
         if name not in chosen:
             raise BatchError(f"the batch's inverse_indices have no feature {name!r}")
-        if len(wrong := chosen[name][(chosen[name] < 0) | (chosen[name] >= size)]):
-            raise BatchError(f"feature {name!r} has {size} bags, and the inverse index {wrong[0]}")
+        low, high = extremes[name]
+        if low < 0 or high >= size:
+            raise BatchError(
+                f"feature {name!r} has {size} bags, and the inverse index {low or high}"
+            )
     return chosen
 
 
