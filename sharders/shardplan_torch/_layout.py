@@ -122,6 +122,7 @@ class RankLayout:
 
     place: RankId
     compute_device: str
+    on_disk: bool = False  # it has no buffer, and its shards stay in the checkpoint's file
     size_bytes: int = 0
     shards: list[StoredShard] = field(default_factory=list)
     kernels: list[KernelLayout] = field(default_factory=list)
@@ -154,9 +155,9 @@ class _Call(NamedTuple):
 def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
     """The layout of every rank of the topology, empty ones included."""
     ranks = {
-        RankId(group.name, rank): RankLayout(RankId(group.name, rank), group.compute_device)
+        place: RankLayout(place, group.compute_device, group.on_disk)
         for group in plan.request.topology.device_groups
-        for rank in range(group.world_size)
+        for place in (RankId(group.name, rank) for rank in range(group.world_size))
     }
     for module in plan.request.model.modules:
         calls = _shards_by_call(module, plan)

@@ -14,6 +14,7 @@ from shardplan_torch._serving.options import Options, check_source, checked_conn
 from shardplan_torch._serving.served_model import ServedModel
 from shardplan_torch._weights.from_modules import ModuleWeights
 from shardplan_torch._weights.opening import Weights, open_weights
+from shardplan_torch._weights.own_format import naming_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,7 +48,8 @@ def shard(
     default the `cores` of the plan's local cpu groups, and at most `torch.get_num_threads()`.
 
     With `mmap=True` CPU shards are read in place from the checkpoint, so processes share them. With
-    `follow=True` the model goes on applying what `publish_rows` adds to the folder.
+    `follow=True` the model goes on applying what `publish_rows` adds to the folder. Disk groups
+    are always read in place, and so need `weights`.
 
     Remote groups need `weights`, and a way to their workers. `connect` lists the "host:port" of
     workers that listen, and implies `follow`. Or `rendezvous` is the "host:port" where this process
@@ -74,10 +76,11 @@ def shard(
     specs, swap = plan.request.model.modules, Swap(model, plan)
     for spec in specs:
         output_device(plan, spec, emulate)  # a missing GPU is reported before any weights are read
-    source = ModuleWeights(swap.sources) if weights is None else open_weights(weights, specs)
+    with naming_tables(plan.disk_shards()):
+        source = ModuleWeights(swap.sources) if weights is None else open_weights(weights, specs)
+        check_source(source, weights, options, plan, has_workers(plan))
     with ExitStack() as on_error:
         on_error.callback(source.close)
-        check_source(source, weights, options, has_workers(plan))
         swap.check(source)
         warn_of_cores(plan)
         served = ServedModel(plan, source, options)

@@ -10,4 +10,4 @@ from shardplan_torch._fused import has_numba
 if has_numba():
     from shardplan_torch._fused.lookup_loops import lookup_loop
 
-    lookup_loop(DataType.FP32, True, False)
+    lookup_loop(DataType.FP32, True, False, False)

@@ -35,7 +35,8 @@ def bench(
 
     found = bench(plan, weights, emulate, seconds)
     group = plan.request.topology.group
-    local_bytes = sum(r.weight_bytes for r in plan.ranks if not group(r.device_group).remote)
+    held = {g.name for g in plan.request.topology.device_groups if not (g.remote or g.on_disk)}
+    local_bytes = sum(rank.weight_bytes for rank in plan.ranks if rank.device_group in held)
     if as_json:
         predicted = {"latency_us": plan.latency_us, "samples_per_s": plan.samples_per_s}
         predicted["memory_bytes"] = local_bytes
@@ -58,3 +59,8 @@ def bench(
         report("The cuda groups were emulated on the CPU, so the times say nothing of a GPU.")
     if any(each.remote for each in used):
         report("The workers ran on loopback, and shared this machine's cores with the launcher.")
+    if any(each.on_disk for each in used):
+        report(
+            "Disk shards used this machine's page cache as it was, which may be colder or larger "
+            "than the plan's `page_cache`."
+        )

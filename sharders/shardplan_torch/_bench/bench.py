@@ -3,16 +3,18 @@
 import gc
 import os
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from shardplan import DeviceError, Plan
+from shardplan import DeviceError, InvalidRequestError, Plan
 from shardplan._schema import format_bytes
 from shardplan_torch._bench.check import check_answer
-from shardplan_torch._bench.served import draw_calls, remote_ranks, served, source_of
+from shardplan_torch._bench.served import Served, draw_calls, remote_ranks, served, source_of
+from shardplan_torch._weights.own_format import naming_tables
 
 # Ids enough for their rows to be several times any cache.
 _IDS = 2_000_000
@@ -33,6 +35,12 @@ class Measured(NamedTuple):
 def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Measured:
     """Half of the time goes to one caller, and half to as many as keep every core and rank busy."""
     _check_memory(plan, emulate)
+    on_disk = bool(plan.disk_shards())
+    if on_disk and weights is None:
+        problem = "is needed, since the plan has disk shards: name a checkpoint on that disk"
+        raise InvalidRequestError.at("--weights", problem)
+    with naming_tables(plan.disk_shards()):
+        source_of(weights).close()
     with served(plan, weights, emulate) as model, closing(source_of(weights)) as source:
         calls = draw_calls(plan.request, _IDS, np.random.default_rng(0))
         outputs = [module.engine.outputs for module in model.modules]
@@ -40,8 +48,11 @@ def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Me
             check_answer(*lookup, source, not emulate and _has_cuda(plan))
             for lookup in zip(outputs, calls[0], model(calls[0]), strict=True)
         )
-        times = model.latencies_us(calls, seconds / 2)
-        together = model.calls_per_s(calls, seconds / 2, callers_for(plan))
+        if on_disk:
+            times, together = _on_new_batches(model, plan, seconds / 2)
+        else:
+            times = model.latencies_us(calls, seconds / 2)
+            together = model.calls_per_s(calls, seconds / 2, callers_for(plan))
         gpus = model.gpus
         held = _memory_bytes(gpus)
     # The growth since before `shard` would count the compiler too.
@@ -52,10 +63,20 @@ def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Me
     return Measured(median, p99, calls_per_s * plan.request.batch_size, max(held, 0), checked)
 
 
+def _on_new_batches(model: Served, plan: Plan, seconds: float) -> tuple[list[float], float]:
+    """The calls' times, and the calls a second of many callers. A batch that came again would find
+    all its rows in the page cache, so none does, nor one of an earlier run."""
+    draw = partial(draw_calls, plan.request, _IDS, np.random.default_rng())
+    times: list[float] = []
+    while (left := seconds - sum(times) / 1e6) > 0 or not times:
+        times += model.each_us(draw(), left)
+    return times, model.calls_per_s(draw(), seconds, callers_for(plan), once=True)
+
+
 def callers_for(plan: Plan) -> int:
-    """One for each core, and two more to keep GPUs and workers busy."""
+    """One for each core, and two more to keep GPUs, workers and disks busy."""
     return max(plan.request.topology.launcher_cores, 1) + 2 * bool(
-        remote_ranks(plan) or _has_cuda(plan)
+        remote_ranks(plan) or _has_cuda(plan) or plan.disk_shards()
     )
 
 
@@ -67,7 +88,9 @@ def _has_cuda(plan: Plan) -> bool:
 def _check_memory(plan: Plan, emulate: bool) -> None:
     group = plan.request.topology.group
     on_host = (r for r in plan.ranks if emulate or group(r.device_group).compute_device == "cpu")
-    needed = sum(rank.weight_bytes + rank.buffer_bytes for rank in on_host)
+    needed = sum(
+        r.buffer_bytes + (0 if group(r.device_group).on_disk else r.weight_bytes) for r in on_host
+    )
     needed += _WORKER_BYTES * len(remote_ranks(plan))
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise DeviceError(
@@ -77,5 +100,7 @@ def _check_memory(plan: Plan, emulate: bool) -> None:
 
 
 def _memory_bytes(gpus: list[torch.device]) -> int:
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resident + sum(torch.cuda.memory_allocated(gpu) for gpu in gpus)
+    """It leaves out the pages of files, which belong to the system's page cache."""
+    _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    private = (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+    return private + sum(torch.cuda.memory_allocated(gpu) for gpu in gpus)

@@ -3,9 +3,10 @@
 import logging
 import multiprocessing
 import os
+import resource
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -27,7 +28,7 @@ from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
 from shardplan_torch._serving.workers import workers
 from shardplan_torch._shard import shard
 from shardplan_torch._torchrec.stand_ins import stand_ins
-from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.own_format import open_checkpoint
 from shardplan_torch._weights.source import WeightSource
 
 #: One call's batches: one for each module.
@@ -54,13 +55,12 @@ class Served:
             torch.cuda.synchronize(gpu)
         return outputs
 
-    def latencies_us(self, calls: Sequence[Call], seconds: float) -> list[float]:
-        """The time of each call, as they are made in turn for so many seconds."""
+    def each_us(self, calls: Iterable[Call], seconds: float = float("inf")) -> list[float]:
+        """The time of each call, until there are no more or so many seconds have passed."""
         times: list[float] = []
         with torch.inference_mode():
-            self(calls[-1])
             deadline = time.perf_counter() + seconds
-            for call in cycle(calls):
+            for call in calls:
                 start = time.perf_counter()
                 self(call)
                 times.append(1e6 * ((end := time.perf_counter()) - start))
@@ -68,14 +68,21 @@ class Served:
                     break
         return times
 
-    def calls_per_s(self, calls: Sequence[Call], seconds: float, callers: int) -> float:
-        """With so many threads calling at once."""
-        turns = [list(islice(cycle(calls), n, n + len(calls))) for n in range(callers)]
+    def latencies_us(self, calls: Sequence[Call], seconds: float) -> list[float]:
+        """The time of each call, as they are made in turn for so many seconds."""
+        self.each_us(calls[-1:])
+        return self.each_us(cycle(calls), seconds)
+
+    def calls_per_s(
+        self, calls: Sequence[Call], seconds: float, callers: int, once: bool = False
+    ) -> float:
+        """With so many threads calling at once. With `once`, no call is made a second time."""
+        turns = [
+            calls[n::callers] if once else islice(cycle(calls), n, None) for n in range(callers)
+        ]
         start = time.perf_counter()
         with ThreadPoolExecutor(callers) as threads:
-            done = sum(
-                len(t) + 1 for t in threads.map(self.latencies_us, turns, [seconds] * callers)
-            )
+            done = sum(map(len, threads.map(self.each_us, turns, [seconds] * callers)))
         return done / (time.perf_counter() - start)
 
 
@@ -87,10 +94,17 @@ def draw_calls(request: Request, ids: int, rng: np.random.Generator) -> list[Cal
     return list(zip(*batches, strict=True))
 
 
+def bytes_read() -> int:
+    """What this process has read from disks. The system counts it in blocks of 512 bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
+
+
 def source_of(
     weights: Path | None, lineage: str | None = None, version: int | None = None
 ) -> WeightSource:
-    return MadeUpWeights() if weights is None else Checkpoint(weights, lineage, version)
+    return (
+        MadeUpWeights() if weights is None else open_checkpoint(weights, "bench", lineage, version)
+    )
 
 
 def remote_ranks(plan: Plan) -> list[RankId]:

@@ -32,10 +32,11 @@ class FusedPass:
         self._clamp = clamp
         self._threads = threads
         self._work_alone = 2 * WORK_PER_THREAD - 1 if threads > 1 else sys.maxsize
-        self._forms = [
-            (lookup_loop(data_type, module.pooled, module.is_weighted), *as_arrays(own))
-            for data_type, own in slots.items()
-        ]
+        self._forms = []
+        for data_type, own in slots.items():
+            on_disk = any(part.pages for slot in own for part in slot.ranges)
+            loop = lookup_loop(data_type, module.pooled, module.is_weighted, on_disk)
+            self._forms.append((loop, *as_arrays(own)))
         widest = max(slot.skipped + slot.columns for own in slots.values() for slot in own)
         # In every type, zero bytes are a row of zeros.
         self._zeros = np.zeros(row_bytes(DataType.FP32, widest + 1, "cpu"), np.uint8)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import uint64
 
 from shardplan._schema import OVERHEAD_COLUMNS, DataType
-from shardplan_torch._fused import jit
+from shardplan_torch._fused import jit, paging
 from shardplan_torch._fused.jit import BOOL, EITHER, FLOATS, INT, INTS, RANGES, SLOTS
 from shardplan_torch._fused.locate import Either, locate
 from shardplan_torch._fused.slots import Array
@@ -74,10 +74,28 @@ def _cut(
     return runs, parts[: part_count + 1 + (part_work > 0)], most_ids, all_work
 
 
+@jit.allocating
+def _ask_for_pages(
+    runs: Array, slots: Array, ranges: Array, ids: Either, clamp: bool, zero_row: int, pieces: Array
+) -> None:
+    """Starts reading all the cold rows of these runs, so that the disk works on many at once."""
+    rows = np.empty(len(pieces), np.int64)
+    for index in range(len(runs)):
+        run = runs[index]
+        slot, found = slots[run.slot], rows[: run.stop - run.start]
+        note = paging.note_of(slot, ranges)
+        if note:
+            locate(ids, run.start, slot, ranges, clamp, zero_row, found, pieces)
+            paging.ask_for(note, found, ranges[slot.first_range].step)
+
+
 @cache
-def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
+def lookup_loop(data_type: DataType, pooled: bool, weighted: bool, on_disk: bool) -> Any:
     """The loop for one type of row and one kind of module. It gives the number of bad ids, and 0.
-    If there is more work than `most_work` it does nothing, and gives 0 and the work."""
+    If there is more work than `most_work` it does nothing, and gives 0 and the work.
+
+    The steps for disk shards are compiled into it only if some are `on_disk`.
+    """
     stored = str(data_type)
 
     def look_up(
@@ -106,23 +124,38 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool) -> Any:
         rows = np.empty(most_ids + LOOKAHEAD, np.int64)
         pieces = np.empty(most_ids, np.int64)  # only the router has a use for them
         factors = np.empty(most_ids, np.float32) if weighted else None
-        bad_ids = 0
+        bad_ids = note = 0
+        if on_disk:
+            usage = np.empty(paging.USAGE_FIELDS, np.int64)
+            blocks, may_clear = paging.blocks_read(usage), True
         while True:
+            # The last part read a page that had been dropped. Once in a call is enough to clear the
+            # note: if the page cache cannot hold one batch, asking again would not help.
+            if on_disk and note and may_clear and paging.blocks_read(usage) > blocks:
+                paging.clear(note)
+                may_clear = False
             part = take_next(next_part)
             if part >= len(parts) - 1:
                 return bad_ids, 0
             # First all of the part's addresses, so that the second loop can fetch rows ahead.
-            count = 0
+            count, is_cold = 0, False
             for index in range(parts[part], parts[part + 1]):
                 run = runs[index]
                 slot, found = slots[run.slot], rows[count : count + run.stop - run.start]
                 bad = locate(ids, run.start, slot, ranges, clamp, zero_row, found, pieces)
                 bad_ids += bad if slot.first_column == 0 else 0
+                if on_disk and not is_cold and paging.note_of(slot, ranges):
+                    note = paging.note_of(slot, ranges)
+                    is_cold = paging.any_cold(note, found, ranges[slot.first_range].step)
                 if weighted:
                     for at in range(len(found)):
                         weight = weights[uint64(run.start + at)]
                         factors[uint64(count + at)] = 0 if found[at] == zero_row else weight  # type: ignore[index]
                 count += len(found)
+            if on_disk and is_cold:
+                rest = runs[parts[part] : parts[-1]]
+                _ask_for_pages(rest, slots, ranges, ids, clamp, zero_row, pieces)
+                blocks = paging.blocks_read(usage)
             for index in range(LOOKAHEAD):
                 rows[count + index] = zero_row
                 prefetch(rows[index])

@@ -29,6 +29,7 @@ class Range(NamedTuple):
     base: int
     step: int
     piece: int = 0
+    pages: int = 0  # for a disk shard, the address of its `Pages`
 
 
 class Slot(NamedTuple):

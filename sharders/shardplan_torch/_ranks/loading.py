@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from shardplan import DeviceError, Plan, SetupError
+from shardplan import DeviceError, InvalidRequestError, Plan, SetupError
 from shardplan._schema import DeviceGroup, RankId
 from shardplan_torch._fused import has_numba, numba_fault
 from shardplan_torch._layout import INT32_MAX, RankLayout, StoredShard
@@ -28,8 +28,8 @@ def load_ranks(
 ) -> dict[RankId, LocalRank]:
     """Loads these ranks' shards, once their devices and all of the plan's tables are found.
 
-    With `mmap`, cpu shards stay in the file, if `source` has one. `earlier` are ranks with the same
-    rows as `source`: the new ranks share with them the shards that they have in common.
+    Disk shards stay in the file. With `mmap` all cpu shards do, if `source` has one. `earlier` are
+    ranks with the same rows as `source`: the new ranks share the shards that they have in common.
     """
     group = plan.request.topology.group
     devices = [device_of(group(x.place.device_group), x.place.rank, emulate) for x in layouts]
@@ -37,9 +37,10 @@ def load_ranks(
         _check_runnable(layout, device)
     for module in plan.request.model.modules:
         source.check(module)
-    mapped = _mapped(source, layouts) if mmap and isinstance(source, Checkpoint) else None
+    in_place = [x for x in layouts if x.on_disk or (mmap and x.compute_device == "cpu")]
+    mapped = _mapped(source, in_place) if in_place and isinstance(source, Checkpoint) else None
     with progress_bar("Loading weights", sum(x.size_bytes for x in layouts)) as advance:
-        loader = _Loader(source, mapped, list(earlier), threads, advance)
+        loader = _Loader(source, mapped, mmap, list(earlier), threads, advance)
         ranks = {x.place: loader.rank(x, on) for x, on in zip(layouts, devices, strict=True)}
     if mapped:
         mapped.finish()
@@ -69,15 +70,16 @@ class _Loader:
         self,
         source: WeightSource,
         mapped: MappedCheckpoint | None,
+        maps_all: bool,
         earlier: list[LocalRank],
         threads: int,
         advance: Advance,
     ) -> None:
-        self._source, self._mapped = source, mapped
+        self._source, self._mapped, self._maps_all = source, mapped, maps_all
         self._threads, self._advance = threads, advance
         self._earlier_ranks = {_contents(x.layout, x.device): x for x in earlier}
         self._earlier_shards = {
-            stored.contents: rows
+            (stored.contents, rank.layout.on_disk): rows
             for rank in earlier
             if rank.buffer is None
             for stored, rows in zip(rank.layout.shards, rank.shards, strict=True)
@@ -90,24 +92,34 @@ class _Loader:
             buffer, shards = one_buffer(layout, device)
             self._fill(layout, layout.shards, shards)
             return LocalRank(layout, device, shards, buffer, self._threads)
-        found = [self._without_copying(stored) for stored in layout.shards]
+        found = [self._without_copying(stored, layout.on_disk) for stored in layout.shards]
         missing = [stored for stored in layout.shards if found[stored.index] is None]
         copied = iter(self._fill(layout, missing, apart(layout, missing)))
         return LocalRank(layout, device, [x or next(copied) for x in found], None, self._threads)
 
-    def _without_copying(self, stored: StoredShard) -> ShardRows | None:
-        if self._mapped is None:
-            return self._earlier_shards.get(stored.contents)
-        rows = self._mapped.rows(stored.table, stored.shard, self._advance)
-        return ShardRows(rows, stored.shard.offsets[1])
+    def _without_copying(self, stored: StoredShard, on_disk: bool) -> ShardRows | None:
+        if self._mapped and (on_disk or self._maps_all):
+            rows = self._mapped.rows(stored.table, stored.shard, on_disk, self._advance)
+            return ShardRows(rows, stored.shard.offsets[1], self._mapped.pages if on_disk else None)
+        kept = self._earlier_shards.get((stored.contents, on_disk))
+        if on_disk and kept is None:
+            problem = (
+                f"is needed, since table {stored.table.name!r} of module {stored.shard.module!r} "
+                "is to be served from disk, and no folder has the rows that the model serves. "
+                "save_weights(model, folder) writes one"
+            )
+            raise InvalidRequestError.at("weights", problem)
+        return kept
 
     def _fill(
         self, layout: RankLayout, shards: Sequence[StoredShard], into: list[ShardRows]
     ) -> list[ShardRows]:
-        for stored, (rows, _) in zip(shards, into, strict=True):
+        for stored, (rows, *_) in zip(shards, into, strict=True):
             self._source.fill(
                 stored.table, stored.shard, layout.compute_device, rows, self._advance
             )
+            if self._mapped:
+                self._mapped.count_as_verified(stored.shard)
         return into
 
 
@@ -115,14 +127,11 @@ def _contents(layout: RankLayout, device: torch.device) -> tuple[object, ...]:
     return layout.place, layout.compute_device, device, *(x.contents for x in layout.shards)
 
 
-def _mapped(checkpoint: Checkpoint, layouts: Sequence[RankLayout]) -> MappedCheckpoint | None:
-    on_cpu = [layout for layout in layouts if layout.compute_device == "cpu"]
-    if not on_cpu:
-        return None
+def _mapped(checkpoint: Checkpoint, layouts: Sequence[RankLayout]) -> MappedCheckpoint:
     if not has_numba():
         raise SetupError(f"reading shards in place needs the compiled lookup. {numba_fault()}")
     mapped = MappedCheckpoint(checkpoint)
-    for stored in (stored for layout in on_cpu for stored in layout.shards):
+    for stored in (stored for layout in layouts for stored in layout.shards):
         mapped.check(stored.shard.module, stored.table)
     return mapped
 

@@ -68,6 +68,7 @@ class LocalRank:
             if self._on_cuda:
                 held[rows.to(self.device)] = data.to(self.device)
             else:
+                self.shards[shard].ask_for(rows.numpy())
                 held.numpy()[self._index(shard, rows.numpy())] = data.numpy()
         self.settle()
 
@@ -87,6 +88,7 @@ class LocalRank:
         held = self.shards[shard].rows
         if self._on_cuda:
             return held[torch.from_numpy(rows).to(self.device)].cpu()
+        self.shards[shard].ask_for(rows)
         return torch.from_numpy(held.numpy()[self._index(shard, rows)])
 
     def _index(self, shard: int, rows: Array) -> Array | tuple[Array, ...]:

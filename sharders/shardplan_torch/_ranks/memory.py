@@ -11,8 +11,9 @@ import torch
 
 from shardplan import DeviceError
 from shardplan._schema import format_bytes
-from shardplan_torch._fused.slots import Range
+from shardplan_torch._fused.slots import Array, Range
 from shardplan_torch._layout import RankLayout, StoredShard
+from shardplan_torch._weights.pages import Pages
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CACHE_LINE_BYTES = 64
@@ -23,11 +24,18 @@ class ShardRows(NamedTuple):
 
     rows: torch.Tensor
     skipped_columns: int = 0
+    pages: Pages | None = None  # if it is served from disk
 
     def as_range(self, first_row: int) -> Range:
         """For the fused lookup, which calls its first row `first_row`."""
         height, step = self.rows.shape
-        return Range(first_row, height, self.rows.data_ptr() - first_row * step, step)
+        base = self.rows.data_ptr() - first_row * step
+        return Range(first_row, height, base, step, pages=self.pages.address if self.pages else 0)
+
+    def ask_for(self, rows: Array) -> None:
+        """Before some of its rows are read or written: has a disk fetch them together."""
+        if self.pages:
+            self.pages.ask_for(self.rows.numpy(), rows)
 
 
 def one_buffer(layout: RankLayout, device: torch.device) -> tuple[torch.Tensor, list[ShardRows]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardplan import InvalidRequestError
+from shardplan import InvalidRequestError, Plan
 from shardplan._documents.messages import shown
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._remote.address import Address, parse_address
@@ -43,9 +43,12 @@ def checked_seconds(value: object, name: str) -> float:
     return min(value, _LONGEST_S)
 
 
-def check_source(source: WeightSource, weights: object, options: Options, remote: bool) -> None:
-    """Refuses, and closes, a source that these options cannot use."""
-    uses = {"a plan with remote groups": remote, "follow": options.follow, "mmap": options.mmap}
+def check_source(
+    source: WeightSource, weights: object, options: Options, plan: Plan, remote: bool
+) -> None:
+    """Refuses, and closes, a source that this plan or these options cannot use."""
+    uses = {"a plan with remote groups": remote, "a disk group": bool(plan.disk_shards())}
+    uses |= {"follow": options.follow, "mmap": options.mmap}
     if source.lineage is None and (user := next((x for x in uses if uses[x]), None)):
         source.close()
         if weights is None:

@@ -14,6 +14,7 @@ from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.from_modules import ModuleWeights
 from shardplan_torch._weights.opening import Weights, open_weights
+from shardplan_torch._weights.own_format import naming_tables
 from shardplan_torch._weights.source import WeightSource
 
 
@@ -93,8 +94,9 @@ def _new_rows(
     served: ServedModel, plan: Plan, weights: Weights, options: Options
 ) -> tuple[WeightSource, bool]:
     """The source, and whether it has the rows that are being served."""
-    source = open_weights(weights, plan.request.model.modules)
-    check_source(source, weights, options, has_workers(plan))
+    with naming_tables(plan.disk_shards()):
+        source = open_weights(weights, plan.request.model.modules)
+        check_source(source, weights, options, plan, has_workers(plan))
     old = served.deployment.follower
     if not (isinstance(source, Checkpoint) and old.checkpoint) or served.is_updated:
         return source, False

@@ -156,7 +156,8 @@ class ServedModel:
     def _renew(self) -> None:
         deployment = self.deployment
         with self.gate.updating:
-            version = deployment.follower.renewal(deployment.options.mmap)
+            on_disk = any(rank.layout.on_disk for rank in deployment.follower.ranks.values())
+            version = deployment.follower.renewal(deployment.options.mmap or on_disk)
             same_rows = version == deployment.follower.version.number
         if version is None or deployment.follower.checkpoint is None:
             return

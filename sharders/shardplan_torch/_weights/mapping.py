@@ -12,6 +12,7 @@ from shardplan import WeightsError
 from shardplan._schema import Shard, Table
 from shardplan_torch._weights import stamp
 from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.pages import Pages
 from shardplan_torch._weights.source import Advance, chunks
 
 # Without it the system refuses a writable mapping that is larger than its memory.
@@ -34,6 +35,7 @@ class MappedCheckpoint:
         except OSError as error:
             raise WeightsError(f"cannot map {self._file.path}: {error.strerror}") from None
         self._bytes = np.frombuffer(memory, np.uint8)
+        self.pages = Pages(memory)
 
     def check(self, module_path: str, table: Table) -> None:
         stored = self._file.extent(module_path, table).table
@@ -42,24 +44,31 @@ class MappedCheckpoint:
             raise WeightsError(
                 f"{stored} cannot be read in place: the checkpoint has it as {stored.data_type}, "
                 f"and the plan as {table.data_type}. `shardplan convert {folder} FOLDER "
-                f"--data-type {table.data_type}` writes one that can be"
+                "--model PLAN` writes one that can be"
             )
 
-    def rows(self, table: Table, shard: Shard, advance: Advance) -> torch.Tensor:
+    def rows(self, table: Table, shard: Shard, on_disk: bool, advance: Advance) -> torch.Tensor:
         """The whole rows that a shard is a part of, with what was published."""
         extent = self._file.extent(shard.module, table)
         top, height, width = shard.offsets[0], shard.sizes[0], extent.table.row_bytes
         if not self._is_verified and (top, height) not in self._verified[shard.module, table.name]:
             for start, stop in chunks(table, top, top + height):
                 advance(self._file.read(shard.module, table, start, stop).numel())
-            self._verified[shard.module, table.name].add((top, height))
+            self.count_as_verified(shard)
         first = self._file.data_start + extent.start + top * width
         rows = self._bytes[first : first + height * width].reshape(height, width)
         ids, new = (part.numpy() for part in self._checkpoint.published_rows(shard.module, table))
         mine = slice(*np.searchsorted(ids, [top, top + height]))
+        if on_disk:
+            self.pages.read_at_random(rows)
+            self.pages.ask_for(rows, ids[mine] - top)
         rows[ids[mine] - top] = new[mine]
         with torch.inference_mode(False):
             return torch.from_numpy(rows)
+
+    def count_as_verified(self, shard: Shard) -> None:
+        """For a shard whose rows have been read from the file, which verifies them."""
+        self._verified[shard.module, shard.table].add((shard.offsets[0], shard.sizes[0]))
 
     def finish(self) -> None:
         """If all of the file was verified, the next process need not do that again."""

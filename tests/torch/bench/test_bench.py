@@ -138,3 +138,18 @@ def test_made_up_traffic_follows_the_description():
         assert means == pytest.approx([0.5, 6, 1], rel=0.03)
         assert (batch["b"].values() < 10).double().mean().item() == pytest.approx(0.8, abs=0.01)
         assert (batch["b"].values().max(), batch["small"].values().max()) == (999, 2)
+
+
+def test_disk_shards_need_a_checkpoint_and_count_as_no_memory(bench, tmp_path):
+    source = b.collection(TABLES[:1])
+    groups = [group("host"), group("nvme", storage="disk")]
+    plan = b.plan_for(source, {"INT8": b.row_wise(0, ("nvme", 0))}, {"device_groups": groups})
+    status, _, err = bench(plan)
+    assert (status, "--weights: is needed" in err) == (2, True)
+    assert "table 'INT8'" in bench(plan, "--weights", tmp_path / "weights")[2]
+    save_weights(source, tmp_path / "weights")
+    status, out, err = bench(plan, "--json", "--weights", tmp_path / "weights")
+    found = json.loads(out)
+    assert (status, found["predicted"]["memory_bytes"]) == (0, plan.ranks[0].weight_bytes)
+    assert found["measured"]["samples_per_s"] > 0
+    assert "page cache" in err

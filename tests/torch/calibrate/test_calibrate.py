@@ -38,6 +38,7 @@ device_groups:
     world_size: 2
     memory: 64GiB
     hardware: {network_link: {latency_us: 3, gb_per_s: 4}}
+  - {name: nvme, compute_device: cpu, memory: 4TiB, storage: disk, page_cache: 8GiB}
 """
 QUICK = ["calibrate", "--seconds", "0", "--memory-mib", "2"]
 
@@ -103,6 +104,22 @@ def test_a_topology_gets_the_figures_in_its_cpu_groups_and_keeps_the_rest(tmp_pa
     assert new.hardware.network_link == old.hardware.network_link
     assert 1 <= new.cores <= os.cpu_count()
     assert new.model_copy(update={"hardware": old.hardware, "cores": None}) == old
+    old, new = before.group("nvme"), after.group("nvme")
+    assert (new.hardware.disk, new.hardware.measured) == (old.hardware.disk, False)
+    assert new.model_copy(update={"hardware": old.hardware}) == old
+
+
+def test_a_folder_gives_a_disk_group_its_figures_and_is_left_empty(tmp_path, capsys):
+    (source := tmp_path / "in.yaml").write_text(TOPOLOGY)
+    (folder := tmp_path / "disk").mkdir()
+    status = run(*QUICK, "--topology", source, "--folder", folder, "-o", tmp_path / "out.yaml")
+    assert not list(folder.iterdir())
+    if status == 2 and "is it in memory" in capsys.readouterr().err:
+        pytest.skip("the temporary folder is not on a disk")
+    before, after = (Topology.load(x).group("nvme") for x in (source, tmp_path / "out.yaml"))
+    assert after.hardware.measured
+    assert after.hardware.disk != before.hardware.disk
+    assert after.hardware.disk.page_us > 0
 
 
 def test_bad_arguments_are_refused_before_the_minute_is_spent(tmp_path, capsys):
@@ -110,5 +127,7 @@ def test_bad_arguments_are_refused_before_the_minute_is_spent(tmp_path, capsys):
     assert run("calibrate", "-o", tmp_path / "no" / "file.yaml") == 2
     assert run("calibrate", "--topology", gpus) == 2
     assert run("calibrate", "--memory-mib", 2**40) == 2
+    assert run("calibrate", "--folder", gpus) == 2
     errors = capsys.readouterr().err
     assert all(text in errors for text in ("cannot write", "no cpu group", "--memory-mib"))
+    assert "is not a folder" in errors

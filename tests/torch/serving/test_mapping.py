@@ -103,7 +103,7 @@ def test_a_file_that_was_changed_in_place_is_verified_again(folder):
 
 def test_a_checkpoint_of_another_type_is_refused_with_the_command(tmp_path):
     save_weights(float_collection(LARGE), tmp_path)
-    with pytest.raises(WeightsError, match=r"table 'a'.*shardplan convert .* --data-type INT8"):
+    with pytest.raises(WeightsError, match=r"table 'a'.*shardplan convert .* --model PLAN"):
         mapped(tmp_path)
 
 

@@ -21,6 +21,7 @@ from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._remote.worker.health import serve_health
 from shardplan_torch._remote.worker.inventory import Inventory, Opener
 from shardplan_torch._remote.worker.worker import Worker
+from shardplan_torch._weights.own_format import naming_tables
 from shardplan_torch._weights.source import WeightSource
 
 _LOG = logging.getLogger("shardplan.remote")
@@ -54,12 +55,14 @@ class RunningWorker:
             listener = bound(parse_address(options.listen, "--listen", anywhere=True), "--listen")
             address = Address(*listener.getsockname()[:2])
         layout = lay_out(plan)[place]
-        inventory = Inventory(opener, partial(_load, plan, layout, options), options.mmap)
+        mapped = options.mmap or layout.on_disk
+        inventory = Inventory(opener, partial(_load, plan, layout, options), mapped)
         self._worker = worker = Worker(plan, layout, inventory, bind, listener is not None)
         if options.metrics_port is not None:
             host = address.host if listener else bind or "127.0.0.1"
             serve_health(worker, Address(host, options.metrics_port))
-        inventory.load_newest()
+        with naming_tables([stored.shard for stored in layout.shards if layout.on_disk]):
+            inventory.load_newest()
         inventory.follow()
         self._acceptor = None
         if listener is None:
@@ -136,7 +139,8 @@ def _load(
     rank = load_ranks(plan, [layout], source, options.emulate, threads, options.mmap)[layout.place]
     count, size = len(layout.shards), format_bytes(layout.size_bytes)
     shards = "1 shard" if count == 1 else f"{count} shards"
-    _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, rank.device)
+    where = "disk" if layout.on_disk else rank.device
+    _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, where)
     if not count:
         _LOG.warning("the plan puts nothing here, so no launcher will call")
     return rank
