@@ -6,6 +6,7 @@ from shardplan_torch._startup import load_runtime
 # Before anything below imports FBGEMM: the order of loading decides its kernels' speed.
 load_runtime()
 
+from shardplan_torch._describe import describe
 from shardplan_torch._export.load import load_exported
 from shardplan_torch._modules.update_rows import update_rows
 from shardplan_torch._serving.reload import reload
@@ -15,7 +16,6 @@ from shardplan_torch._shard import shard
 from shardplan_torch._spmd.mark_sharding import mark_sharding
 from shardplan_torch._spmd.mesh import Mesh
 from shardplan_torch._spmd.sharded import Sharded
-from shardplan_torch._torchrec.describe import describe
 from shardplan_torch._torchrec.plans import from_torchrec, to_torchrec
 from shardplan_torch._weights.dense import load_dense
 from shardplan_torch._weights.publish import publish_rows

@@ -46,8 +46,8 @@ def reaches(model, version):
     wait_for(lambda: counters(model)["version"] == version)
 
 
-def mappings_of(folder):
-    return [x for x in psutil.Process().memory_maps() if x.path.startswith(str(folder))]
+def mappings_of(folder, grouped=True):
+    return [x for x in psutil.Process().memory_maps(grouped) if x.path.startswith(str(folder))]
 
 
 def whole_and_rising(model, last):

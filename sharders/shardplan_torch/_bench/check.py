@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor, KeyedTensor
 
@@ -64,7 +65,7 @@ def _decoded(source: WeightSource, module: str, table: Table, ids: list[int]) ->
     """Rows as doubles: plain floats, or an FP16 scale and bias and integers, lowest bits first."""
     if not ids:
         return torch.zeros(0, table.embedding_dim, dtype=torch.float64)
-    rows = torch.cat([source.read(module, table, row, row + 1) for row in ids])
+    rows = source.read_ids(module, table, np.array(ids))
     if table.data_type in FLOAT_DTYPES:
         return rows.view(FLOAT_DTYPES[table.data_type]).double()
     bits = BITS[table.data_type]

@@ -1,7 +1,7 @@
 """The compiled CPU code, in Numba: the fused lookup, and the loops that check and route a batch.
 
-Import any file here but `slots.py` and `threads.py` only if `has_numba()`. Without Numba, FBGEMM
-does the lookups, and `_lookup/plain.py` the checking and routing.
+Only `slots.py`, `id_map.py`, `row_order.py` and `threads.py` may be imported unless `has_numba()`.
+Without Numba, FBGEMM does the lookups, and `_lookup/plain.py` the checking and routing.
 """
 
 import importlib

@@ -49,7 +49,7 @@ def compiled_sort(dtype: np.dtype[Any]) -> Any:
     )
 
     def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> SortedIds:
-        slots, ranges, pieces, pooled, clamp, _ = routes
+        slots, ranges, pieces, pooled, clamp, _, _ = routes
         size, ids, weights, offsets, key_of = bags
         rows = np.empty(total, dtype)
         ends = np.zeros(pieces * (last - first if pooled else 1) + 2, dtype)

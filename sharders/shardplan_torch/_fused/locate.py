@@ -1,5 +1,6 @@
 """The step from an id to its row's place, which the fused lookup and the router share.
 
+It checks the id, maps it to its stored row if the table has an order, and finds that row's range.
 Indexes are unsigned where it matters, since Numba tests each signed one for being negative.
 """
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy import uint64
 
 from shardplan_torch._fused.jit import called, inlined
+from shardplan_torch._fused.map_loops import to_stored_rows
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._fused.vectors import select
 
@@ -51,14 +53,14 @@ def locate(
     (narrow, wide), stop = ids, start + len(targets)
     own = ranges[slot.first_range : slot.first_range + slot.ranges]
     if len(narrow):
-        return _locate(narrow[start:stop], slot.rows - 1, own, clamp, nowhere, targets, pieces)
-    return _locate(wide[start:stop], slot.rows - 1, own, clamp, nowhere, targets, pieces)
+        return _locate(narrow[start:stop], slot, own, clamp, nowhere, targets, pieces)
+    return _locate(wide[start:stop], slot, own, clamp, nowhere, targets, pieces)
 
 
 @called
 def _locate(
     ids: Array,
-    last_row: int,
+    slot: Any,
     ranges: Array,
     clamp: bool,
     nowhere: int,
@@ -66,13 +68,15 @@ def _locate(
     pieces: Array,
 ) -> int:
     """Each id is read once, since another thread could change it. The loops have no branches, and
-    all but the binary search are compiled to vector instructions."""
-    bad_ids, step = 0, ranges[0].step
+    all but the searches are compiled to vector instructions."""
+    bad_ids, step, last_row = 0, ranges[0].step, slot.rows - 1
     for index in range(len(targets)):
         id_ = ids[index]
         row = min(max(id_, 0), last_row)
         targets[index] = row if clamp or row == id_ else -1
         bad_ids += row != id_
+    if slot.map_homes:
+        to_stored_rows(targets, slot)
     if len(ranges) == 1:
         base = ranges[0].base
         for index in range(len(targets)):

@@ -119,7 +119,7 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool, on_disk: bool
         runs, parts, most_ids, work = _cut(slots, key_of, offsets, size, firsts, stride, pooled)
         if work > most_work:
             return 0, work
-        out = numba.carray(pointer_to(out_address), out_bytes)
+        out = numba.carray(pointer_to(out_address), out_bytes, np.uint8)
         form = output_type, out_bytes >= _STREAMED_BYTES
         rows = np.empty(most_ids + LOOKAHEAD, np.int64)
         pieces = np.empty(most_ids, np.int64)  # only the router has a use for them

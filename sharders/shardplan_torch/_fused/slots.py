@@ -4,13 +4,13 @@ A slot takes one feature's ids to some columns of one table. Its ranges are the 
 those columns: one, or several if the table is cut by rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from shardplan_torch._fused.id_map import Array as Array
+from shardplan_torch._fused.row_order import RowOrder
 
 #: The id that a kernel reads as a row of zeros. It still counts in a bag's length.
 ZERO_ROW = -1
@@ -41,6 +41,7 @@ class Slot(NamedTuple):
     ranges: Sequence[Range]
     mean: bool = False
     skipped: int = 0  # the columns that its rows have in memory before its own
+    order: RowOrder | None = None  # takes its ids to the stored rows that `ranges` count
 
 
 RANGE = np.dtype([(name, np.int64) for name in Range._fields])
@@ -53,19 +54,33 @@ _SLOT_FIELDS = (
     "rows",
     "first_range",
     "ranges",
+    "map_address",
+    "map_places",
+    "map_homes",
+    "map_bits",
 )
 SLOT = np.dtype([(name, np.int64) for name in _SLOT_FIELDS])
 
 
 def as_arrays(slots: Sequence[Slot]) -> tuple[Array, Array]:
-    """The slots as `SLOT` records, and all their ranges as `RANGE` records, in order of rows."""
+    """The slots as `SLOT` records, and all their ranges as `RANGE` records, in order of rows.
+
+    The records have the addresses of the slots' orders, which the caller must keep alive.
+    """
     records = []
     ranges: list[Range] = []
-    for output, first_column, columns, own, mean, skipped in slots:
+    for *fields, own, mean, skipped, order in slots:
         rows = sum(part.rows for part in own)
-        records.append((output, first_column, columns, mean, skipped, rows, len(ranges), len(own)))
+        records.append((*fields, mean, skipped, rows, len(ranges), len(own), *_map_fields(order)))
         ranges += sorted(own)
     return np.array(records, SLOT), np.array(ranges, RANGE)
+
+
+def _map_fields(order: RowOrder | None) -> tuple[int, int, int, int]:
+    if order is None:
+        return 0, 0, 0, 0
+    entries, homes = order.moved
+    return entries.ctypes.data, len(entries), homes, 8 * entries.itemsize
 
 
 class Bags(NamedTuple):
@@ -90,6 +105,7 @@ class Routes(NamedTuple):
     pooled: bool
     clamp: bool  # a bad id becomes the nearest row, and not `ZERO_ROW`
     dtype: np.dtype[Any]  # of the rows and offsets that it makes
+    orders: Mapping[int, RowOrder]  # by slot, for those that have one
 
 
 class SortedIds(NamedTuple):

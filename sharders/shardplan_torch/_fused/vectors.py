@@ -110,12 +110,12 @@ def select(_: Any, condition: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def pointer_to(_: Any, address: Any) -> Any:
-    """An address as a pointer to bytes."""
+    """An address as a pointer."""
 
     def write(context: Any, b: Any, _: Any, arguments: Any) -> Any:
         return b.inttoptr(arguments[0], _I8.as_pointer())
 
-    return types.CPointer(types.uint8)(types.int64), write
+    return types.voidptr(types.int64), write
 
 
 class _Code:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shardplan._schema import DataType, RankId
+from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags, Slot
 from shardplan_torch._layout import KernelLayout
 from shardplan_torch._lookup.outputs import Outputs
@@ -25,6 +26,7 @@ class DirectLookup:
         kernels: Sequence[KernelLayout],
         memory: Mapping[RankId, Sequence[ShardRows]],
         outputs: Outputs,
+        orders: Orders,
         clamp: bool,
         threads: int,
     ) -> None:
@@ -43,8 +45,9 @@ class DirectLookup:
         for (output, first_column, columns, skipped), own in sorted(ranges.items()):
             table = outputs.all[output].table
             mean = outputs.module.pooled and table.pooling == "MEAN"
-            slots[table.data_type].append(Slot(output, first_column, columns, own, mean, skipped))
-        self._pass = FusedPass(outputs.module, slots, memory, clamp, threads)
+            slot = Slot(output, first_column, columns, own, mean, skipped, orders.get(table.name))
+            slots[table.data_type].append(slot)
+        self._pass = FusedPass(outputs.module, slots, (memory, orders), clamp, threads)
         self._width = outputs.widths[0]
         #: The outputs that it makes, in rising order.
         self.outputs = np.unique([output for output, *_ in ranges])

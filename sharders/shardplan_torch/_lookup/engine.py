@@ -1,6 +1,7 @@
 """What a sharded module needs of the engine behind it: a batch in, outputs out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -49,6 +50,9 @@ class Host(Protocol):
     @property
     def follows(self) -> bool:
         """Whether it applies what is published to its folder."""
+
+    def follows_checkpoint_in(self, folder: Path) -> bool:
+        """Whether that is this folder, and no new checkpoint has been saved there."""
 
     def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
         """Runs and counts a lookup, inside the gate. Only there may `work` read and call an engine.

@@ -3,6 +3,7 @@ runs in its place without Numba."""
 
 import numpy as np
 
+from shardplan_torch._fused.row_order import stored_rows
 from shardplan_torch._fused.slots import ZERO_ROW, Array, Bags, Routes, SortedIds
 
 
@@ -29,6 +30,9 @@ def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> Sorte
 
     row = bags.ids[at].clip(0, slots["rows"][slot] - 1)
     bad = row != bags.ids[at]
+    for number, order in routes.orders.items():
+        mine = slice(*slot.searchsorted([number, number + 1]))
+        row[mine] = stored_rows(order, row[mine])
     row[bad & (not routes.clamp)] = 0
     # With all slots' rows numbered on one line, one search finds every id's range.
     line = slots["rows"].cumsum() - slots["rows"]
@@ -40,11 +44,11 @@ def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> Sorte
 
     bags_each = samples if routes.pooled else 1
     bag = ranges["piece"][found] * bags_each + (sample if routes.pooled else 0)
-    order = bag.argsort(kind="stable")
+    by_bag = bag.argsort(kind="stable")
     return SortedIds(
-        row[order].astype(routes.dtype),
+        row[by_bag].astype(routes.dtype),
         np.bincount(bag + 1, minlength=routes.pieces * bags_each + 1).cumsum(dtype=routes.dtype),
-        None if bags.weights is None else bags.weights[at[order]],
-        at[:0] if routes.pooled else (at - bags.offsets[first_bags][slot])[order],
+        None if bags.weights is None else bags.weights[at[by_bag]],
+        at[:0] if routes.pooled else (at - bags.offsets[first_bags][slot])[by_bag],
         int(np.count_nonzero(slots["first_column"][slot[bad]] == 0)),
     )

@@ -13,6 +13,7 @@ from shardplan._schema import RankId
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._counters import count
 from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags
 from shardplan_torch._layout import OUTPUT_DTYPES
 from shardplan_torch._lookup.batch import BatchReader, ids_by_output
@@ -37,6 +38,7 @@ class PlanEngine:
         plan_id: str,
         outputs: Outputs,
         ranks: Mapping[RankId, Rank],
+        orders: Orders,
         device: torch.device,
         host: Host,
         *,
@@ -57,7 +59,7 @@ class PlanEngine:
         ordered = sorted(ranks.values(), key=lambda rank: (rank.remote, rank.device.type != "cpu"))
         kernels = [k for r in ordered for k in r.layout.kernels if k.module.path == module.path]
         self.ranks: Mapping[RankId, Rank] = {k.place: ranks[k.place] for k in kernels}
-        self.rows = TableRows(kernels, ranks, host.gate)
+        self.rows = TableRows(kernels, ranks, orders, host.gate)
         self._tally, self._pooled = host.tally, module.pooled
         self._needed = {kernel.place for kernel in kernels if not kernel.copies}
         self._reader = BatchReader(outputs)
@@ -66,10 +68,10 @@ class PlanEngine:
         fusable = has_numba() and not sharded
         fused = [k for k in kernels if fusable and k.in_process and k.place in memory]
         routed = [kernel for kernel in kernels if kernel not in fused]
-        self._router = Router(routed, outputs, clamp) if routed else None
+        self._router = Router(routed, outputs, orders, clamp) if routed else None
         self._pieces = PieceMaker(routed, outputs, ranks, device) if sharded else None
         self.sharded_layouts: Sequence[ShardedLayout] = self._pieces.layouts if self._pieces else ()
-        direct = DirectLookup(fused, memory, outputs, clamp, threads) if fused else None
+        direct = DirectLookup(fused, memory, outputs, orders, clamp, threads) if fused else None
         merger = BagMerger if module.pooled else SequenceMerger
         self._merge: Any = self._pieces or merger(routed, direct, outputs, device)
         self._to_host = device.type == "cpu" and not sharded

@@ -13,6 +13,7 @@ from shardplan import BatchError
 from shardplan._schema import RankId
 from shardplan._xla import tile_bounds
 from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags, Range, Routes, Slot, as_arrays
 from shardplan_torch._layout import INT32_MAX, KernelLayout
 from shardplan_torch._lookup import plain
@@ -34,9 +35,11 @@ class Share(NamedTuple):
 class Router:
     """Splits a batch into one `Share` for each of these kernels of a module."""
 
-    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs, clamp: bool) -> None:
+    def __init__(
+        self, kernels: Sequence[KernelLayout], outputs: Outputs, orders: Orders, clamp: bool
+    ) -> None:
         once = [kernel for kernel in kernels if not kernel.copies]
-        self._once = _Sorter(once, outputs, clamp) if once else None
+        self._once = _Sorter(once, outputs, orders, clamp) if once else None
         # The copies of some data-parallel tables, in the order in which they share the samples.
         copies = defaultdict(list)
         for kernel in kernels:
@@ -44,7 +47,10 @@ class Router:
                 tables = kernel.copies, kernel.stacks[0].shards[0].table.name
                 copies[tables].append((kernel.copies.index(kernel.place), kernel))
         self._copies = [
-            [(kernel.place, _Sorter([kernel], outputs, clamp)) for _, kernel in sorted(group)]
+            [
+                (kernel.place, _Sorter([kernel], outputs, orders, clamp))
+                for _, kernel in sorted(group)
+            ]
             for group in copies.values()
         ]
 
@@ -65,7 +71,9 @@ class Router:
 class _Sorter:
     """Sorts the ids of a run of samples into some kernels' pieces, and cuts them into jobs."""
 
-    def __init__(self, kernels: Sequence[KernelLayout], outputs: Outputs, clamp: bool) -> None:
+    def __init__(
+        self, kernels: Sequence[KernelLayout], outputs: Outputs, orders: Orders, clamp: bool
+    ) -> None:
         self._kernels, self._module = kernels, outputs.module
         own = [outputs.pieces(kernel) for kernel in kernels]
         self._spans = list(pairwise(accumulate(map(len, own), initial=0)))
@@ -80,11 +88,16 @@ class _Sorter:
                 top = stored.shard.offsets[0]
                 found = Range(top, stored.rows, stored.first_row - top, 1, number)
                 ranges[piece.output, piece.first_column, piece.columns].append(found)
-        slots, all_ranges = as_arrays([Slot(*where, found) for where, found in ranges.items()])
+        listed = [
+            Slot(*where, found, order=orders.get(outputs.all[where[0]].table.name))
+            for where, found in ranges.items()
+        ]
+        ordered = {number: slot.order for number, slot in enumerate(listed) if slot.order}
+        slots, all_ranges = as_arrays(listed)
         highest = max(slots["rows"].max(), *(s.rows for kernel in kernels for s in kernel.stacks))
         dtype = np.dtype(np.int32 if highest <= INT32_MAX else np.int64)
         pieces = self._spans[-1][1]
-        self._routes = Routes(slots, all_ranges, pieces, self._module.pooled, clamp, dtype)
+        self._routes = Routes(slots, all_ranges, pieces, self._module.pooled, clamp, dtype, ordered)
         self._outputs = slots["output"].copy()
         self._sort = plain.sort
         if has_numba():

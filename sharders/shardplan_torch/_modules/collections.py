@@ -55,7 +55,7 @@ class ShardedCollection(nn.Module):
         return self.engine.dtype
 
     def read_rows(self, table: str, start: int, stop: int) -> torch.Tensor:
-        """Whole rows of a table, as uint8 on the CPU."""
+        """The whole rows of a run of ids, as uint8 on the CPU."""
         return self.engine.rows.read(table, start, stop)
 
     def extra_repr(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -32,7 +33,9 @@ def check_padding(spec: Module, rows: Mapping[str, int], weights: WeightSource) 
         weights.check(spec)
     for table in spec.tables:
         row = rows.get(table.name)
-        if row is not None and not _is_zeros(weights.read(spec.path, table, row, row + 1), table):
+        if row is not None and not _is_zeros(
+            weights.read_ids(spec.path, table, np.array([row])), table
+        ):
             raise ModelError(
                 f"module {spec.path!r} cannot be sharded: table {table.name!r} has "
                 f"padding_idx={row}, which a sharded lookup would not skip. Set that row of its "

@@ -165,9 +165,10 @@ class Follower:
             shards, writes = self._shards.get((change.module, change.table)), {}
             if shards:
                 rows = checkpoint.rows_of(change, shards[0][1].table)
-                writes = {
-                    r.layout.place: w for r, w in writes_for(shards, change.ids, rows).items()
-                }
+                cut = writes_for(
+                    shards, checkpoint.order(change.module, change.table), change.ids, rows
+                )
+                writes = {rank.layout.place: own for rank, own in cut.items()}
         except ShardplanError as error:
             raise WeightsError(
                 f"change {change.version.number} cannot be applied: {error}. Publish a row that "

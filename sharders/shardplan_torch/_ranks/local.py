@@ -74,17 +74,20 @@ class LocalRank:
 
     def undoing(self, writes: Sequence[RowWrite]) -> list[RowWrite]:
         """The writes that would put back what these replace."""
-        return [RowWrite(shard, rows, self._read(shard, rows.numpy())) for shard, rows, _ in writes]
+        return [
+            RowWrite(shard, rows, self.take_rows(shard, rows.numpy())) for shard, rows, _ in writes
+        ]
 
     def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
-        return self._read(shard, np.arange(start, stop))
+        return self.take_rows(shard, np.arange(start, stop))
 
     def settle(self) -> None:
         """Waits for the lookups of every stream, before their rows are written or freed."""
         if self._on_cuda:
             torch.cuda.synchronize(self.device)
 
-    def _read(self, shard: int, rows: Array) -> torch.Tensor:
+    def take_rows(self, shard: int, rows: Array) -> torch.Tensor:
+        """`read_rows` for any rows."""
         held = self.shards[shard].rows
         if self._on_cuda:
             return held[torch.from_numpy(rows).to(self.device)].cpu()

@@ -7,6 +7,7 @@ import torch
 
 from shardplan import InvalidRequestError, Plan
 from shardplan._schema import Module, RankId
+from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.threads import cores
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.engine import Host
@@ -62,6 +63,11 @@ class Deployment:
                 plan, local, source, options.emulate, self._threads, options.mmap, kept
             )
             self.follower = Follower(checkpoint, loaded)
+            self.orders: dict[str, Orders] = (
+                earlier.orders
+                if earlier and same_rows and not options.mmap
+                else {m.path: source.orders(m, options.mmap) for m in plan.request.model.modules}
+            )
             self._ranks: dict[RankId, Rank] = dict(loaded)
             if links := self.links:
                 self._ranks |= {x.place: RemoteRank(x, links.ranks[x.place]) for x in remote}
@@ -78,6 +84,7 @@ class Deployment:
             self.plan.id,
             Outputs(spec, table_order),
             self._ranks,
+            self.orders[spec.path],
             output_device(self.plan, spec, self.options.emulate),
             host,
             sharded=self.options.sharded,

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from threading import Event, Thread, current_thread
 from time import monotonic, perf_counter
 from typing import Any, TypeVar
@@ -51,6 +52,10 @@ class ServedModel:
     @property
     def follows(self) -> bool:
         return self.deployment.options.follow
+
+    def follows_checkpoint_in(self, folder: Path) -> bool:
+        checkpoint = self.deployment.follower.checkpoint
+        return self.follows and checkpoint is not None and checkpoint.is_current_in(folder)
 
     def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
         start = perf_counter()

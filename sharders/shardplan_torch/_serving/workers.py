@@ -8,6 +8,7 @@ from torch import nn
 
 from shardplan import ModelError
 from shardplan._schema import Table
+from shardplan_torch._fused.row_order import ids_at, rising_rows
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._remote.launcher.replicas import Replicas
@@ -47,11 +48,11 @@ class Workers:
 
         A rank is up again as soon as `update_rows` has written all of its own.
         """
-        missed: dict[str, list[Array]] = {}
-        for rank in self._ranks():
-            for stored, ids in rank.missed.ids() if rank.connected() else ():
-                missed.setdefault(_name(stored.shard.module, stored.table), []).append(ids)
-        return {name: torch.from_numpy(np.unique(np.concatenate(x))) for name, x in missed.items()}
+        orders = self._served.deployment.orders
+        return {
+            f"{path}:{table}": torch.from_numpy(np.sort(ids_at(orders[path].get(table), rows)))
+            for (path, table), rows in self._missed().items()
+        }
 
     def accept_loss(self) -> dict[str, torch.Tensor]:
         """Sets the missed rows to the checkpoint's, and returns them as `missed_rows` does.
@@ -69,11 +70,19 @@ class Workers:
         links = self._served.deployment.links
         return list(links.ranks.values()) if links else []
 
+    def _missed(self) -> dict[tuple[str, str], Array]:
+        """Rising stored rows, by module path and table."""
+        missed: dict[tuple[str, str], list[Array]] = {}
+        for rank in self._ranks():
+            for stored, rows in rank.missed.ids() if rank.connected() else ():
+                missed.setdefault((stored.shard.module, stored.table.name), []).append(rows)
+        return {table: np.unique(np.concatenate(rows)) for table, rows in missed.items()}
+
     def _accept_loss(self) -> dict[str, torch.Tensor]:
         lost = self.missed_rows()
         for module in list(self._served.modules.values()):
             for table in module.spec.tables:
-                if (ids := lost.get(_name(module.spec.path, table))) is not None:
+                if (ids := lost.get(f"{module.spec.path}:{table.name}")) is not None:
                     self._restore(module, table, ids.numpy())
         return lost
 
@@ -81,10 +90,12 @@ class Workers:
         path, rows = module.spec.path, module.engine.rows
         checkpoint = self._served.deployment.follower.checkpoint
         assert checkpoint is not None
-        for run in np.split(ids, np.flatnonzero(np.diff(ids // _RESTORE_ROWS)) + 1):
+        places, rising = rising_rows(rows.orders.get(table.name), ids)
+        cuts = np.flatnonzero(np.diff(places // _RESTORE_ROWS)) + 1
+        for run, its_ids in zip(np.split(places, cuts), np.split(ids[rising], cuts), strict=True):
             stored = checkpoint.read(path, table, int(run[0]), int(run[-1]) + 1)
             chosen = stored[torch.from_numpy(run - run[0])]
-            rows.write(rows.prepare(table, torch.from_numpy(run), chosen))
+            rows.write(rows.prepare(table, torch.from_numpy(its_ids), chosen))
             for rank in self._ranks():
                 rank.missed.mark_restored(path, table.name, run)
 
@@ -99,10 +110,6 @@ def workers(model: nn.Module) -> Workers:
     if len(found) > 1:
         raise ModelError("the model's parts were sharded apart: pass the part that you mean")
     return Workers(found[0])
-
-
-def _name(module: str, table: Table) -> str:
-    return f"{module}:{table.name}"
 
 
 def _status(rank: Replicas) -> WorkerStatus:

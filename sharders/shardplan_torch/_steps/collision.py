@@ -5,6 +5,7 @@ takes the first batch's order of keys for that of all batches.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from pydantic import Field
 
 from shardplan import BatchError
+from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.id_map import IdMap
 from shardplan_torch._steps.step import Array, Features, Run, State, Step, form
 
 #: How each table's state is named, after the table's name and a dot.
@@ -31,7 +34,7 @@ class Remap(Step):
 
 class SortedRemap(Remap):
     """TorchRec's MCH: a sorted list of the known ids, with each one's row. An unknown id reads the
-    last row."""
+    last row. It is searched through a hash map, where TorchRec bisects."""
 
     kind: Literal["mch"] = "mch"
     hash_ids: Callable[[torch.Tensor], torch.Tensor] | None = Field(default=None, exclude=True)
@@ -61,13 +64,14 @@ class SortedRemap(Remap):
 
 
 def _search(raw_ids: Array, rows: Array, unknown_row: int) -> Callable[[Array], Array]:
-    """The function from ids to rows. `raw_ids` rises, and its last place is always free."""
+    """The function from ids to rows. `raw_ids` rises, and repeats only in its free places."""
+    is_first = np.r_[True, raw_ids[1:] != raw_ids[:-1]]
+    known = IdMap.of(raw_ids[is_first], rows[is_first], np.uint64)
+    if not has_numba():
+        return partial(known.find, missing=unknown_row)
+    from shardplan_torch._fused.map_loops import compiled_find
 
-    def find(ids: Array) -> Array:
-        places = raw_ids[:-1].searchsorted(ids)
-        return np.where(raw_ids[places] == ids, rows[places], unknown_row)
-
-    return find
+    return compiled_find(known, unknown_row)
 
 
 class HashedRemap(Remap):

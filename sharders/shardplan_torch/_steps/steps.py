@@ -1,11 +1,12 @@
 """A module's steps together with their state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from pydantic import Field
 
-from shardplan_torch._steps.collision import HashedRemap, SortedRemap
+from shardplan_torch._fused.id_map import homes_for
+from shardplan_torch._steps.collision import RAW_IDS, HashedRemap, SortedRemap
 from shardplan_torch._steps.padding import SkipPadding
 from shardplan_torch._steps.processing import OwnProcessors, PositionWeights
 from shardplan_torch._steps.step import Features, State, Step
@@ -37,3 +38,9 @@ class Steps:
 def needs(steps: Iterable[Step]) -> State:
     """The shapes and types of all these steps' state, as tensors on the meta device."""
     return {name: tensor for step in steps for name, tensor in step.needs().items()}
+
+
+def state_bytes(sizes: Mapping[str, int]) -> int:
+    """What steps hold at most, from the bytes of their state by name. MCH adds a map to its own."""
+    maps = (16 * homes_for(size // 8) for name, size in sizes.items() if name.endswith(RAW_IDS))
+    return sum(sizes.values()) + sum(maps)

@@ -28,7 +28,7 @@ from torchrec.quant import embedding_modules as quantized
 from shardplan import InvalidRequestError, ModelError
 from shardplan._schema import Module
 from shardplan_torch._arguments import check_model
-from shardplan_torch._steps.steps import needs
+from shardplan_torch._steps.steps import needs, state_bytes
 from shardplan_torch._torchrec.internals import (
     QUANTIZED_COLLISIONS,
     lookup_of,
@@ -122,7 +122,7 @@ def module_spec(path: str, module: nn.Module) -> Module:
         return validated(source.spec.model_dump(exclude={"output_device"}) | {"path": path})
     fields: dict[str, Any] = {"path": path, "output_dtype": _output_type(path, module)}
     if state := needs(steps_of(path, module)):
-        fields["state_bytes"] = f"{sum(tensor.nbytes for tensor in state.values())}B"
+        fields["state_bytes"] = f"{state_bytes({name: t.nbytes for name, t in state.items()})}B"
     if isinstance(module, PLAIN):
         return validated(fields | plain_fields(path, module))
     lookup = lookup_of(module)

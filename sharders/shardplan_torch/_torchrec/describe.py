@@ -1,4 +1,4 @@
-"""`describe`: the `model` part of a request, read from a torch model."""
+"""A torch model's modules and tables, as a request lists them."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,6 @@ from torch import nn
 from shardplan import ModelError
 from shardplan._documents.messages import format_bytes
 from shardplan._schema import Model, Module, most_specific
-from shardplan_torch._arguments import OnBadId, check_on_bad_id
 from shardplan_torch._torchrec.collections import (
     collection_at,
     find_collections,
@@ -20,36 +19,15 @@ from shardplan_torch._torchrec.collections import (
     validated,
 )
 from shardplan_torch._torchrec.plain import PLAIN
-from shardplan_torch._torchrec.samples import measure
 
 # A plain embedding of this size is worth a warning when it is left out.
 _LARGE_BYTES = 16 << 20
 
 
-def describe(
-    model: nn.Module,
-    samples: object = None,
-    *,
-    data_type: str | Mapping[str, str] | None = None,
-    paths: Iterable[str] | None = None,
-    on_bad_id: OnBadId = "raise",
-) -> Model:
-    """The model's embedding collections and their tables. No weights are read.
-
-    Args:
-        model: has TorchRec collections or plain embeddings: float, quantized, on the meta device,
-            or from `shard`.
-        samples: batches of real traffic, from which pooling factors and `access_cdf` are measured:
-            a KeyedJaggedTensor, or any iterable, mapping or dataclass that holds some. For a plain
-            embedding, a sample maps its path to its input, or to a tuple of its arguments.
-        data_type: what float tables are to be quantized to, such as "INT8", or that by table name
-            or glob, where the most specific key wins. Left out, they keep their own type.
-        paths: the modules to describe, as in `named_modules()`. By default all collections, or if
-            there is none, every `nn.Embedding` and `nn.EmbeddingBag`.
-        on_bad_id: as in `shard`, for an id out of range in the samples. With "zero" it counts in
-            its bag's length and for no row. With "clamp" it counts for the nearest row.
-    """
-    check_on_bad_id(on_bad_id)
+def tables_of(
+    model: nn.Module, data_type: str | Mapping[str, str] | None, paths: Iterable[str] | None
+) -> tuple[Model, dict[str, nn.Module], set[int]]:
+    """The tables, their modules by path, and which tables `data_type` names. See `describe`."""
     chosen = find_collections(model) if paths is None else _at_paths(model, paths)
     if not chosen:
         raise ModelError(
@@ -60,16 +38,14 @@ def describe(
     typed = with_data_types(spec, data_type)
     _check_types_kept(spec, typed, chosen)
     _warn_of_large(model, chosen)
-    if samples is None:
-        return typed
-    return _apply(typed, (table.fields() for table in measure(spec, chosen, samples, on_bad_id)))
+    return typed, chosen, set(_data_types(spec, data_type))
 
 
 def with_data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> Model:
     """The same tables, with one type for all, or with types by table name or glob."""
     chosen = _data_types(spec, data_type)
     indices = range(len(spec.tables()))
-    return _apply(spec, ({"data_type": chosen[i]} if i in chosen else {} for i in indices))
+    return with_fields(spec, ({"data_type": chosen[i]} if i in chosen else {} for i in indices))
 
 
 def _at_paths(model: nn.Module, paths: Iterable[str]) -> dict[str, nn.Module]:
@@ -104,11 +80,12 @@ def _warn_of_large(model: nn.Module, chosen: Mapping[str, nn.Module]) -> None:
                 f"Module {path!r} is a plain embedding of {format_bytes(size)}, and is left out. "
                 "To plan it too, name it in `paths`, with the other modules",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
 
-def _apply(spec: Model, changes: Iterable[dict[str, Any]]) -> Model:
+def with_fields(spec: Model, changes: Iterable[dict[str, Any]]) -> Model:
+    """The same tables, each with its changes."""
     remaining = iter(changes)
     modules: list[Module] = []
     for module in spec.modules:

@@ -1,56 +1,53 @@
-"""Measures bag lengths and hot rows in sample batches, in memory that does not grow with them."""
+"""Goes through sample batches once: it measures their bags, and passes each table's ids on."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 from torchrec import KeyedJaggedTensor
 
 from shardplan import BatchError, ModelError
 from shardplan._schema import Model, Module, Table
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._steps.collision import Remap
-from shardplan_torch._steps.step import Feature, Features
+from shardplan_torch._steps.step import Array, Feature, Features
 from shardplan_torch._steps.steps import Steps, needs
 from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.plain import bags_of, sequences_of, table_name
 from shardplan_torch._torchrec.steps import state_of, steps_of
 from shardplan_torch._transfer import HOST
 
-_MAX_POINTS = 12
-_SHARE_TOLERANCE = 0.005
-_BINS = 128
-# How often ids that are really uniform may be given a curve.
-_FALSE_ALARMS = 0.001
+#: Takes a table's index in its model, and the int64 ids that one batch reads of it. It owns them.
+Count = Callable[[int, Array], None]
 
 
 class Traffic:
-    """Running statistics of one table's bag lengths and ids."""
+    """Running statistics of one table's bag lengths."""
 
     def __init__(self, path: str, table: Table, on_bad_id: OnBadId) -> None:
         self._path, self._table, self._on_bad_id = path, table, on_bad_id
         self._bags = dict.fromkeys(table.feature_names, 0)
         self._ids = dict.fromkeys(table.feature_names, 0)
         self._longest = dict.fromkeys(table.feature_names, 0)
-        # Geometric edges resolve a hot head; even ones resolve heat anywhere else.
-        rows = table.num_embeddings
-        edges = np.r_[np.geomspace(1, rows, _BINS), np.linspace(0, rows, _BINS + 1)]
-        self._edges = np.unique(edges.round().astype(np.int64))
-        self._counts = np.zeros(len(self._edges), dtype=np.int64)
 
-    def add(self, features: Features, samples: int, are_rows: bool) -> None:
+    def add(self, features: Features, samples: int) -> None:
         """In a variable batch, a feature may have fewer bags than there are `samples`."""
         for name in self._bags.keys() & features.keys():
             ids, lengths, _ = features[name]
             self._bags[name] += samples
             self._ids[name] += len(ids)
             self._longest[name] = max(self._longest[name], int(lengths.max(initial=0)))
-            if are_rows:
-                bins = np.searchsorted(self._edges, self._rows_read(name, ids), side="right")
-                self._counts += np.bincount(bins, minlength=len(self._edges))
+
+    def ids_read(self, features: Features) -> Array:
+        """Those of all its features, interleaved, so that any run of them is a fair sample."""
+        own = [self._rows_read(name, features[name].ids) for name in self._bags if name in features]
+        ids = np.concatenate([np.empty(0, np.int64), *own], dtype=np.int64, casting="unsafe")
+        if len(own) < 2:
+            return ids
+        turns = np.concatenate([np.linspace(0, 1, len(each)) for each in own])
+        return ids[turns.argsort(kind="stable")]
 
     def fields(self) -> dict[str, Any]:
         """The measured fields of the table."""
@@ -66,10 +63,9 @@ class Traffic:
             "max_pooling_factors": [
                 max(self._longest[name], 1) for name in self._table.feature_names
             ],
-            "access_cdf": _access_cdf(self._edges, self._counts) or None,
         }
 
-    def _rows_read(self, feature: str, ids: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    def _rows_read(self, feature: str, ids: Array) -> Array:
         if ids.dtype.kind not in "iu":
             raise ModelError(f"feature {feature!r} has ids of type {ids.dtype} in the samples")
         rows = self._table.num_embeddings
@@ -88,12 +84,12 @@ class Traffic:
 class _ModuleTraffic:
     """The traffic of one module's tables, behind its steps."""
 
-    def __init__(self, spec: Module, module: Any, on_bad_id: OnBadId) -> None:
+    def __init__(self, spec: Module, module: Any, given: Steps | None, on_bad_id: OnBadId) -> None:
         self.tables = [Traffic(spec.path, table, on_bad_id) for table in spec.tables]
         self._strict = on_bad_id == "raise"
         self._are_rows = True
-        if is_sharded(module):
-            self._steps: Steps = module.steps
+        if given or is_sharded(module):
+            self._steps: Steps = given or module.steps
             return
         steps, state = steps_of(spec.path, module), state_of(spec.path, module)
         if any(tensor.is_meta for tensor in state.values()):
@@ -103,27 +99,38 @@ class _ModuleTraffic:
         own = {name: state[name].to(HOST, t.dtype, copy=True) for name, t in needs(steps).items()}
         self._steps = Steps(steps, own)
 
-    def add(self, batch: Features, samples: int) -> None:
+    def add(self, batch: Features, samples: int, first_table: int, count: Count) -> None:
         features = Features(batch)
         if any(name in batch for name in self._steps.features):
             self._steps(features, self._strict)
-        for table in self.tables:
-            table.add(features, samples, self._are_rows)
+        for index, table in enumerate(self.tables, first_table):
+            table.add(features, samples)
+            if self._are_rows:
+                count(index, table.ids_read(features))
 
 
 def measure(
-    spec: Model, modules: Mapping[str, Any], samples: object, on_bad_id: OnBadId
-) -> list[Traffic]:
-    """Each table's traffic. `modules` are the model's own, by path."""
-    traffic = [_ModuleTraffic(m, modules[m.path], on_bad_id) for m in spec.modules]
+    spec: Model,
+    modules: Mapping[str, Any],
+    steps: Mapping[str, Steps],
+    samples: object,
+    on_bad_id: OnBadId,
+    count: Count,
+) -> list[dict[str, Any]]:
+    """Each table's pooling factors, as its fields. `modules` are the model's own, by path, and
+    `steps` replace their steps."""
+    traffic = [
+        _ModuleTraffic(m, modules[m.path], steps.get(m.path), on_bad_id) for m in spec.modules
+    ]
+    first_tables = list(accumulate((len(module.tables) for module in traffic), initial=0))
     plain = {path: module for path, module in modules.items() if hasattr(module, "padding_idx")}
     batches = 0
     try:
         for batch in _batches_in(samples, plain):
             batches += 1
             features = Features((key, Feature.of(part)) for key, part in batch.to_dict().items())
-            for module in traffic:
-                module.add(features, batch.stride())
+            for module, first_table in zip(traffic, first_tables, strict=False):
+                module.add(features, batch.stride(), first_table, count)
     except BatchError as error:
         raise ModelError(f"in the samples, {error}") from None
     if not batches:
@@ -131,7 +138,7 @@ def measure(
         raise ModelError(
             f"samples holds no KeyedJaggedTensor{other} (it is a {type(samples).__name__})"
         )
-    return [table for module in traffic for table in module.tables]
+    return [table.fields() for module in traffic for table in module.tables]
 
 
 def _batches_in(samples: object, plain: Mapping[str, Any]) -> Iterator[KeyedJaggedTensor]:
@@ -169,36 +176,3 @@ def _call_of(path: str, module: Any, arguments: Any) -> KeyedJaggedTensor:
 
 def _is_data(value: object) -> bool:
     return isinstance(value, str | bytes) or hasattr(value, "dtype")
-
-
-def _access_cdf(
-    edges: npt.NDArray[np.int64], counts: npt.NDArray[np.int64]
-) -> list[tuple[int, float]]:
-    """A few points of the curve, or none where the ids cannot be told from uniform ones."""
-    ids = int(counts.sum())
-    if not ids:
-        return []
-    uniform = edges / edges[-1]
-    seen = counts.cumsum() / ids
-    # The Dvoretzky-Kiefer-Wolfowitz band: how far a sample's curve strays from the true one.
-    noise = math.sqrt(math.log(2 / _FALSE_ALARMS) / (2 * ids))
-    if np.abs(seen - uniform).max() <= max(noise, _SHARE_TOLERANCE):
-        return []
-    # Rows that a sample missed are still read. Spreading sqrt(n) more ids evenly over the
-    # table gives every range a share, large for a small sample and slight for a large one.
-    shares = (ids * seen + math.sqrt(ids) * uniform) / (ids + math.sqrt(ids))
-    kept = _corners(edges, shares, max(noise / 2, _SHARE_TOLERANCE))
-    return [(int(edges[i]), float(f"{shares[i]:.9g}")) for i in kept]
-
-
-def _corners(
-    edges: npt.NDArray[np.int64], shares: npt.NDArray[np.float64], tolerance: float
-) -> list[int]:
-    """Indices of the inner points whose straight lines stay within `tolerance` of the curve."""
-    kept = [0, len(edges) - 1]
-    while len(kept) - 2 < _MAX_POINTS:
-        errors = np.abs(shares - np.interp(edges, edges[kept], shares[kept]))
-        if errors.max() <= tolerance:
-            break
-        kept = sorted([*kept, int(errors.argmax())])
-    return kept[1:-1]

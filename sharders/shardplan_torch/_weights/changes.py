@@ -2,7 +2,7 @@
 
 The file has a line with the SHA-256 of all that follows, a line of JSON, the ids as int64, and the
 whole rows in the checkpoint's type. The JSON names the digest of the version before, so a digest
-stands for everything that was published up to it.
+stands for everything that was published up to it. The ids are the model's own, not stored rows.
 """
 
 import hashlib
@@ -14,7 +14,9 @@ import numpy as np
 import torch
 
 from shardplan import WeightsError
+from shardplan._documents.write import replacing, sync_folder
 from shardplan_torch._weights.file_format import Version
+from shardplan_torch._weights.folder import change_file, changes_in
 
 
 class Change(NamedTuple):
@@ -28,13 +30,26 @@ class Change(NamedTuple):
     rows: torch.Tensor
 
 
-def encode_change(
-    last: Version, module: str, table: str, ids: torch.Tensor, rows: torch.Tensor
-) -> bytes:
+def write_change(
+    folder: Path,
+    lineage: str,
+    last: Version,
+    module: str,
+    table: str,
+    ids: torch.Tensor,
+    rows: torch.Tensor,
+) -> Version:
+    """Writes the version after `last`, durably, and gives it. The caller has locked the folder."""
     fields = {"version": last.number + 1, "parent": last.digest, "module": module, "table": table}
     header = json.dumps(fields | {"shape": rows.shape}).encode()
     body = b"".join([header, b"\n", ids.numpy().astype("<i8").tobytes(), rows.numpy().tobytes()])
-    return b"\n".join([hashlib.sha256(body).hexdigest().encode(), body])
+    version = Version(last.number + 1, hashlib.sha256(body).hexdigest())
+    if not change_file(folder, lineage, last.number).exists():  # it is the first in its folder
+        changes_in(folder, lineage).mkdir(exist_ok=True)
+        sync_folder(folder)
+    with replacing(change_file(folder, lineage, version.number)) as file:
+        file.write(b"\n".join([version.digest.encode(), body]))
+    return version
 
 
 def read_change(path: Path) -> Change | None:

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 
@@ -12,14 +12,16 @@ import torch
 
 from shardplan import WeightsError
 from shardplan._schema import Module, Table
+from shardplan_torch._fused.row_order import RowOrder, rising_rows
 from shardplan_torch._weights.changes import Change, change_error, read_change
 from shardplan_torch._weights.file_format import Version, file_in
 from shardplan_torch._weights.folder import change_file, published, replaced_files
 from shardplan_torch._weights.new_rows import last_of_each, quantized_like
+from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_table
 from shardplan_torch._weights.source import StateTensor, WeightSource
 from shardplan_torch._weights.weights_file import WeightsFile
 
-_Rows = tuple[torch.Tensor, torch.Tensor]  # rising ids, and their whole rows
+_Rows = tuple[torch.Tensor, torch.Tensor]  # rising ids or stored rows, and their whole rows
 
 
 class Checkpoint(WeightSource):
@@ -40,6 +42,7 @@ class Checkpoint(WeightSource):
         self.lineage, self.version = self.file.lineage, self.file.version
         self._versions: dict[tuple[str, str], list[int]] = defaultdict(list)
         self._last_table: tuple[tuple[str, Table], _Rows] | None = None
+        self._orders: dict[tuple[str, str], RowOrder | None] = {}
         try:
             last = self.newest() if version is None else version
             for change in self.changes_after(self.version, last):
@@ -59,28 +62,36 @@ class Checkpoint(WeightSource):
             ids, new = self.published_rows(module_path, table)
             first, last = np.searchsorted(ids.numpy(), [start, stop])
             rows.numpy()[ids.numpy()[first:last] - start] = new.numpy()[first:last]
-        return self.file.converted(module_path, table, rows, start)
+        if (stored := self.file.extent(module_path, table).table.data_type) == table.data_type:
+            return rows
+        order = self.order(module_path, table.name)
+        return quantize_table(rows.view(FLOAT_DTYPES[stored]), module_path, table, start, order)
+
+    def order(self, module_path: str, table: str, in_place: bool = True) -> RowOrder | None:
+        if not in_place:
+            return self.file.order(module_path, table, False)
+        if (module_path, table) not in self._orders:
+            self._orders[module_path, table] = self.file.order(module_path, table, True)
+        return self._orders[module_path, table]
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         return self.file.step_state(module_path)
 
     def close(self) -> None:
         self.file.close()
-        self._last_table = None
+        self._last_table, self._orders = None, {}
 
     def published_rows(self, module_path: str, table: Table) -> _Rows:
-        """The rows of a table that differ from the file's, in the file's type."""
+        """The stored rows of a table that differ from the file's, in the file's type."""
         if (known := self._last_table) is None or known[0] != (module_path, table):
             width = self.file.extent(module_path, table).table.row_bytes
-            parts = [(torch.from_numpy(np.empty(0, np.int64)), _no_rows(width))]
-            waiting = 0
-            for number in self._versions.get((module_path, table.name), ()):
-                change = self._change(number)
-                parts.append((change.ids, change.rows))
-                # Hot rows are published again and again, and only the last of each is kept.
-                if (waiting := waiting + len(change.ids)) > len(parts[0][0]):
-                    parts, waiting = [_merged(parts)], 0
-            self._last_table = known = (module_path, table), _merged(parts)
+            ids, rows = np.empty(0, np.int64), np.empty((0, width), np.uint8)
+            if numbers := self._versions.get((module_path, table.name)):
+                change = self._merged(numbers)
+                ids, rising = rising_rows(self.order(module_path, table.name), change.ids.numpy())
+                rows = change.rows.numpy()[rising]
+            found = torch.from_numpy(ids), torch.from_numpy(rows)
+            self._last_table = known = (module_path, table), found
         return known[1]
 
     def newest(self) -> int:
@@ -102,6 +113,19 @@ class Checkpoint(WeightSource):
             yield change
             version, number = change.version, number + 1
 
+    def merged_changes(self, last: int) -> Iterator[Change]:
+        """What was published after its version and up to `last`, as one change for each table."""
+        numbers = defaultdict(list)
+        for change in self.changes_after(self.version, last):
+            numbers[change.module, change.table].append(change.version.number)
+        return map(self._merged, numbers.values())
+
+    def is_current_in(self, folder: Path) -> bool:
+        """Whether it is from this folder, and no new checkpoint has been saved there since."""
+        with suppress(WeightsError), closing(WeightsFile(file_in(folder))) as file:
+            return folder.resolve() == self.folder and file.lineage == self.lineage
+        return False
+
     def rows_of(self, change: Change, table: Table) -> torch.Tensor:
         """A change's rows in the plan's type."""
         stored = self.file.extent(change.module, table).table
@@ -110,6 +134,18 @@ class Checkpoint(WeightSource):
     def reopened(self, version: int | None = None) -> Self:
         """The same lineage, from its newest weights file."""
         return type(self)(self.folder, self.lineage, version)
+
+    def _merged(self, numbers: list[int]) -> Change:
+        """The last of some changes to one table, with the newest of all their rows."""
+        parts: list[_Rows] = []
+        waiting = 0
+        for change in map(self._change, numbers):
+            parts.append((change.ids, change.rows))
+            # Hot rows are published again and again, and only the last of each is kept.
+            if (waiting := waiting + len(change.ids)) > len(parts[0][0]):
+                parts, waiting = [_newest(parts)], 0
+        ids, rows = _newest(parts)
+        return change._replace(ids=ids, rows=rows)
 
     def _change(self, number: int) -> Change:
         path = change_file(self.folder, self.lineage, number)
@@ -139,10 +175,6 @@ class NotInFolderError(WeightsError):
         self.lineage = lineage
 
 
-def _no_rows(width: int) -> torch.Tensor:
-    return torch.from_numpy(np.empty((0, width), np.uint8))
-
-
-def _merged(parts: list[_Rows]) -> _Rows:
+def _newest(parts: list[_Rows]) -> _Rows:
     ids, rows = (np.concatenate([x.numpy() for x in xs]) for xs in zip(*parts, strict=True))
     return last_of_each(torch.from_numpy(ids), torch.from_numpy(rows))

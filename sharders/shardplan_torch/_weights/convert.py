@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardplan import InvalidRequestError, WeightsError
-from shardplan._schema import BITS, DataType, Model, Module, Table, row_bytes
+from shardplan._schema import BITS, DataType, Model, Table, row_bytes
 from shardplan_torch._torchrec.describe import with_data_types
+from shardplan_torch._weights.as_stored import as_stored
 from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.quantization_error import relative_errors, sampled_rows
 from shardplan_torch._weights.save import check_source
@@ -53,13 +54,8 @@ def open_tables(
     model = with_data_types(model, data_types)
     for module in model.modules:
         source.check(module)
-    modules = tuple(_with_state_bytes(module, source) for module in model.modules)
+    modules = tuple(as_stored(module, source) for module in model.modules)
     return Tables(Model(modules=modules), source, guesses)
-
-
-def _with_state_bytes(module: Module, source: WeightSource) -> Module:
-    size = sum(tensor.size_bytes for tensor in source.step_state(module.path).values())
-    return module.model_copy(update={"state_bytes": f"{size}B"}) if size else module
 
 
 def convert(tables: Tables, folder: str | os.PathLike[str]) -> list[dict[DataType, float]]:

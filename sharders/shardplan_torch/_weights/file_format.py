@@ -3,6 +3,7 @@
 Each table is one tensor: F32 or F16 values, or U8 whole rows. The tensor `checksums` has a
 CRC-32 for every block of every table, so that a slice is verified without reading the rest.
 The state of modules' steps follows the tables, as U8 tensors with checksums of the same kind.
+So are the maps of the tables that have an order, which come before the tables.
 
 The file is written and read here, not by the safetensors library, which holds every tensor in
 memory to save and maps the file to load, so that the pages read count against the process.
@@ -20,11 +21,13 @@ import torch
 
 from shardplan import WeightsError
 from shardplan._schema import DataType, Model, row_bytes
+from shardplan_torch._fused.id_map import WINDOW
+from shardplan_torch._fused.row_order import Curve, RowOrder
 
 FILE_NAME = "weights.safetensors"
 FORMAT = "shardplan-weights"
-# Format 2 has changes beside it, which a reader of format 1 would miss. It is used only then.
-# Format 3 has state, and may have changes.
+# Format 2 has an order of rows, or changes beside it, which a reader of format 1 would miss. It is
+# used only then. Format 3 has state, and may have those too.
 FORMAT_VERSION = 3
 BLOCK_BYTES = 64 << 10
 CHECKSUM_BYTES = 4
@@ -85,7 +88,34 @@ class StoredState(NamedTuple):
         return f"{self.name!r} of module {self.module!r}"
 
 
-Stored = StoredTable | StoredState
+class StoredOrder(NamedTuple):
+    """The map of a table's `RowOrder`, as the checkpoint's header lists it."""
+
+    module: str
+    name: str
+    places: int
+    bits: int
+    homes: int
+    curve: Curve
+
+    @classmethod
+    def of(cls, module: str, name: str, order: RowOrder) -> "StoredOrder":
+        entries, homes = order.moved
+        return cls(module, name, len(entries), 8 * entries.itemsize, homes, order.curve)
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.bits // 8
+
+    @property
+    def size_bytes(self) -> int:
+        return self.places * self.row_bytes
+
+    def __str__(self) -> str:
+        return f"the order of table {self.name!r} of module {self.module!r}"
+
+
+Stored = StoredTable | StoredState | StoredOrder
 _Stored = TypeVar("_Stored", bound=Stored, covariant=True)
 
 
@@ -130,10 +160,12 @@ def lay_out(stored: Sequence[Stored]) -> list[Extent[Stored]]:
 
 
 def encode_contents(stored: Sequence[Stored]) -> dict[str, str]:
-    """The header's list of tables, and that of state if there is any."""
+    """The header's list of tables, and those of state and of orders if there are any."""
     tables = [[*t[:4], t.data_type.name] for t in stored if isinstance(t, StoredTable)]
     state = [[*s[:2], str(s.dtype), s.shape] for s in stored if isinstance(s, StoredState)]
-    return {"tables": json.dumps(tables)} | ({"state": json.dumps(state)} if state else {})
+    orders = [order for order in stored if isinstance(order, StoredOrder)]
+    lists: dict[str, Any] = {"tables": tables, "state": state, "orders": orders}
+    return {key: json.dumps(items) for key, items in lists.items() if items}
 
 
 def decode_contents(metadata: Mapping[str, str]) -> list[Stored]:
@@ -145,7 +177,13 @@ def decode_contents(metadata: Mapping[str, str]) -> list[Stored]:
         StoredState(module, name, _DTYPES[dtype], tuple(map(int, shape)))
         for module, name, dtype, shape in json.loads(metadata.get("state", "[]"))
     ]
-    return [*tables, *state]
+    orders = [
+        StoredOrder(module, name, int(places), int(bits), int(homes), tuple(map(tuple, curve)))
+        for module, name, places, bits, homes, curve in json.loads(metadata.get("orders", "[]"))
+    ]
+    if not all(x.bits in (32, 64) and 0 < x.homes <= x.places - WINDOW for x in orders):
+        raise ValueError("a search would leave the map")
+    return [*orders, *tables, *state]
 
 
 def digest_of(stored: Sequence[Stored], checksums: bytes) -> str:
@@ -159,17 +197,21 @@ def tensor_index(extents: Sequence[Extent[Stored]]) -> dict[str, Any]:
     """The header's entries as safetensors defines them."""
     end = extents[0].start
     index = {"checksums": _entry("U32", [end // CHECKSUM_BYTES], 0, end)}
+    ordered = {x.table[:2] for x in extents if isinstance(x.table, StoredOrder)}
     for extent in extents:
         table = extent.table
-        if isinstance(table, StoredState):
+        if not isinstance(table, StoredTable):
             # As bytes, since it follows rows of any width, and so may not be aligned.
             entry = _entry("U8", [table.size_bytes], extent.start, extent.stop)
-            index[f"state:{table.module}:{table.name}"] = entry
+            kind = "state" if isinstance(table, StoredState) else "order"
+            index[f"{kind}:{table.module}:{table.name}"] = entry
             continue
         code = _FLOAT_CODES.get(table.data_type, "U8")
         shape = [table.rows, table.row_bytes if code == "U8" else table.columns]
         # A module's name cannot hold a dot, so no two tables get one key.
-        key = ".".join(filter(None, [table.module, table.name, "weight"]))
+        # Another program that looks for a `weight` must not take stored rows for those of ids.
+        last = "ordered_rows" if table[:2] in ordered else "weight"
+        key = ".".join(filter(None, [table.module, table.name, last]))
         index[key] = _entry(code, shape, extent.start, extent.stop)
     return index
 
@@ -178,9 +220,10 @@ def encode_header(
     extents: Sequence[Extent[Stored]], digest: str, lineage: str, version: Version, changed: bool
 ) -> bytes:
     contents = encode_contents([extent.table for extent in extents])
+    number = 3 if "state" in contents else 2 if changed or "orders" in contents else 1
     metadata = {
         "format": FORMAT,
-        "format_version": "3" if "state" in contents else "2" if changed else "1",
+        "format_version": str(number),
         "digest": digest,
         "lineage": lineage,
         "version": str(version.number),

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from shardplan import WeightsError
 from shardplan._schema import Module, Table, row_bytes
+from shardplan_torch._fused.row_order import RowOrder
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
 from shardplan_torch._torchrec.steps import state_of
 from shardplan_torch._weights.quantize import quantize_table
@@ -18,7 +20,9 @@ class ModuleWeights(WeightSource):
     """Rows from collections, by module path. Float ones are quantized as they are read."""
 
     def __init__(self, collections: Mapping[str, nn.Module]) -> None:
-        self._sharded: dict[str, Any] = {p: m for p, m in collections.items() if is_sharded(m)}
+        modules: Mapping[str, Any] = collections
+        # Taken now, so that a `reload` cannot change their order between two reads.
+        self._sharded = {p: m.engine.rows for p, m in modules.items() if is_sharded(m)}
         self._weights = {
             p: table_weights(p, m) for p, m in collections.items() if not is_sharded(m)
         }
@@ -43,12 +47,16 @@ class ModuleWeights(WeightSource):
 
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         if sharded := self._sharded.get(module_path):
-            joined: torch.Tensor = sharded.read_rows(table.name, start, stop)
+            joined: torch.Tensor = sharded.read_stored(table.name, np.arange(start, stop))
             return joined
         rows = self._weights[module_path][table.name][start:stop]
         if rows.is_floating_point():
             return quantize_table(rows, module_path, table, start)
         return rows[:, : row_bytes(table.data_type, table.embedding_dim, "cpu")]
+
+    def order(self, module_path: str, table: str, in_place: bool = True) -> RowOrder | None:
+        sharded = self._sharded.get(module_path)
+        return sharded.orders.get(table) if sharded else None
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         state = state_of(module_path, self._collections[module_path])

@@ -5,10 +5,9 @@ from contextlib import closing
 from typing import Any
 
 from shardplan import InvalidRequestError, ModelError, WeightsError
-from shardplan._documents.write import replacing, sync_folder
-from shardplan_torch._weights.changes import change_error, encode_change, read_change
+from shardplan_torch._weights.changes import change_error, read_change, write_change
 from shardplan_torch._weights.file_format import Version, file_in
-from shardplan_torch._weights.folder import change_file, changes_in, locked, published
+from shardplan_torch._weights.folder import change_file, locked, published
 from shardplan_torch._weights.new_rows import checked_rows, quantized
 from shardplan_torch._weights.own_format import open_checkpoint
 from shardplan_torch._weights.weights_file import WeightsFile
@@ -45,14 +44,9 @@ def _publish(file: WeightsFile, name: str, ids: Any, values: Any) -> int:
     folder, last = file.path.parent, _last_version(file)
     if not len(ids):
         return last.number
-    content = encode_change(last, module.path, table.name, ids, quantized(ids, values, table))
+    rows = quantized(ids, values, table)
     file.mark_as_changed()
-    if last == file.version:
-        changes_in(folder, file.lineage).mkdir(exist_ok=True)
-        sync_folder(folder)
-    with replacing(change_file(folder, file.lineage, last.number + 1)) as change:
-        change.write(content)
-    return last.number + 1
+    return write_change(folder, file.lineage, last, module.path, table.name, ids, rows).number
 
 
 def _last_version(file: WeightsFile) -> Version:

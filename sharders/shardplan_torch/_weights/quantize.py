@@ -7,6 +7,7 @@ import torch
 
 from shardplan import WeightsError
 from shardplan._schema import BITS, DataType, Table, row_bytes, scale_bias_bytes
+from shardplan_torch._fused.row_order import RowOrder, id_at
 
 FLOAT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -32,15 +33,17 @@ def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
     return torch.cat([fused[:, -header:], fused[:, :data_bytes]], dim=1)
 
 
-def quantize_table(values: torch.Tensor, module: str, table: Table, start: int) -> torch.Tensor:
-    """`quantize_rows` for a table's rows from `start` on. A garbled row is an error."""
+def quantize_table(
+    values: torch.Tensor, module: str, table: Table, start: int, order: RowOrder | None = None
+) -> torch.Tensor:
+    """`quantize_rows` for a table's stored rows from `start` on. A garbled row is an error."""
     rows = quantize_rows(values, table.data_type)
     if (garbled := first_garbled(values, rows, table.data_type)) is not None:
         low, high = values[garbled].detach().double().aminmax()
         raise WeightsError(
-            f"row {start + garbled} of table {table.name!r} of module {module!r} has values from "
-            f"{low:g} to {high:g}, which {table.data_type} cannot hold. Mend the row, or give the "
-            "table the data type FP32"
+            f"row {id_at(order, start + garbled)} of table {table.name!r} of module {module!r} has "
+            f"values from {low:g} to {high:g}, which {table.data_type} cannot hold. Mend the row, "
+            "or give the table the data type FP32"
         )
     return rows
 

@@ -13,6 +13,8 @@ from rich.console import Console
 
 from shardplan import WeightsError
 from shardplan._schema import Module, Shard, Table
+from shardplan_torch._fused.row_order import Orders, RowOrder, id_at, stored_rows
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.quantize import copy_columns, cuda_fault
 
@@ -64,7 +66,23 @@ class WeightSource(ABC):
 
     @abstractmethod
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
-        """Whole rows in the table's data type. They may be a view, and on any device."""
+        """Whole stored rows in the table's data type. They may be a view, and on any device."""
+
+    def order(self, module_path: str, table: str, in_place: bool = True) -> RowOrder | None:
+        """The order of a table's stored rows, unless that is the order of their ids. With
+        `in_place` it may be mapped from a file, and otherwise it is in memory."""
+        return None
+
+    def orders(self, module: Module, in_place: bool = True) -> Orders:
+        found = {
+            table.name: self.order(module.path, table.name, in_place) for table in module.tables
+        }
+        return {name: order for name, order in found.items() if order is not None}
+
+    def read_ids(self, module_path: str, table: Table, ids: Array) -> torch.Tensor:
+        """The whole rows of a few ids, on the host."""
+        rows = stored_rows(self.order(module_path, table.name), ids).tolist()
+        return torch.cat([self.read(module_path, table, row, row + 1).cpu() for row in rows])
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         """By name, what it has for the steps in front of a module's lookup. Reads no values."""
@@ -87,7 +105,8 @@ class WeightSource(ABC):
             rows = self.read(shard.module, table, start, stop)
             if compute_device == "cuda" and (fault := cuda_fault(rows, table.data_type)):
                 where = f"table {table.name!r} of module {shard.module!r}"
-                raise WeightsError(f"row {start + fault[0]} of {where} {fault[1]}")
+                row = id_at(self.order(shard.module, table.name), start + fault[0])
+                raise WeightsError(f"row {row} of {where} {fault[1]}")
             target = out[start - first : stop - first]
             copy_columns(rows, table.data_type, shard.offsets[1], shard.sizes[1], target)
             if advance:

@@ -1,9 +1,12 @@
 """Loads the state of a module's steps from the same weights as its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from torch import nn
 
 from shardplan import WeightsError
 from shardplan_torch._steps.steps import AnyStep, Steps, needs
+from shardplan_torch._torchrec.steps import steps_of
 from shardplan_torch._weights.source import StateTensor, WeightSource
 
 
@@ -11,6 +14,11 @@ def load_steps(path: str, steps: Sequence[AnyStep], weights: WeightSource) -> St
     """These steps, ready to run. Nothing is installed: that is one assignment to `module.steps`."""
     found = find_state(path, steps, weights)
     return Steps(steps, {name: found[name].whole().to(t.dtype) for name, t in needs(steps).items()})
+
+
+def steps_from(weights: WeightSource, modules: Mapping[str, nn.Module]) -> dict[str, Steps]:
+    """The steps of a model's modules, by path, with the state that these weights have."""
+    return {path: load_steps(path, steps_of(path, m), weights) for path, m in modules.items()}
 
 
 def find_state(

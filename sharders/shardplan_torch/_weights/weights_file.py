@@ -15,6 +15,8 @@ import torch
 
 from shardplan import WeightsError
 from shardplan._schema import Model, Table
+from shardplan_torch._fused.id_map import Array, IdMap
+from shardplan_torch._fused.row_order import RowOrder
 from shardplan_torch._weights import file_format, folder, stamp
 from shardplan_torch._weights.file_format import (
     BLOCK_BYTES,
@@ -22,14 +24,16 @@ from shardplan_torch._weights.file_format import (
     LENGTH_BYTES,
     Extent,
     Stored,
+    StoredOrder,
     StoredState,
     StoredTable,
     Version,
 )
-from shardplan_torch._weights.quantize import FLOAT_DTYPES, quantize_table
+from shardplan_torch._weights.quantize import FLOAT_DTYPES
 from shardplan_torch._weights.source import StateTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
+_PART_BYTES = 32 * BLOCK_BYTES
 _FORMAT_1 = re.compile(rb'"format_version": *"(1)"')
 
 
@@ -56,9 +60,12 @@ class WeightsFile:
             raise
         self._extents: dict[tuple[str, str], Extent[StoredTable]] = {}
         self._state: list[Extent[StoredState]] = []
+        self._orders: dict[tuple[str, str], Extent[StoredOrder]] = {}
         for stored, *place in extents:
             if isinstance(stored, StoredTable):
                 self._extents[stored.module, stored.name] = Extent(stored, *place)
+            elif isinstance(stored, StoredOrder):
+                self._orders[stored.module, stored.name] = Extent(stored, *place)
             else:
                 self._state.append(Extent(stored, *place))
 
@@ -75,21 +82,26 @@ class WeightsFile:
         """Whole rows in the file's type, which the caller owns."""
         return self._read_rows(self.extent(module_path, table), start, stop)
 
+    def order(self, module_path: str, table: str, in_place: bool) -> RowOrder | None:
+        """As `WeightSource.order`. Its map is verified either way."""
+        if (extent := self._orders.get((module_path, table))) is None:
+            return None
+        stored = extent.table
+        size = stored.size_bytes
+        data = self._mapped(extent) if in_place else np.empty(size, np.uint8)
+        for start in range(0, size, _PART_BYTES):
+            part = self._read_verified(extent, start, min(start + _PART_BYTES, size))
+            if not in_place:
+                data[start : start + len(part)] = part.numpy()
+        entries = data.view(f"<u{stored.bits // 8}").reshape(-1, 2)
+        return RowOrder(IdMap(entries, stored.homes), stored.curve)
+
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         return {
             x.table.name: StateTensor(x.table.dtype, x.table.shape, partial(self._read_rows, x))
             for x in self._state
             if x.table.module == module_path
         }
-
-    def converted(
-        self, module_path: str, table: Table, rows: torch.Tensor, start: int
-    ) -> torch.Tensor:
-        """Rows that `read` gave, in the table's type."""
-        stored = self.extent(module_path, table).table
-        if stored.data_type == table.data_type:
-            return rows
-        return quantize_table(rows.view(FLOAT_DTYPES[stored.data_type]), module_path, table, start)
 
     def mark_as_changed(self) -> None:
         """Gives the file format 2, by writing one byte in place, which no reader minds."""
@@ -169,6 +181,14 @@ class WeightsFile:
                 f"is truncated: it has {size:,} of {self.data_start + extents[-1].stop:,} "
                 f"bytes, which cuts off {cut[0]}{more}"
             )
+
+    def _mapped(self, extent: Extent[Stored]) -> Array:
+        try:
+            with open(self.descriptor, "rb", closefd=False) as file:
+                start = self.data_start + extent.start
+                return np.asarray(np.memmap(file, np.uint8, "c", start, extent.table.size_bytes))
+        except (OSError, ValueError) as error:
+            raise self._error(f"cannot be mapped at {extent.table}: {error}") from None
 
     def _read_rows(self, extent: Extent[Stored], start: int, stop: int) -> torch.Tensor:
         width = extent.table.row_bytes

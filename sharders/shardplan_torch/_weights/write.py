@@ -8,14 +8,18 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import torch
 
 from shardplan import RankDownError, WeightsError
 from shardplan._documents.write import replacing
 from shardplan._schema import Model, Table
 from shardplan_torch._weights import file_format
-from shardplan_torch._weights.file_format import Stored, StoredState, Version
+from shardplan_torch._weights.carry_over import carry_over
+from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.file_format import Stored, StoredOrder, StoredState, Version
 from shardplan_torch._weights.folder import changes_in, hold, locked, published, set_aside, unused
+from shardplan_torch._weights.order.reordered import NewOrders, Reordered
 from shardplan_torch._weights.source import Advance, WeightSource, chunks, progress_bar
 from shardplan_torch._weights.stamp import stamp_written
 from shardplan_torch._weights.weights_file import WeightsFile
@@ -30,17 +34,18 @@ def write_checkpoint(
     model: Model,
     source: WeightSource,
     continues: tuple[str, Version] | None = None,
+    orders: NewOrders | None = None,
 ) -> None:
     """Writes these tables and their modules' state, each read once in order, and closes `source`.
 
     The file starts a new lineage, unless it `continues` one at some version. It is then dropped if
-    the folder has moved on meanwhile.
+    the folder has moved on meanwhile. Rows keep the source's order, unless `orders` are given.
     """
     target = file_format.file_in(folder)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with suppress(_OvertakenError), closing(source):
-            _replace(target, model, source, continues)
+            _replace(target, model, source, continues, orders)
     except RankDownError:
         raise
     except OSError as error:
@@ -58,9 +63,14 @@ def tidy(target: Path) -> None:
 
 
 def _replace(
-    target: Path, model: Model, source: WeightSource, continues: tuple[str, Version] | None
+    target: Path,
+    model: Model,
+    source: WeightSource,
+    continues: tuple[str, Version] | None,
+    orders: NewOrders | None,
 ) -> None:
-    contents = _contents(model, source)
+    rows = source if orders is None else Reordered(source, orders, target.parent)
+    contents = _contents(model, rows)
     stored = list(contents)
     extents, folder = file_format.lay_out(stored), target.parent
     # The header and checksums come first but are known last. Their size is known now.
@@ -77,6 +87,8 @@ def _replace(
         with suppress(OSError):  # where there are no locks, nothing can be published either
             lock.enter_context(locked(folder))
         lineage, version = continues or (_new_lineage(folder, digest), Version(0, digest))
+        if not continues and isinstance(source, Checkpoint) and source.folder == folder.resolve():
+            carry_over(source, model, lineage, version)
         with suppress(WeightsError), closing(WeightsFile(target)) as old:
             if continues and (old.lineage != lineage or old.version.number >= version.number):
                 raise _OvertakenError
@@ -97,10 +109,13 @@ def _new_lineage(folder: Path, digest: str) -> str:
 def _contents(model: Model, source: WeightSource) -> dict[Stored, Iterator[torch.Tensor]]:
     """What the file is to have, in its order, each with its parts, which are not read yet."""
     tables = {(module.path, table.name): table for module, table in model.tables()}
-    contents: dict[Stored, Iterator[torch.Tensor]] = {
-        stored: _rows(source, stored.module, tables[stored.module, stored.name])
-        for stored in file_format.stored_tables(model)
-    }
+    contents: dict[Stored, Iterator[torch.Tensor]] = {}
+    for key in sorted(tables):
+        if order := source.order(*key):
+            entries = torch.from_numpy(order.moved.entries.view(np.uint8))
+            contents[StoredOrder.of(*key, order)] = iter([entries])
+    for stored in file_format.stored_tables(model):
+        contents[stored] = _rows(source, stored.module, tables[stored.module, stored.name])
     for path in sorted(module.path for module in model.modules):
         for name, tensor in sorted(source.step_state(path).items()):
             contents[StoredState(path, name, tensor.dtype, tensor.shape)] = tensor.parts()

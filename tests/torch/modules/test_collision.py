@@ -140,11 +140,12 @@ def test_updates_take_rows_and_not_raw_ids():
     assert module(batch)[0]["whole"].eq(1).all()
 
 
-@pytest.mark.parametrize(("remap", "per_row"), [(mch, 16), (mpzch, 8)])
-def test_the_plan_counts_the_state_that_is_held(remap, per_row):
+@pytest.mark.parametrize(("remap", "per_row", "map_bytes"), [(mch, 16, 134 * 16), (mpzch, 8, 0)])
+def test_the_plan_counts_the_state_that_is_held(remap, per_row, map_bytes):
     source = managed_collision(remap)
     module, (spec,) = sharded(source, PLACEMENTS), describe(source).modules
-    assert spec.state_bytes == sum(t.nbytes for t in module.steps.state.values()) == 600 * per_row
+    assert sum(t.nbytes for t in module.steps.state.values()) == 600 * per_row
+    assert spec.state_bytes == 600 * per_row + 6 * map_bytes
     assert describe(module).modules[0].state_bytes == spec.state_bytes
     with torch.device("meta"):
         assert describe(managed_collision(remap)) == describe(source)

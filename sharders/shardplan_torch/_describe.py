@@ -1,0 +1,120 @@
+"""`describe`: the `model` part of a request, read from a torch model."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+from torch import nn
+
+from shardplan._schema import Model
+from shardplan_torch._arguments import OnBadId, check_on_bad_id
+from shardplan_torch._fused.row_order import RowOrder, stored_rows
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._steps.steps import Steps
+from shardplan_torch._torchrec.access_curve import Histogram
+from shardplan_torch._torchrec.collections import is_float, is_sharded
+from shardplan_torch._torchrec.describe import tables_of, with_fields
+from shardplan_torch._torchrec.samples import measure
+from shardplan_torch._weights.as_stored import as_stored
+from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.from_modules import ModuleWeights
+from shardplan_torch._weights.opening import Weights, open_weights
+from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._weights.step_state import steps_from
+
+
+def describe(
+    model: nn.Module,
+    samples: object = None,
+    weights: Weights | None = None,
+    *,
+    data_type: str | Mapping[str, str] | None = None,
+    paths: Iterable[str] | None = None,
+    on_bad_id: OnBadId = "raise",
+) -> Model:
+    """The model's embedding collections and their tables. No rows are read.
+
+    Args:
+        model: has TorchRec collections or plain embeddings: float, quantized, on the meta device,
+            or from `shard`.
+        samples: batches of real traffic, from which pooling factors and `access_cdf` are measured:
+            a KeyedJaggedTensor, or any iterable, mapping or dataclass that holds some. For a plain
+            embedding, a sample maps its path to its input, or to a tuple of its arguments.
+        weights: what the model is to be served from, as in `shard`. Where that checkpoint stores
+            hot rows first, `access_cdf` is over its order, and `state_bytes` counts its maps.
+        data_type: what float tables are to be quantized to, such as "INT8", or that by table name
+            or glob, where the most specific key wins. Left out, they have their type in a folder
+            from `save_weights`, or else their own.
+        paths: the modules to describe, as in `named_modules()`. By default all collections, or if
+            there is none, every `nn.Embedding` and `nn.EmbeddingBag`.
+        on_bad_id: as in `shard`, for an id out of range in the samples. With "zero" it counts in
+            its bag's length and for no row. With "clamp" it counts for the nearest row.
+    """
+    check_on_bad_id(on_bad_id)
+    spec, modules, typed = tables_of(model, data_type, paths)
+    own = ModuleWeights({path: m for path, m in modules.items() if is_sharded(m)})
+    with closing(own if weights is None else open_weights(weights, spec.modules)) as source:
+        if weights is None and samples is None:
+            return spec
+        if weights is not None:
+            spec = _with_stored_types(spec, modules, typed, source)
+            for module in spec.modules:
+                source.check(module)
+        # A sharded model's curves are over its own order, which the weights may not have.
+        stale = (
+            {"access_cdf": None} if own.order(m.path, t.name) else {} for m, t in spec.tables()
+        )
+        spec = Model(
+            modules=tuple(
+                as_stored(module, source) if weights is not None or own.orders(module) else module
+                for module in with_fields(spec, stale).modules
+            )
+        )
+        if samples is None:
+            return spec
+        orders = [source.order(module.path, table.name) for module, table in spec.tables()]
+        steps = {} if weights is None else steps_from(source, modules)
+        return _measured(spec, modules, steps, orders, samples, on_bad_id)
+
+
+def _with_stored_types(
+    spec: Model, modules: Mapping[str, nn.Module], typed: set[int], source: WeightSource
+) -> Model:
+    """`typed` are the tables whose types the caller chose."""
+    if not isinstance(source, Checkpoint):
+        return spec
+    stored = {(m.path, t.name): t.data_type for m, t in source.file.model().tables()}
+    fields = (
+        {"data_type": stored.get((module.path, table.name), table.data_type)}
+        if is_float(modules[module.path]) and index not in typed
+        else {}
+        for index, (module, table) in enumerate(spec.tables())
+    )
+    return with_fields(spec, fields)
+
+
+def _measured(
+    spec: Model,
+    modules: Mapping[str, Any],
+    steps: Mapping[str, Steps],
+    orders: list[RowOrder | None],
+    samples: object,
+    on_bad_id: OnBadId,
+) -> Model:
+    """These may be the very samples that chose an order, in which its rows look too hot. So the
+    curve is never above the order's own, which was measured on samples that were held out."""
+    limits = [order.curve if order else () for order in orders]
+    histograms = [
+        Histogram(table.num_embeddings, tuple(rows for rows, _ in limit))
+        for (_, table), limit in zip(spec.tables(), limits, strict=True)
+    ]
+
+    def count(table: int, ids: Array) -> None:
+        histograms[table].add(stored_rows(orders[table], ids))
+
+    bags = measure(spec, modules, steps, samples, on_bad_id, count)
+    fields = (
+        own | {"access_cdf": histogram.curve(limit) or None}
+        for own, histogram, limit in zip(bags, histograms, limits, strict=True)
+    )
+    return with_fields(spec, fields)
