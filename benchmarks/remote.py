@@ -59,7 +59,7 @@ LONG = timedelta(minutes=10)
 
 
 def echo(path, request_bytes, answer_bytes):
-    link = Link(torch.distributed.FileStore(path), "bare", WORKER, "127.0.0.1")
+    link = Link(torch.distributed.FileStore(path), WORKER, "127.0.0.1")
     request, answer = (
         torch.ones(size, dtype=torch.uint8) for size in (request_bytes, answer_bytes)
     )
@@ -77,7 +77,7 @@ def bare_round_trip(folder, request_bytes, answer_bytes):
     path = str(folder / f"bare-{time.monotonic_ns()}")
     peer = FORKS.Process(target=echo, args=(path, request_bytes, answer_bytes), daemon=True)
     peer.start()
-    link = Link(torch.distributed.FileStore(path), "bare", LAUNCHER, "127.0.0.1")
+    link = Link(torch.distributed.FileStore(path), LAUNCHER, "127.0.0.1")
     request, answer = (
         torch.ones(size, dtype=torch.uint8) for size in (request_bytes, answer_bytes)
     )

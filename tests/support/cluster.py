@@ -177,9 +177,12 @@ class Cluster:
 
     def start(self, rank, *flags, namespace=None, **changes):
         arguments = [*self.arguments(rank=rank, **changes), *flags]
-        self.workers[rank] = Child(self._new_log(), namespace, main, arguments)
-        self._children.append(self.workers[rank])
+        self.workers[rank] = self.run(main, arguments, namespace=namespace)
         return self.workers[rank]
+
+    def run(self, function, *arguments, namespace=None):
+        self._children.append(Child(self._new_log(), namespace, function, *arguments))
+        return self._children[-1]
 
     def listen(self, rank, *flags, at=None, **changes):
         """A listening worker, with its `address` and the `url` of its metrics port."""
