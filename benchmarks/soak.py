@@ -244,6 +244,8 @@ def soak(folder, batches, seconds):
             time.sleep(fleet.rng.uniform(0, 1))
             (fault := fleet.rng.choice(fleet.faults))()
             done[fault.__name__] += 1
+            for process in (*fleet.launchers, *fleet.workers, fleet.publisher):
+                assert process.is_alive(), process.log()
             if early is None and fleet.total(ANSWERED) > batches / 5:
                 early = resident_mib(watched)
         last = fleet.last_change()

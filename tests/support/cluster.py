@@ -104,8 +104,7 @@ class Child:
 
     def hang(self):
         self.signal(signal.SIGSTOP)
-        threads = [psutil.Process(thread.id) for thread in psutil.Process(self.pid).threads()]
-        wait_for(lambda: all(_has_stopped(thread) for thread in threads))
+        wait_for(lambda: all(_has_stopped(x.id) for x in psutil.Process(self.pid).threads()))
 
     def resume(self):
         self.signal(signal.SIGCONT)
@@ -250,5 +249,8 @@ def _launch(pipe, arguments):
         pipe.send_bytes(pickle.dumps(result))
 
 
-def _has_stopped(thread):
-    return not thread.is_running() or thread.status() == psutil.STATUS_STOPPED
+def _has_stopped(thread_id):
+    try:
+        return psutil.Process(thread_id).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return True

@@ -22,6 +22,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
     `on_bad_id` let through, the `errors` that it raised, and `rank_errors`, the requests that a
     remote rank failed, retried ones included. These only rise. It also has `replicas_up`, the
     checkpoint's `version` that it serves, and its `lag`: the versions published after that.
+    `replaced` is 1 if the folder that it follows has a new checkpoint, which awaits a `reload`.
 
     The process has `bad_ids`, `gathers` (the times that `Sharded.full()` joined pieces), and
     `gathered_bytes`.
@@ -40,6 +41,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
         "replicas_up": sum(len(rank.up()) for rank in links.ranks.values()) if links else 0,
         "version": version,
         "lag": lag,
+        "replaced": int(served.deployment.follower.is_replaced),
     }
 
 
