@@ -55,14 +55,13 @@ class Dialling:
         return None in self._dialers.values() or not all(x.finished for x in self._all())
 
     def _hopeless(self, rank: Replicas) -> str | None:
-        answers = [(dialer.address, dialer.answer) for dialer in self._all()]
-        if not all(self._dialers.values()) or any(answer is None for _, answer in answers):
+        answers = {dialer.address: answer for dialer in self._all() if (answer := dialer.answer)}
+        if not all(self._dialers.values()) or answers.keys() != {x.address for x in self._all()}:
             return None
-        if rank.connected():  # since the caller looked
-            return None
-        if rank.is_refused:
-            return rank.absence
-        if refused := [f"{at} was {x.refusal}" for at, x in answers if x and x.refusal]:
+        own = [answer.refusal for answer in answers.values() if answer.place == rank.place]
+        if own:
+            return own[0] if all(own) else None
+        if refused := [f"{at} was {x.refusal}" for at, x in answers.items() if x.refusal]:
             return f"no worker serves it, and the one at {refused[0]}"
         if all(is_numeric(name.host) for name in self._dialers):
             return f"every worker in `connect` serves another rank: {rank.absence}"

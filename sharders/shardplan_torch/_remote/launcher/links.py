@@ -35,6 +35,7 @@ class LinkSettings(NamedTuple):
 class Admission(NamedTuple):
     """How a handshake ended: with a link, with a refusal, or with no need of this worker."""
 
+    place: RankId
     caller: Caller | None = None
     refusal: str | None = None
 
@@ -162,9 +163,9 @@ class Links:
             if rank is not None and not rank.connected():
                 self._lose(rank, reply.reason)
                 rank.is_refused = True
-            return Admission(refusal=reply.reason)
+            return Admission(_place(offer), refusal=reply.reason)
         if rank is None or not needed or reply.state != "ready":
-            return Admission()
+            return Admission(_place(offer))
         link = handshake.link(LAUNCHER, self._settings.bind)
         caller = Caller(link, rank.place, offer, self._settings.timeout_s)
         caller.start(rank.version, Kind.PING).collect()
@@ -180,7 +181,7 @@ class Links:
             _LOG.warning("%s is connected, but %s", rank.place, rank.missed.reason())
         else:
             _LOG.info("%s is up at %s", rank.place, peer)
-        return Admission(caller)
+        return Admission(rank.place, caller)
 
     def _watch(self, rank: Replicas, caller: Caller, peer: str) -> None:
         """Returns when the link has ended. An idle link is tried, so that no lookup has to."""

@@ -1,0 +1,180 @@
+"""The serving tier: `python -m benchmarks.serving [freshness] [sharing] [counting]`.
+
+Freshness. A process publishes 50 changes a second, of 1,000 INT8 rows of 128 columns each, to a
+table of 2,000,000 rows that is cut over the launcher and two listening workers. Halfway, another
+compacts the folder. Each change also marks one row of the last worker with its number. The launcher
+looks that row up every millisecond, and notes when it first sees each number.
+
+Sharing. Four processes load 26 such tables of 1 GiB in all, with the file in the page cache, and
+look up until they have touched nearly every page. Their memory is the growth of their proportional
+set sizes, added up. Then one process times `shard` and lookups, with shards mapped and copied.
+
+Counting. A batch-1 lookup of 26 tables, with and without the lines that count and time it.
+"""
+
+import argparse
+import logging
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks.memory import DIM, TABLES, floats
+from benchmarks.runtime import batches_of, build, median_us, plan_of, planned, verdict
+from shardplan_torch import publish_rows, save_weights, shard
+from tests.support.builders import Table, collection, make_batch, plan_for, row_wise
+from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, topology
+from tests.support.publishing import compact
+
+CHANGES_PER_S, ROWS_PER_CHANGE, PUBLISHED_ROWS = 50, 1000, 2_000_000
+FRESH_S, SHARED_TARGET, START_TARGET, COUNTING_TARGET = 1.0, 1.1, 10, 0.03
+SHARED_ROWS = 2**30 // (TABLES * (DIM + 4))
+MIB = 2**20
+
+
+def publish(folder, returned):
+    rng, values, start = np.random.default_rng(0), torch.rand(ROWS_PER_CHANGE, DIM), None
+    for index in range(len(returned)):
+        ids = rng.integers(PUBLISHED_ROWS, size=ROWS_PER_CHANGE)
+        # FP16 holds a constant row's value exactly, up to 2,048.
+        ids[-1], values[-1] = PUBLISHED_ROWS - 1, index + 1
+        publish_rows(folder, "t", ids, values)
+        returned[index] = time.monotonic()
+        start = start or returned[0]
+        time.sleep(max(0, start + (index + 1) / CHANGES_PER_S - time.monotonic()))
+
+
+def freshness(folder, options):
+    source = collection([Table("t", PUBLISHED_ROWS, DIM)])
+    plan = plan_for(source, {"t": row_wise(0, *farm(0, 1))}, topology(2))
+    count = min(int(options.seconds * CHANGES_PER_S), 2048)
+    returned, seen, marked = (
+        FORKS.RawArray("d", count),
+        [],
+        make_batch({"t": [[PUBLISHED_ROWS - 1]]}),
+    )
+    with Cluster(tempfile.mkdtemp(dir=folder), lambda: source, plan) as cluster:
+        model = cluster.connect([cluster.listen(rank) for rank in range(2)])
+        publisher, compaction = cluster.run(publish, cluster.weights, returned), None
+        while len(seen) < count:
+            number = int(model(marked).values()[0, 0])
+            seen += [time.monotonic()] * (number - len(seen))
+            if compaction is None and len(seen) > count / 2:
+                compaction = cluster.run(compact, cluster.weights)
+            time.sleep(0.001)
+        assert publisher.exit_status() == compaction.exit_status() == 0
+    rate = (count - 1) * ROWS_PER_CHANGE / (returned[-1] - returned[0])
+    median, p99, worst = np.percentile(np.array(seen) - returned[:], [50, 99, 100])
+    print("| Rows a second | Median ms | p99 ms | Worst ms |\n|--:|--:|--:|--:|")
+    print(f"| {rate:,.0f} | {1e3 * median:.0f} | {1e3 * p99:.0f} | {1e3 * worst:.0f} |\n")
+    kept_up = rate > 0.99 * CHANGES_PER_S * ROWS_PER_CHANGE
+    print(f"p99 under {FRESH_S:g} s at that rate: {verdict(kept_up and p99 < FRESH_S)}.\n")
+
+
+def load(folder, plan, rows, mmap):
+    return shard(floats(rows, "meta"), plan, weights=folder / str(rows), mmap=mmap)["sparse"]
+
+
+def serve(folder, plans, mmap, turn, grown, index):
+    warnings.simplefilter("ignore")
+    load(folder, plans[100], 100, mmap)(batches_of(TABLES, 100, 1024)[0])
+    batches = batches_of(TABLES, SHARED_ROWS, 1024)
+    turn.wait()
+    before = psutil.Process().memory_full_info().pss
+    turn.wait()
+    model = load(folder, plans[SHARED_ROWS], SHARED_ROWS, mmap)
+    for batch in batches:
+        model(batch)
+    turn.wait()
+    grown[index] = psutil.Process().memory_full_info().pss - before
+    turn.wait()
+
+
+def sharing(folder, options):
+    plans = {}
+    for rows in (100, SHARED_ROWS):
+        source = build("bags", TABLES, DIM, rows)
+        save_weights(source, folder / str(rows))
+        plans[rows] = planned(source, 4) if rows == SHARED_ROWS else plan_of(source, "row_wise", 4)
+    del source
+    size = (folder / str(SHARED_ROWS) / "weights.safetensors").stat().st_size
+    memory, seconds, models = {}, {}, {}
+    for mmap in (False, True):
+        turn, grown = FORKS.Barrier(4), FORKS.RawArray("q", 4)
+        arguments = [(folder, plans, mmap, turn, grown, index) for index in range(4)]
+        processes = [FORKS.Process(target=serve, args=each) for each in arguments]
+        for step in ("start", "join"):
+            for process in processes:
+                getattr(process, step)()
+        assert not any(process.exitcode for process in processes)
+        memory[mmap] = sum(grown) / size
+    for mmap in (False, True):
+        load(folder, plans[100], 100, mmap)
+        times = []
+        for _ in range(3):
+            start, models[mmap] = time.perf_counter(), None
+            models[mmap] = load(folder, plans[SHARED_ROWS], SHARED_ROWS, mmap)
+            times.append(time.perf_counter() - start)
+        seconds[mmap] = statistics.median(times)
+    lookups = []
+    for batch_size in (1024, 64, 1):
+        batches = batches_of(TABLES, SHARED_ROWS, batch_size)
+        lookups.insert(0, median_us(list(models.values()), batches, options.seconds / 10))
+    print("| Shards | Four processes ÷ the weights | `shard`, s | Batch 1, µs | 64 | 1,024 |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for mmap, name in ((False, "Copied"), (True, "Mapped")):
+        each = " | ".join(f"{times[mmap]:,.0f}" for times in lookups)
+        print(f"| {name} | {memory[mmap]:.2f} | {seconds[mmap]:.3f} | {each} |")
+    speed_up = seconds[False] / seconds[True]
+    print(f"\nAt most {SHARED_TARGET} times the weights: {verdict(memory[True] <= SHARED_TARGET)}.")
+    print(f"`shard` is {speed_up:.0f} times as fast: {verdict(speed_up >= START_TARGET)}.\n")
+
+
+def counting(folder, options):
+    def uncounted(gate, work, *arguments):
+        with gate.reading():
+            return work(*arguments)
+
+    source = build("bags", TABLES, DIM, 8000)
+    plan = planned(source, 4)
+    model = shard(source, plan)["sparse"]
+    host, batches = model.engine.host, batches_of(TABLES, 8000, 1)
+
+    # One model, so that both read the same memory.
+    def call(look_up, batch):
+        host.look_up = look_up
+        return model(batch)
+
+    ways = [partial(call, host.look_up), partial(call, partial(uncounted, host.gate))]
+    with_counts, without = median_us(ways, batches, options.seconds / 4)
+    share = with_counts / without - 1
+    print(f"Counting takes a batch-1 lookup from {without:.1f} to {with_counts:.1f} µs, ", end="")
+    print(f"or {share:.1%} more: {verdict(share <= COUNTING_TARGET)}.\n")
+
+
+def main():
+    parts = {part.__name__: part for part in (freshness, sharing, counting)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
+    parser.add_argument("--seconds", type=float, default=20, help="of publishing")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no part is named {unknown.pop()}")
+    os.environ.update(WORKER_ENVIRONMENT)
+    torch.set_num_threads(1)
+    logging.getLogger("shardplan").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.parts or parts:
+            parts[name](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()
