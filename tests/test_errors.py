@@ -190,7 +190,7 @@ FAULTS = {
     ServiceError: {
         "Cannot reach": lambda s: s.unreachable_client.topologies(),
         "has no plan": lambda s: s.client.get("0" * 64),
-        "Not Found": lambda s: Client(f"{s.client.url}/elsewhere").topologies(),
+        "Nothing is at this address": lambda s: Client(f"{s.client.url}/elsewhere").topologies(),
     },
     ModelError: {
         "must be a torch.nn.Module": lambda s: describe("model.pt"),

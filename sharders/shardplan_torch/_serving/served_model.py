@@ -229,7 +229,8 @@ _following: "weakref.WeakSet[ServedModel]" = weakref.WeakSet()
 def _follow_in_child() -> None:
     """For a server that loads its model and then forks, as gunicorn's --preload does."""
     for served in _following:
-        if not served.deployment.links:
+        ranks = served.deployment.follower.ranks.values()
+        if not served.deployment.links and all(rank.device.type == "cpu" for rank in ranks):
             served._running.follow(weakref.ref(served))
 
 

@@ -124,7 +124,8 @@ class WeightsFile:
         extent = self._extents.get((module_path, table.name))
         if extent is None:
             others = [repr(path) for path, name in self._extents if name == table.name]
-            hint = f"; it has that table in module {', '.join(others)}" if others else ""
+            cure = "`shardplan convert --model PLAN` gives tables the plan's paths"
+            hint = f"; it has that table in module {', '.join(others)}. {cure}" if others else ""
             raise self._error(f"has no table {table.name!r} of module {module_path!r}{hint}")
         stored = extent.table
         if (stored.rows, stored.columns) != (table.num_embeddings, table.embedding_dim):

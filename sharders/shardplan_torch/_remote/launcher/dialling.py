@@ -88,7 +88,7 @@ class _Dialer:
         Thread(target=self._run, name=f"shardplan: {address}", daemon=True).start()
 
     def is_linked(self) -> bool:
-        caller = self.answer and self.answer.caller
+        caller = answer.caller() if (answer := self.answer) else None
         return caller is not None and caller.failure is None
 
     def hurry(self) -> int:
@@ -103,8 +103,8 @@ class _Dialer:
             self.started += 1
             self.answer = answer = self._dial()
             self.finished = self.started
-            if answer and answer.caller:
-                answer.caller.ended.wait()
+            if answer and answer.ended:
+                answer.ended.wait()
                 self.answer = None
             else:
                 self._wake.wait(_REDIAL_ANSWERED_S if answer else _REDIAL_S)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from threading import Event, Lock, Thread, current_thread
 from time import monotonic, sleep
 from typing import NamedTuple
+from weakref import ref
 
 from shardplan import RankDownError
 from shardplan._schema import RankId
@@ -36,7 +37,9 @@ class Admission(NamedTuple):
     """How a handshake ended: with a link, with a refusal, or with no need of this worker."""
 
     place: RankId
-    caller: Caller | None = None
+    # Weakly, so that a link is destroyed in a thread that `close` waits for.
+    caller: Callable[[], Caller | None] = lambda: None
+    ended: Event | None = None
     refusal: str | None = None
 
 
@@ -61,7 +64,8 @@ class Links:
         self._name = uuid.uuid4().hex
         self._lock = Lock()
         self._joining: list[Offer] = []
-        self._threads: set[Thread] = set()
+        self._admitting: set[Thread] = set()
+        self._watchers: list[Thread] = []
 
     def serve_all(self, layouts: Sequence[RankLayout]) -> bool:
         """Whether these are its very ranks."""
@@ -84,7 +88,7 @@ class Links:
         with self._lock:
             if needed := self.needs(offer):
                 self._joining.append(offer)
-            self._threads.add(current_thread())
+            self._admitting.add(current_thread())
         try:
             return self._admit(handshake, offer, peer, needed)
         except (OSError, RankDownError) as error:
@@ -94,7 +98,7 @@ class Links:
             raise ConnectionError(cause) from None
         finally:
             with self._lock:
-                self._threads.discard(current_thread())
+                self._admitting.discard(current_thread())
                 if needed:
                     self._joining.remove(offer)
 
@@ -137,9 +141,10 @@ class Links:
                 caller.fail(reason)
         # A thread that comes back from gloo while Python shuts down would abort the process.
         deadline = monotonic() + 6 * HANDSHAKE.total_seconds()
-        for thread in set(self._threads) - {current_thread()}:
-            while thread in self._threads and monotonic() < deadline:
-                thread.join(_POLL_S)
+        while self._admitting - {current_thread()} and monotonic() < deadline:
+            sleep(_POLL_S)
+        for watcher in set(self._watchers) - {current_thread()}:
+            watcher.join(max(deadline - monotonic(), 0))
 
     def _admit(self, handshake: Handshake, offer: Offer, peer: str, needed: bool) -> Admission:
         rank = self.ranks.get(_place(offer))
@@ -173,15 +178,15 @@ class Links:
             rank.history, rank.is_refused = reply.history, False
             rank.callers += (caller,)
             watcher = Thread(target=self._watch, args=(rank, caller, peer), daemon=True)
-            self._threads.add(watcher)
             watcher.start()
+            self._watchers = [watcher, *(x for x in self._watchers if x.is_alive())]
         if self.closed.is_set():
             caller.fail(rank.absence)
         if rank.missed.behind:
             _LOG.warning("%s is connected, but %s", rank.place, rank.missed.reason())
         else:
             _LOG.info("%s is up at %s", rank.place, peer)
-        return Admission(rank.place, caller)
+        return Admission(rank.place, ref(caller), caller.ended)
 
     def _watch(self, rank: Replicas, caller: Caller, peer: str) -> None:
         """Returns when the link has ended. An idle link is tried, so that no lookup has to."""
@@ -202,7 +207,6 @@ class Links:
             self._lose(rank, reason)
         with self._lock:
             rank.callers = tuple(other for other in rank.callers if other is not caller)
-        self._threads.discard(current_thread())
 
     def _lose(self, rank: Replicas, reason: str) -> None:
         if not self.closed.is_set():
