@@ -52,5 +52,7 @@ def _devices(group: DeviceGroup) -> str:
     """`gpu: 2 x l4, 22 GiB`, with the largest rank's memory."""
     memory = max(group.memory) if isinstance(group.memory, tuple) else group.memory
     size = format_bytes(memory).replace(".00", "")
-    kind = ("remote " if group.remote else "") + short(group.hardware.preset)
+    kind = ("remote " if group.remote else "") + (
+        "disk" if group.on_disk else short(group.hardware.preset)
+    )
     return f"{short(group.name)}: {group.world_size} × {kind}, {size}"  # noqa: RUF001

@@ -17,6 +17,7 @@ import numpy as np
 from shardplan._cost.arrays import Floats, Ints
 from shardplan._cost.cache import Segments, cache_levels, miss_rates, page_misses
 from shardplan._cost.ranks import Ranks
+from shardplan._cost.splits import GlobalShard
 from shardplan._cost.tables import TableArrays
 from shardplan._cost.terms import COLUMNS, COPY, PARTIAL_BYTES, ROWS, WEIGHT_BYTES, WHOLE, Terms
 from shardplan._schema import ROW_ALIGNMENT, Request, kernel_call
@@ -118,6 +119,12 @@ class CostModel(TableArrays):
             self.weight_bytes(table, shards.rows, columns, self.alignment[site]),
             self.buffer_bytes(table, columns, samples),
         )
+
+    def missed_ids(self, table: int, shard: GlobalShard) -> float:
+        """How many of a batch's ids are in a shard's rows, and miss its rank's cache."""
+        rows, site = np.array([shard.row, shard.row + shard.rows]), self.ranks.site[shard.rank]
+        before, through = self._lookups(np.full(2, table), np.full(2, site), rows)[1]
+        return float(self.ids[table] * (through - before))
 
     def price_whole(self, tables: Ints, ranks: Ints) -> ShardCosts:
         """[table, rank]: the costs of each of these tables, uncut, on each of these ranks."""

@@ -43,7 +43,13 @@ def rank_bars(facts: Facts, width: int, everything: bool) -> RenderableType:
             ]
         )
     table = columns(["Host", "Rank", "Memory", ">", "Time", ">", ""], rows)
-    return noted(table, "▇ shards   ░ buffers, calls, ranks on the same cores   ◀ bottleneck")
+    legend = "▇ shards   ░ buffers, calls, ranks on the same cores   ◀ bottleneck"
+    return noted(table, legend + _disks(ranks))
+
+
+def _disks(ranks: list[RankFacts]) -> str:
+    disks = [rank.place for rank in ranks if rank.on_disk]
+    return f"\nThe memory of {places(disks)} is room on a disk." if disks else ""
 
 
 def _bar(
@@ -104,7 +110,7 @@ def _strips(facts: Facts, ranks: list[RankFacts]) -> RenderableType:
     if len(lines) > len(rows):
         note += f"; {sum(map(len, lines[len(rows) :])):,} ranks are left out"
     table = columns(["Host", "Ranks", "Memory", ">Most", "Time", ">Most", ""], rows)
-    return noted(table, f"{note}. --all gives each a line.")
+    return noted(table, f"{note}. --all gives each a line.{_disks(ranks)}")
 
 
 def _lines(ranks: list[RankFacts]) -> list[list[RankFacts]]:

@@ -19,7 +19,7 @@ from shardplan._pictures.words import (
     size_change,
     time_change,
 )
-from shardplan._schema import PlanDiff, RankLoad, TablePlacement, format_bytes, used_bytes
+from shardplan._schema import PlanDiff, RankLoad, TablePlacement, format_bytes, memory_bytes
 
 _MOST_TABLES, _MOST_RANKS = 12, 10
 _PARTS = ("changes.html", "changes.css", "changes.js", "diff.js")
@@ -98,10 +98,19 @@ def _totals(diff: PlanDiff) -> Iterator[list[str]]:
         rates = (f"{rate:,.0f}/s" if rate else "-" for rate in (old, new))
         yield ["Throughput", *rates, "no change" if change[1:] == "0.0%" else change]
     yield ["  from figures", *(plan.figures for plan in plans), ""]
-    groups = dict.fromkeys(rank.device_group for plan in plans for rank in plan.ranks)
-    for group in [None, *groups] if len(groups) > 1 else [None]:
-        sizes = [used_bytes(plan, group) for plan in plans]
-        caption = "Memory" if group is None else f"  {short(group)}"
+    held = [memory_bytes(plan) for plan in plans]
+    groups = dict.fromkeys([*held[0], *held[1]])
+    totals = [("Memory", [each.total() for each in held])]
+    if len(groups) > 1:
+        totals += [(f"  {short(group)}", [each[group] for each in held]) for group in groups]
+    if any(plan.disk_shards() for plan in plans):
+        totals.append(
+            (
+                "Disk",
+                [sum(map(_used, p.ranks)) - m.total() for p, m in zip(plans, held, strict=True)],
+            )
+        )
+    for caption, sizes in totals:
         yield [caption, *map(format_bytes, sizes), size_change(*sizes)]
 
 

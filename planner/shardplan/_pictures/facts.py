@@ -64,6 +64,7 @@ class RankFacts:
 
     load: RankLoad
     host: int
+    on_disk: bool
     shards: list[ShardFacts] = field(default_factory=list)
 
     @property
@@ -93,7 +94,12 @@ class Facts:
         loads = {(load.device_group, load.rank): load for load in plan.ranks}
         if loads.keys() != hosts.keys():
             raise InvalidRequestError.at("ranks", "are not the ranks of the plan's topology")
-        self.ranks = [RankFacts(loads[place], hosts[place]) for place in self.cost.ranks.ids]
+        self.ranks = [
+            RankFacts(loads[place], hosts[place], on_disk)
+            for place, on_disk in zip(
+                self.cost.ranks.ids, self.cost.ranks.on_disk.tolist(), strict=True
+            )
+        ]
         self.splits = self._read_splits()
         self.tables = [
             TableFacts(label, module, spec, split.sharding_type, output_layout(split))
@@ -140,6 +146,24 @@ class Facts:
         kept = sum(table.module.output == "sharded" for table in self.tables)
         return f"Outputs: {', '.join(layouts)}" + (f"; {kept:,} not gathered" if kept else "")
 
+    def on_disk(self, tables: Iterable[TableFacts]) -> tuple[str, str] | None:
+        """If these tables have disk shards: their size, and how often the disk is read for them."""
+        held = [s for t in tables for s in t.shards if self.ranks[s.region.rank].on_disk]
+        if not held:
+            return None
+        cold = sum(
+            self.cost.missed_ids(s.table, s.region) / self.splits[s.table].copies for s in held
+        )
+        count = (
+            f"about {cold:,.0f}" if cold >= 10 else f"{cold:.2g}" if cold >= 0.01 else "next to no"
+        )
+        reads = "read" if count == "1" else "reads"
+        size = format_bytes(sum(shard.bytes for shard in held))
+        return (
+            size,
+            f"on {self.where(shard.region for shard in held)}, with {count} cold {reads} a batch",
+        )
+
     def skipped(self) -> list[list[str]]:
         """The type, the tables and the reason. Tables that share the other two share a row."""
         labels = {(table.module.path, table.spec.name): table.label for table in self.tables}
@@ -169,6 +193,7 @@ class Facts:
         plan, slowest, fullest = self.plan, self.slowest, self.fullest
         parts = f"{duration(slowest.load.latency_us)} on the slowest rank"
         memory = f"{percent(fullest.fullness)} of {format_bytes(fullest.load.capacity_bytes)}"
+        memory += " on disk" if fullest.on_disk else ""
         lines = [
             ("Latency", duration(plan.latency_us), f"{parts} + {duration(plan.gather_us)} gather"),
             ("Figures", plan.figures, _FIGURES[plan.figures]),
@@ -179,6 +204,8 @@ class Facts:
         if plan.samples_per_s is not None:
             limit = f"samples a second, limited by {printable(plan.limited_by or '')}"
             lines.insert(1, ("Throughput", f"{plan.samples_per_s:,.0f}", limit))
+        if on_disk := self.on_disk(self.tables):
+            lines.append(("Disk", *on_disk))
         if plan.preferences:
             skipped = f"{len(plan.preferences.skipped):,} skipped"
             cost = duration(plan.preferences.cost_us)

@@ -31,6 +31,7 @@ class GridTile:
     host: int | None = None
     bytes: int | None = None
     lookups: float | None = None
+    on_disk: bool = False
 
     @property
     def sizes(self) -> list[int]:
@@ -107,7 +108,7 @@ class Grid:
             stop = max(tile.slices[dim][1] for tile in cell)
             span = f"{start:,}-{stop - 1:,}" if stop > start + 1 else f"{start:,}"
             parts.append(f"{self._name(dim)} {span if stop > start else 'none'}")
-        parts.append(self._size(cell))
+        parts.append(self._size(cell) + (" on disk" if all(t.on_disk for t in cell) else ""))
         if cell[0].lookups is not None:
             parts.append(f"{percent(sum(tile.lookups or 0 for tile in cell))} of ids")
         return parts

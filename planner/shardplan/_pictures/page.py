@@ -75,6 +75,7 @@ def _rank(facts: Facts, index: int) -> dict[str, Any]:
         "host": rank.host,
         "bytes": rank.used_bytes,
         "capacity": rank.load.capacity_bytes,
+        "onDisk": rank.on_disk,
         "us": rank.load.latency_us,
     }
 
@@ -82,7 +83,7 @@ def _rank(facts: Facts, index: int) -> dict[str, Any]:
 def _table(facts: Facts, index: int) -> dict[str, Any]:
     table, grid = facts.tables[index], grid_of(facts, index)
     ys, xs, cells = grid.cells(_MOST_ACROSS)
-    devices = {group.name: group.compute_device for group in facts.cost.ranks.groups}
+    devices = {g.name: "disk" if g.on_disk else g.compute_device for g in facts.cost.ranks.groups}
     return {
         "name": printable(table.label),
         "type": table.sharding_type,

@@ -47,7 +47,7 @@ def grid_of(facts: Facts, index: int) -> Grid:
         number, row, rows, column, width = shard.region
         rank, slices = facts.ranks[number], [(row, row + rows), (column, column + width)]
         lookups = _share(table, row, row + rows) if routed else None
-        tiles.append(GridTile(*rank.place, slices, rank.host, shard.bytes, lookups))
+        tiles.append(GridTile(*rank.place, slices, rank.host, shard.bytes, lookups, rank.on_disk))
     return Grid((table.spec.num_embeddings, table.spec.embedding_dim), tiles)
 
 
@@ -67,6 +67,8 @@ def particulars(facts: Facts, index: int, grid: Grid) -> list[tuple[str, str]]:
         ),
         ("Output", f"{LAYOUTS[table.layout]}; {output}"),
     ]
+    if on_disk := facts.on_disk([table]):
+        lines.append(("Disk", " ".join(on_disk)))
     tiles = [(tile.group, tile.rank, list(tile.slices)) for tile in grid.tiles]
     world_size = facts.cost.ranks.group_of(table.regions[0].rank).world_size
     if sharding := exact_sharding(grid.shape, tiles, world_size):

@@ -2,7 +2,7 @@
 
 from shardplan._documents.messages import format_bytes
 from shardplan._schema.constraints import Rule
-from shardplan._schema.diff import PlanDiff, diff, used_bytes
+from shardplan._schema.diff import PlanDiff, diff, memory_bytes
 from shardplan._schema.display import picture_of
 from shardplan._schema.enums import DataType, OutputType, ShardingType
 from shardplan._schema.field_types import MIXED_TYPES
@@ -94,6 +94,7 @@ __all__ = [
     "format_bytes",
     "kernel_call",
     "max_columns",
+    "memory_bytes",
     "most_specific",
     "open_part",
     "parse_groups",
@@ -105,6 +106,5 @@ __all__ = [
     "row_bytes",
     "scale_bias_bytes",
     "shard_bytes",
-    "used_bytes",
     "width_fault",
 ]

@@ -1,5 +1,6 @@
 """What changes from one plan to another."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -62,6 +63,8 @@ def diff(before: Plan, after: Plan) -> PlanDiff:
             raise InvalidRequestError.at(name, f"must be a Plan, not a {type(plan).__name__}")
     old, new = _tables(before), _tables(after)
     copied = moved_bytes(before, after)
+    was, now = ({(s.module, s.table) for s in plan.disk_shards()} for plan in (before, after))
+    stored = now - was  # its group may only have become a disk group
     changes = [
         TableChange(label, "removed", placement, None, 0)
         for key, (label, _, placement) in old.items()
@@ -72,7 +75,7 @@ def diff(before: Plan, after: Plan) -> PlanDiff:
             changes.append(TableChange(label, "added", None, placement, copied[key]))
         elif _form(table) != _form(old[key][1]):
             changes.append(TableChange(label, "resized", old[key][2], placement, copied[key]))
-        elif _layout(placement) != _layout(old[key][2]) or copied[key]:
+        elif _layout(placement) != _layout(old[key][2]) or copied[key] or key in stored:
             changes.append(TableChange(label, "moved", old[key][2], placement, copied[key]))
     return PlanDiff(
         before,
@@ -80,13 +83,17 @@ def diff(before: Plan, after: Plan) -> PlanDiff:
         tables=tuple(sorted(changes, key=lambda change: -change.moved_bytes)),
         moved_bytes=sum(change.moved_bytes for change in changes),
         latency_change_us=after.latency_us - before.latency_us,
-        memory_change_bytes=used_bytes(after) - used_bytes(before),
+        memory_change_bytes=memory_bytes(after).total() - memory_bytes(before).total(),
     )
 
 
-def used_bytes(plan: Plan, device_group: str | None = None) -> int:
-    ranks = (rank for rank in plan.ranks if device_group in (None, rank.device_group))
-    return sum(rank.weight_bytes + rank.buffer_bytes for rank in ranks)
+def memory_bytes(plan: Plan) -> Counter[str]:
+    """What each device group holds in memory. A disk group has only its buffers there."""
+    held, group = Counter[str](), plan.request.topology.group
+    for rank in plan.ranks:
+        weights = 0 if group(rank.device_group).on_disk else rank.weight_bytes
+        held[rank.device_group] += weights + rank.buffer_bytes
+    return held
 
 
 def _tables(plan: Plan) -> dict[tuple[str, str], tuple[str, Table, TablePlacement | None]]:

@@ -181,3 +181,12 @@ def test_a_diff_has_what_moved_and_what_the_request_changed(page, open_file):
     open_file(diff(mixed(), hostile()))
     assert page.locator("img, b, i").count() == 0
     assert page.locator("main").text_content().replace("\n", "").isprintable()
+
+
+def test_disk_groups_stand_out(page, open_file):
+    groups = [{**CPU, "memory": "1MiB"}, {**CPU, "name": "nvme", "storage": "disk"}]
+    cuts = ("row_wise", ("cpu", 0, 100), ("nvme", 0, 900))
+    open_file(placed(request([table("t")], groups), {"t": cuts}), table="t")
+    expect(page.locator("#headlines")).to_contain_text("cold reads a batch")
+    expect(page.locator(".tile.disk")).to_contain_text("28.12 KiB on disk")
+    expect(page.locator(".bar.disk")).to_have_count(CPU.get("world_size", 1))

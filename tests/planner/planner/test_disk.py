@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from shardplan import InvalidRequestError, NoPlanError, Plan, Request, evaluate, make_plan
+from shardplan import InvalidRequestError, NoPlanError, Plan, Request, diff, evaluate, make_plan
 from shardplan._schema import concise
 from tests.support.brute_force import check_against_brute_force
 from tests.support.checker import check_plan
+from tests.support.pictures import drawn, words
 from tests.support.requests import (
     GB,
     changed,
@@ -48,7 +49,7 @@ def pages_read(spec, page_cache):
 
 
 @pytest.mark.parametrize(
-    ("given", "path", "words"),
+    ("given", "path", "text"),
     [
         (group("gpu", storage="disk"), "storage", "for a cpu group"),
         (group("host", page_cache="1GiB"), "page_cache", "storage: disk"),
@@ -57,8 +58,8 @@ def pages_read(spec, page_cache):
         (disk(hardware={"disk": {"page_ns": 1}}), "hardware.disk.page_ns", "page_us"),
     ],
 )
-def test_wrong_fields_are_named(given, path, words):
-    with pytest.raises(InvalidRequestError, match=words) as caught:
+def test_wrong_fields_are_named(given, path, text):
+    with pytest.raises(InvalidRequestError, match=text) as caught:
         request([table("t")], [given])
     assert caught.value.problems[0].path == f"topology.device_groups[0].{path}"
 
@@ -180,3 +181,27 @@ def test_any_request_gets_a_valid_plan_or_remedies_that_work(seed):
         check_plan(make_plan(asked))
     except NoPlanError as error:
         check_refusal(asked, error)
+
+
+def test_nothing_is_copied_to_a_disk_and_nothing_there_is_memory():
+    spec, size = sized("t", GB / 2), GB // 2
+    held = planned([spec], [group("nvme")])
+    served = planned([spec], [disk()])
+    there, back = diff(held, served), diff(served, held)
+    assert (there.moved_bytes, there.memory_change_bytes) == (0, -size)
+    assert (back.moved_bytes, back.memory_change_bytes) == (size, size)
+    assert [table.change for table in (*there.tables, *back.tables)] == ["moved"] * 2
+    assert "Disk 0 B 476.84 MiB" in words(str(there))
+    smaller = [group("host", memory=GB // 4), disk()]
+    before = planned([spec], [HOST, disk()])
+    assert planned([spec], smaller, previous=before).replan.moved_bytes == 0
+
+
+def test_the_pictures_say_what_is_on_disk_and_how_often_it_is_read():
+    plan = on_disk(sized("t", 100 * GB), page_cache="25GB")
+    overview, grid = (words(drawn(plan, **options)) for options in ({}, {"table": "t"}))
+    assert "Disk 93.13 GiB on nvme:0, with about 192 cold reads a batch" in overview
+    assert "Disk 93.13 GiB on nvme:0, with about 192 cold reads a batch" in grid
+    assert "The memory of nvme:0 is room on a disk" in overview
+    assert "93.13 GiB on disk" in grid
+    assert "isk" not in drawn(planned([table("t")], [HOST]))

@@ -8,7 +8,7 @@ const MEASURES = {
     used: (rank) => rank.bytes,
     full: (rank) => rank.capacity || 1,
     text: (rank) => [make("span", "size", `${bytes(rank.bytes)} · `), percent(rank.bytes / (rank.capacity || 1))],
-    scale: "A full bar is the rank's memory less its reserve.",
+    scale: `A full bar is the rank's memory less its reserve${data.ranks.some((rank) => rank.onDisk) ? ". A dashed one is its room on a disk" : ""}.`,
     other: "buffers",
   },
   time: {
@@ -48,7 +48,7 @@ function shardSegment(shard) {
 }
 
 function drawBar(rank, measure) {
-  const bar = make("div", "bar");
+  const bar = make("div", rank.onDisk ? "bar disk" : "bar");
   const full = measure.full(rank);
   const total = rank.shards.reduce((sum, shard) => sum + measure.of(shard), 0);
   // Shards are priced by this version, which may price them above the plan's own total.
