@@ -10,7 +10,8 @@ cache. Cases take turns, and each figure is the median of its rounds. The parts:
   fixed overhead is what those were after serving a tiny model of the same kind.
 - `cold`: all tables on a disk group, against a plain memory map, which is the same lookup under
   `mmap=True`. "Warm" is the same batches again.
-- `beside`: tables in memory, in a module with and without one more table that is on disk.
+- `before`, only with `--before CHECKOUT`: a small model in memory, with no map, under this code and
+  under an earlier checkout's. Each has a process of its own, and they take turns.
 - `huge`, only if it is named: `memory` with a file that is larger than this machine's memory.
 """
 
@@ -18,6 +19,8 @@ import argparse
 import gc
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -41,7 +44,7 @@ from shardplan_torch._weights.write import write_checkpoint
 NAMES, DIM, ROW_BYTES, BATCH, BAG = "abcd", 128, 132, 256, 4
 IDS = len(NAMES) * BATCH * BAG
 ROUNDS, COLD_BATCHES, CHECK_S = 3, 4, 15
-COLD_TARGET, SLOWER_AT_MOST = 10, 1.05
+COLD_TARGET, SLOWER_AT_MOST = 10, 1.03  # the second allows for noise
 ALL_ON_DISK, ALL_IN_MEMORY = ({"*": {"device_group": name}} for name in ("disk", "host"))
 
 
@@ -158,33 +161,64 @@ def report_cold(rows, folder):
     print()
 
 
-def report_beside(_, folder):
-    rows, pins = 100_000, ALL_IN_MEMORY | {NAMES[-1]: {"device_group": "disk"}}
-    with checkpoint(rows, folder.parent) as small:
-        models = [
-            serve(plan_of(model_of(rows), constraints=c), small) for c in (ALL_IN_MEMORY, pins)
-        ]
+# It uses only what every version has. Each line that it reads asks for the time of one batch size.
+TIMER = """
+import sys, time, torch, shardplan, shardplan_torch, torchrec
+torch.set_num_threads(1)
+configs = [torchrec.EmbeddingBagConfig(20_000, 64, f"t{i}", feature_names=[f"t{i}"]) for i in range(26)]
+model = torchrec.EmbeddingBagCollection(configs)
+groups = [{"name": "host", "compute_device": "cpu", "memory": "4GiB"}]
+spec = shardplan_torch.describe(model, data_type="INT8")
+request = shardplan.Request(model=spec, topology={"device_groups": groups})
+model = shardplan_torch.shard(model, shardplan.make_plan(request))
+for line in sys.stdin:
+    lengths = torch.full([26 * int(line)], 4)
+    ids = torch.randint(20_000, [4 * len(lengths)])
+    batch, times = torchrec.KeyedJaggedTensor([c.name for c in configs], ids, lengths=lengths), []
+    for _ in range(11):
+        start = time.perf_counter()
+        model(batch)
+        times.append(time.perf_counter() - start)
+    print(sorted(times)[5], flush=True)
+"""
+
+
+def report_before(checkout):
+    def start(root):
+        path = os.pathsep.join(str(root.resolve() / part) for part in ("planner", "sharders"))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        environment = os.environ | {"PYTHONPATH": path}
+        return subprocess.Popen([sys.executable, "-c", TIMER], env=environment, **pipes)
+
+    def seconds(timer, size):
+        print(size, file=timer.stdin, flush=True)
+        return float(timer.stdout.readline())
+
+    with start(Path(__file__).parents[1]) as now, start(checkout) as before:
         for size in (1, 64, 1024):
-            features = dict.fromkeys(NAMES, rows) | {NAMES[-1]: 1}  # it reads one warm row
-            calls = list(batches(KINDS["hashed Zipf"], features, size, 20, 0, BAG))
-            rounds = [[batch_us(model, calls) for model in models] for _ in range(100)]
-            ratio = median(beside / alone for alone, beside in rounds)
+            ratio = median(seconds(now, size) / seconds(before, size) for _ in range(101))
             met = verdict(ratio <= SLOWER_AT_MOST)
-            print(f"Batch {size:,}: tables beside a disk shard take {ratio:.2f} of the time, {met}")
-    print()
+            print(f"Batch {size:,}, with no disk shard: {ratio:.2f} of the time before, {met}")
 
 
-PARTS = {"memory": report_memory, "cold": report_cold, "beside": report_beside}
+PARTS = {"memory": report_memory, "cold": report_cold}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} or huge")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, huge, before"
+    )
     parser.add_argument("--folder", type=Path, default=Path(), help="a folder on the disk")
     parser.add_argument("--gib", type=float, default=4, help="the model's size")
+    parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="for the part `before`")
     options = parser.parse_args()
-    if unknown := set(options.parts) - {*PARTS, "huge"}:
+    if unknown := set(options.parts) - {*PARTS, "huge", "before"}:
         parser.error(f"there is no part named {unknown.pop()!r}")
+    if options.before:
+        report_before(options.before)
+    elif "before" in options.parts:
+        parser.error("the part `before` needs --before")
     torch.set_num_threads(1)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     named = options.parts or PARTS

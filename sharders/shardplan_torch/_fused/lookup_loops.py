@@ -138,7 +138,7 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool, on_disk: bool
             if part >= len(parts) - 1:
                 return bad_ids, 0
             # First all of the part's addresses, so that the second loop can fetch rows ahead.
-            count, is_cold = 0, False
+            count, note, is_cold = 0, 0, False
             for index in range(parts[part], parts[part + 1]):
                 run = runs[index]
                 slot, found = slots[run.slot], rows[count : count + run.stop - run.start]
