@@ -10,6 +10,9 @@ cache. Cases take turns, and each figure is the median of its rounds. The parts:
   fixed overhead is what those were after serving a tiny model of the same kind.
 - `cold`: all tables on a disk group, against a plain memory map, which is the same lookup under
   `mmap=True`. "Warm" is the same batches again.
+- `hot`: a model of a quarter of that size, with room in memory for a tenth of its rows and for the
+  maps. Its checkpoint is saved with and without `samples`, which have 8 ids for each row. Each is
+  planned from `describe` of other samples, and timed cold on yet others.
 - `before`, only with `--before CHECKOUT`: a small model in memory, with no map, under this code and
   under an earlier checkout's. Each has a process of its own, and they take turns.
 - `huge`, only if it is named: `memory` with a file that is larger than this machine's memory.
@@ -24,6 +27,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -33,7 +37,7 @@ from benchmarks.runtime import verdict
 from benchmarks.traffic import KINDS, batches
 from shardplan import Request, make_plan
 from shardplan._schema import format_bytes
-from shardplan_torch import shard
+from shardplan_torch import describe, save_weights, shard
 from shardplan_torch._bench.check import _decoded
 from shardplan_torch._bench.made_up import _DISTINCT_ROWS, MadeUpWeights
 from shardplan_torch._bench.served import bytes_read
@@ -44,7 +48,9 @@ from shardplan_torch._weights.write import write_checkpoint
 NAMES, DIM, ROW_BYTES, BATCH, BAG = "abcd", 128, 132, 256, 4
 IDS = len(NAMES) * BATCH * BAG
 ROUNDS, COLD_BATCHES, CHECK_S = 3, 4, 15
-COLD_TARGET, SLOWER_AT_MOST = 10, 1.03  # the second allows for noise
+SAMPLED_PER_ROW = 8
+COLD_TARGET, HOT_TARGET = 10, 2.5
+SLOWER_AT_MOST = 1.03  # which allows for noise
 ALL_ON_DISK, ALL_IN_MEMORY = ({"*": {"device_group": name}} for name in ("disk", "host"))
 
 
@@ -161,11 +167,39 @@ def report_cold(rows, folder):
     print()
 
 
+def report_hot(rows, folder):
+    rows //= 4
+    empty = stand_ins(plan_of(model_of(rows)).request.model.modules)
+    print("| Traffic | As trained, µs an id | Hot rows first | Times as fast | Maps | Predicted |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, kind in KINDS.items():
+        draw = partial(batches, kind, dict.fromkeys(NAMES, rows), 1 << 16, bag=BAG)
+        samples = draw(count=SAMPLED_PER_ROW * rows // BAG >> 16 or 1, seed=100)
+        with checkpoint(rows, folder.parent) as plain, checkpoint(1, folder.parent) as ordered:
+            save_weights(empty, ordered, plain, samples, data_type="INT8")
+            cases = []
+            for weights in (plain, ordered):
+                model = describe(empty, draw(count=4, seed=101), weights=weights, data_type="INT8")
+                maps = model.modules[0].state_bytes
+                cases.append((plan_of(model, len(NAMES) * rows * ROW_BYTES // 10 + maps), weights))
+            rounds = [
+                [batch_us(cold(*case), calls) / IDS for case in cases]
+                for calls in (list(traffic(kind, rows, COLD_BATCHES, n)) for n in range(ROUNDS + 2))
+            ]
+        before, after = map(median, zip(*rounds, strict=True))
+        ratio = f"{before / after:.1f}, {verdict(before / after >= HOT_TARGET)}"
+        predicted = " and ".join(f"{plan.latency_us / IDS:.1f}" for plan, _ in cases)
+        figures = f"{before:.1f} | {after:.1f} | {ratio} | {format_bytes(maps)} | {predicted}"
+        print(f"| {name} | {figures} |", flush=True)
+    print()
+
+
 # It uses only what every version has. Each line that it reads asks for the time of one batch size.
 TIMER = """
 import sys, time, torch, shardplan, shardplan_torch, torchrec
 torch.set_num_threads(1)
-configs = [torchrec.EmbeddingBagConfig(20_000, 64, f"t{i}", feature_names=[f"t{i}"]) for i in range(26)]
+names = [f"t{i}" for i in range(26)]
+configs = [torchrec.EmbeddingBagConfig(20_000, 64, name, feature_names=[name]) for name in names]
 model = torchrec.EmbeddingBagCollection(configs)
 groups = [{"name": "host", "compute_device": "cpu", "memory": "4GiB"}]
 spec = shardplan_torch.describe(model, data_type="INT8")
@@ -174,7 +208,7 @@ model = shardplan_torch.shard(model, shardplan.make_plan(request))
 for line in sys.stdin:
     lengths = torch.full([26 * int(line)], 4)
     ids = torch.randint(20_000, [4 * len(lengths)])
-    batch, times = torchrec.KeyedJaggedTensor([c.name for c in configs], ids, lengths=lengths), []
+    batch, times = torchrec.KeyedJaggedTensor(names, ids, lengths=lengths), []
     for _ in range(11):
         start = time.perf_counter()
         model(batch)
@@ -201,7 +235,7 @@ def report_before(checkout):
             print(f"Batch {size:,}, with no disk shard: {ratio:.2f} of the time before, {met}")
 
 
-PARTS = {"memory": report_memory, "cold": report_cold}
+PARTS = {"memory": report_memory, "cold": report_cold, "hot": report_hot}
 
 
 def main():
