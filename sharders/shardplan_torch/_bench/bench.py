@@ -42,7 +42,7 @@ def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Me
     with naming_tables(plan.disk_shards()):
         source_of(weights).close()
     with served(plan, weights, emulate) as model, closing(source_of(weights)) as source:
-        calls = draw_calls(plan.request, _IDS, np.random.default_rng(0))
+        calls = draw_calls(plan.request, _IDS, np.random.default_rng(0), model.orders)
         outputs = [module.engine.outputs for module in model.modules]
         checked = sum(
             check_answer(*lookup, source, not emulate and _has_cuda(plan))
@@ -66,7 +66,7 @@ def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Me
 def _on_new_batches(model: Served, plan: Plan, seconds: float) -> tuple[list[float], float]:
     """The calls' times, and the calls a second of many callers. A batch that came again would find
     all its rows in the page cache, so none does, nor one of an earlier run."""
-    draw = partial(draw_calls, plan.request, _IDS, np.random.default_rng())
+    draw = partial(draw_calls, plan.request, _IDS, np.random.default_rng(), model.orders)
     times: list[float] = []
     while (left := seconds - sum(times) / 1e6) > 0 or not times:
         times += model.each_us(draw(), left)

@@ -6,7 +6,7 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,6 +24,7 @@ from shardplan import Plan, RankDownError, Request, ShardplanError
 from shardplan._schema import RankId
 from shardplan_torch._bench.made_up import MadeUpWeights
 from shardplan_torch._bench.traffic import draw_batches
+from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
 from shardplan_torch._serving.workers import workers
 from shardplan_torch._shard import shard
@@ -44,6 +45,7 @@ class Served:
 
     def __init__(self, plan: Plan, model: torch.nn.Module) -> None:
         self.modules: list[Any] = [model.get_submodule(m.path) for m in plan.request.model.modules]
+        self.orders = {module.spec.path: module.engine.rows.orders for module in self.modules}
         ranks = [rank for module in self.modules for rank in module.engine.ranks.values()]
         devices = {*(rank.device for rank in ranks), *(module.device for module in self.modules)}
         self.gpus = sorted((device for device in devices if device.type == "cuda"), key=str)
@@ -86,11 +88,16 @@ class Served:
         return done / (time.perf_counter() - start)
 
 
-def draw_calls(request: Request, ids: int, rng: np.random.Generator) -> list[Call]:
+def draw_calls(
+    request: Request, ids: int, rng: np.random.Generator, orders: Mapping[str, Orders] | None = None
+) -> list[Call]:
     """Calls with about so many ids in all, so that few of their rows are still in a cache."""
     each = request.batch_size * sum(max(table.mean_ids, 1) for _, table in request.model.tables())
     count = min(max(int(ids / each), _FEWEST_CALLS + 1), _MOST_CALLS)
-    batches = (draw_batches(m, request.batch_size, count, rng) for m in request.model.modules)
+    batches = (
+        draw_batches(m, request.batch_size, count, rng, (orders or {}).get(m.path))
+        for m in request.model.modules
+    )
     return list(zip(*batches, strict=True))
 
 

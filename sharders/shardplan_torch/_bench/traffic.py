@@ -8,15 +8,17 @@ from torchrec import KeyedJaggedTensor
 
 from shardplan._cost import Ints
 from shardplan._schema import Module, Table
+from shardplan_torch._fused.row_order import Orders, ids_at
 
 # TorchRec's first batch makes torch log advice to TorchRec, which would clutter the commands.
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 def draw_batches(
-    module: Module, size: int, count: int, rng: np.random.Generator
+    module: Module, size: int, count: int, rng: np.random.Generator, orders: Orders | None = None
 ) -> list[KeyedJaggedTensor]:
-    """A feature that several tables share is drawn for the smallest."""
+    """A feature that several tables share is drawn for the smallest. A table's curve is over its
+    stored rows, so those that are drawn are turned into ids by its order."""
     features: dict[str, tuple[Table, float]] = {}
     for table in sorted(module.tables, key=lambda table: -table.num_embeddings):
         factors = np.broadcast_to(table.pooling_factors, len(table.feature_names))
@@ -32,7 +34,10 @@ def draw_batches(
     totals = zip(features.values(), counts.sum(0).tolist(), strict=True)
     ids = np.empty(len(feature_of), np.int64)
     ids[feature_of.argsort(kind="stable")] = np.concatenate(
-        [_draw_ids(table, total, rng) for (table, _), total in totals]
+        [
+            ids_at((orders or {}).get(table.name), _draw_ids(table, total, rng))
+            for (table, _), total in totals
+        ]
     )
     return [
         KeyedJaggedTensor(

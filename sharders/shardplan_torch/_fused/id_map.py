@@ -53,6 +53,12 @@ class IdMap(NamedTuple):
         is_there = (held[places] == hashes) & (found != np.iinfo(rows.dtype).max)
         return np.where(is_there, found.astype(np.int64), missing)
 
+    def stays_within(self, rows: int) -> bool:
+        """Whether a search reads only its entries, and gives only rows below `rows`."""
+        parts = np.array_split(self.entries[:, 1], len(self.entries) // 2**20 + 1)
+        is_safe = 0 < self.homes <= len(self.entries) - WINDOW
+        return is_safe and all((part + 1).max() <= rows for part in parts)  # none wraps to 0
+
     def items(self) -> tuple[Array, Array]:
         """All ids, and their rows."""
         hashes, rows = self.entries.T

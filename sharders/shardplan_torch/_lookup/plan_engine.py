@@ -21,6 +21,7 @@ from shardplan_torch._lookup.direct import DirectLookup
 from shardplan_torch._lookup.engine import Host, LookupResult, ShardedLayout
 from shardplan_torch._lookup.merging import BagMerger, SequenceMerger
 from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.recent_ids import RecentIds
 from shardplan_torch._lookup.routing import Router, Share
 from shardplan_torch._lookup.rows import TableRows
 from shardplan_torch._lookup.sharded_outputs import PieceMaker
@@ -41,6 +42,7 @@ class PlanEngine:
         orders: Orders,
         device: torch.device,
         host: Host,
+        recent_ids: RecentIds,
         *,
         sharded: bool = False,
         need_indices: bool = False,
@@ -61,6 +63,7 @@ class PlanEngine:
         self.ranks: Mapping[RankId, Rank] = {k.place: ranks[k.place] for k in kernels}
         self.rows = TableRows(kernels, ranks, orders, host.gate)
         self._tally, self._pooled = host.tally, module.pooled
+        self._recent_ids, self._turns = recent_ids, recent_ids.turns
         self._needed = {kernel.place for kernel in kernels if not kernel.copies}
         self._reader = BatchReader(outputs)
 
@@ -89,6 +92,8 @@ class PlanEngine:
             for table, found in self._reader.bad_ids_by_table(batch):
                 self._tally.bad_ids[self.outputs.module.path, table] += found
         self._tally.ids += id_count
+        if next(self._turns):
+            self._recent_ids.add(self.outputs, batch)
         if self._pooled:
             return LookupResult(sharded=made) if self._pieces else LookupResult(made)
         every = bag_lengths.reshape(len(keys), batch.size).take(batch.key_of, 0).ravel()

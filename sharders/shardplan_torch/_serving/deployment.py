@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from shardplan import InvalidRequestError, Plan
-from shardplan._schema import Module, RankId
+from shardplan._schema import Module, RankId, format_bytes
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.threads import cores
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.engine import Host
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.plan_engine import PlanEngine
+from shardplan_torch._lookup.recent_ids import RecentIds
 from shardplan_torch._ranks.follower import Follower
 from shardplan_torch._ranks.loading import device_of, load_ranks
 from shardplan_torch._ranks.protocol import Rank
@@ -26,6 +27,9 @@ from shardplan_torch._transfer import HOST
 from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.file_format import UNVERSIONED
 from shardplan_torch._weights.source import WeightSource
+
+# Maps that a plan does not count are worth a warning from this size on.
+_UNCOUNTED_BYTES = 16 << 20
 
 
 class Deployment:
@@ -46,6 +50,7 @@ class Deployment:
         same_rows: bool = False,
     ) -> None:
         self.plan, self.options = plan, options
+        self.recent_ids, modules = RecentIds(), plan.request.model.modules
         self.links: Links | None = None
         self.rendezvous: Rendezvous | None = None
         checkpoint = source if isinstance(source, Checkpoint) else None
@@ -53,6 +58,11 @@ class Deployment:
             checkpoint = earlier.follower.checkpoint
         self.follower: Follower = Follower(checkpoint, {})
         try:
+            if earlier and same_rows and not options.mmap:
+                self.orders: dict[str, Orders] = earlier.orders
+            else:
+                self.orders = {m.path: source.orders(m, options.mmap) for m in modules}
+            _warn_of_maps(modules, self.orders)
             local, remote = _layouts(plan)
             if remote:
                 self._link(remote, source, errors, earlier, same_rows)
@@ -63,11 +73,6 @@ class Deployment:
                 plan, local, source, options.emulate, self._threads, options.mmap, kept
             )
             self.follower = Follower(checkpoint, loaded)
-            self.orders: dict[str, Orders] = (
-                earlier.orders
-                if earlier and same_rows and not options.mmap
-                else {m.path: source.orders(m, options.mmap) for m in plan.request.model.modules}
-            )
             self._ranks: dict[RankId, Rank] = dict(loaded)
             if links := self.links:
                 self._ranks |= {x.place: RemoteRank(x, links.ranks[x.place]) for x in remote}
@@ -87,6 +92,7 @@ class Deployment:
             self.orders[spec.path],
             output_device(self.plan, spec, self.options.emulate),
             host,
+            self.recent_ids,
             sharded=self.options.sharded,
             need_indices=need_indices,
             on_bad_id=self.options.on_bad_id,
@@ -169,6 +175,19 @@ def warn_of_cores(plan: Plan) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def _warn_of_maps(modules: Iterable[Module], orders: dict[str, Orders]) -> None:
+    for module in modules:
+        held = sum(order.size_bytes for order in orders[module.path].values())
+        if held > module.state_bytes + _UNCOUNTED_BYTES:
+            warnings.warn(
+                f"The weights store the hot rows of module {module.path!r} first, with maps of "
+                f"{format_bytes(held)}, and the plan counts {format_bytes(module.state_bytes)}. "
+                "Plan again from describe(model, samples, weights=folder)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _layouts(plan: Plan) -> tuple[list[RankLayout], list[RankLayout]]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardplan import WeightsError
 from shardplan_torch._counters import lookup_metrics, process_counters, version_metrics
+from shardplan_torch._serving.group_shares import planned_shares, recent_shares
 from shardplan_torch._serving.served_model import ServedModel, served_model
 from shardplan_torch._weights.checkpoint import newest_file
 from shardplan_torch._weights.file_format import file_in
@@ -82,6 +83,23 @@ class _Collector(Collector):
             errors.add_metric(list(map(str, place)), tally.rank_errors[place])
             up.add_metric(list(map(str, place)), len(rank.up()))
         yield from (bad_ids, errors, up)
+        yield _by_group(
+            "shardplan_group_id_share",
+            "The share of recent ids whose rows a device group holds, from a sample.",
+            recent_shares(deployment),
+        )
+        yield _by_group(
+            "shardplan_group_id_share_planned",
+            "The share of the ids that the plan expects a device group to get.",
+            planned_shares(deployment.plan),
+        )
+
+
+def _by_group(name: str, meaning: str, shares: dict[str, float]) -> Metric:
+    gauge = GaugeMetricFamily(name, meaning, labels=["device_group"])
+    for group, share in shares.items():
+        gauge.add_metric([group], share)
+    return gauge
 
 
 def _version(served: ServedModel) -> tuple[int, int]:

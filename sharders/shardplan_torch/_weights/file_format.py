@@ -21,7 +21,6 @@ import torch
 
 from shardplan import WeightsError
 from shardplan._schema import DataType, Model, row_bytes
-from shardplan_torch._fused.id_map import WINDOW
 from shardplan_torch._fused.row_order import Curve, RowOrder
 
 FILE_NAME = "weights.safetensors"
@@ -89,19 +88,19 @@ class StoredState(NamedTuple):
 
 
 class StoredOrder(NamedTuple):
-    """The map of a table's `RowOrder`, as the checkpoint's header lists it."""
+    """The map of a table's `RowOrder`, as the checkpoint's header lists it. One more entry comes
+    first, with its number of homes, so that a checksum covers all that a search depends on."""
 
     module: str
     name: str
     places: int
     bits: int
-    homes: int
     curve: Curve
 
     @classmethod
     def of(cls, module: str, name: str, order: RowOrder) -> "StoredOrder":
-        entries, homes = order.moved
-        return cls(module, name, len(entries), 8 * entries.itemsize, homes, order.curve)
+        entries = order.moved.entries
+        return cls(module, name, len(entries), 8 * entries.itemsize, order.curve)
 
     @property
     def row_bytes(self) -> int:
@@ -109,7 +108,7 @@ class StoredOrder(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.places * self.row_bytes
+        return (1 + self.places) * self.row_bytes
 
     def __str__(self) -> str:
         return f"the order of table {self.name!r} of module {self.module!r}"
@@ -178,11 +177,9 @@ def decode_contents(metadata: Mapping[str, str]) -> list[Stored]:
         for module, name, dtype, shape in json.loads(metadata.get("state", "[]"))
     ]
     orders = [
-        StoredOrder(module, name, int(places), int(bits), int(homes), tuple(map(tuple, curve)))
-        for module, name, places, bits, homes, curve in json.loads(metadata.get("orders", "[]"))
+        StoredOrder(module, name, int(places), int(bits), tuple(map(tuple, curve)))
+        for module, name, places, bits, curve in json.loads(metadata.get("orders", "[]"))
     ]
-    if not all(x.bits in (32, 64) and 0 < x.homes <= x.places - WINDOW for x in orders):
-        raise ValueError("a search would leave the map")
     return [*orders, *tables, *state]
 
 

@@ -93,8 +93,11 @@ class WeightsFile:
             part = self._read_verified(extent, start, min(start + _PART_BYTES, size))
             if not in_place:
                 data[start : start + len(part)] = part.numpy()
-        entries = data.view(f"<u{stored.bits // 8}").reshape(-1, 2)
-        return RowOrder(IdMap(entries, stored.homes), stored.curve)
+        numbers = data.view(f"<u{stored.bits // 8}").reshape(-1, 2)
+        moved = IdMap(numbers[1:], int(numbers[0, 0]))
+        if not moved.stays_within(self._extents[module_path, table].table.rows):
+            raise self._error(f"is damaged: {stored} points outside the table")
+        return RowOrder(moved, stored.curve)
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         return {

@@ -112,8 +112,11 @@ def _contents(model: Model, source: WeightSource) -> dict[Stored, Iterator[torch
     contents: dict[Stored, Iterator[torch.Tensor]] = {}
     for key in sorted(tables):
         if order := source.order(*key):
-            entries = torch.from_numpy(order.moved.entries.view(np.uint8))
-            contents[StoredOrder.of(*key, order)] = iter([entries])
+            entries, homes = order.moved
+            parts = np.array([homes, 0], entries.dtype), entries
+            contents[StoredOrder.of(*key, order)] = (
+                torch.from_numpy(x.view(np.uint8)) for x in parts
+            )
     for stored in file_format.stored_tables(model):
         contents[stored] = _rows(source, stored.module, tables[stored.module, stored.name])
     for path in sorted(module.path for module in model.modules):

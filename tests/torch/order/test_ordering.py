@@ -10,9 +10,13 @@ from safetensors import safe_open
 from benchmarks.traffic import KINDS, batches, zipf
 from shardplan import ModelError, Request, WeightsError, make_plan
 from shardplan_torch import describe, save_weights, shard
+from shardplan_torch._fused.id_map import IdMap
+from shardplan_torch._fused.row_order import RowOrder
+from shardplan_torch._weights.from_modules import ModuleWeights
 from shardplan_torch._weights.order import ranking
 from tests.support.builders import Table, collection, digest_of, float_collection, make_batch
 from tests.support.hot_rows import (
+    ROWS,
     TABLES,
     assert_serves,
     drifted,
@@ -185,3 +189,11 @@ def test_a_damaged_map_is_named(folder, mmap):
     file.write_bytes(content)
     with pytest.raises(WeightsError, match=r"the order of table 'rows' .* fails its checksum"):
         load(folder, mmap=mmap)
+
+
+def test_a_map_that_points_outside_its_table_is_refused(tmp_path, monkeypatch):
+    outside = RowOrder(IdMap.of(np.array([0]), np.array([ROWS]), np.uint32))
+    monkeypatch.setattr(ModuleWeights, "order", lambda *_: outside)
+    save_weights(collection(TABLES), tmp_path)
+    with pytest.raises(WeightsError, match="points outside the table"):
+        load(tmp_path)
