@@ -8,6 +8,8 @@ from shardplan._schema import DataType
 from shardplan_torch._fused import has_numba
 
 if has_numba():
+    from shardplan_torch._fused.batch_loops import compiled_check
     from shardplan_torch._fused.lookup_loops import lookup_loop
 
     lookup_loop(DataType.FP32, True, False, False)
+    compiled_check()

@@ -1,6 +1,6 @@
-"""The compiled loops that check a batch's lengths and route its ids.
+"""The compiled loops that check a batch's lengths, route its ids, and check a job in a worker.
 
-`_lookup/plain.py` has the same two functions in numpy, and says what they do.
+`_lookup/plain.py` has the first two in numpy, and says what they do.
 """
 
 from functools import cache
@@ -38,6 +38,26 @@ def _scan(lengths: Either, ids: int, offsets: Array, key_of: Array, size: int) -
     for key in key_of:
         count += offsets[uint64((key + 1) * size)] - offsets[uint64(key * size)]
     return count
+
+
+@cache
+def compiled_check() -> Any:
+    loop = jit.compiled(_is_sound, EITHER, EITHER, INTS)
+    return lambda ids, offsets, heights: loop(either(ids), either(offsets), heights)
+
+
+def _is_sound(ids: Either, offsets: Either, heights: Array) -> bool:
+    """Whether a job's offsets rise from 0 to its ids, and each slot's ids are below its height."""
+    bags, falls = len(offsets[0]) + len(offsets[1]) - 1, 0
+    for bag in range(bags):
+        falls += item(offsets, bag + 1) < item(offsets, bag)
+    if falls or item(offsets, 0) != 0 or item(offsets, bags) != len(ids[0]) + len(ids[1]):
+        return False
+    each, beyond = bags // len(heights), 0
+    for slot in range(len(heights)):
+        for at in range(item(offsets, slot * each), item(offsets, (slot + 1) * each)):
+            beyond += bool(uint64(item(ids, at) - ZERO_ROW) > uint64(heights[slot]))
+    return not beyond
 
 
 @cache

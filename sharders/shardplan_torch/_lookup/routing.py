@@ -7,7 +7,6 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from torch import from_numpy
 
 from shardplan import BatchError
 from shardplan._schema import RankId
@@ -122,12 +121,8 @@ class _Sorter:
             mine = offsets[low * bags_each : high * bags_each + 1]
             ids = slice(mine.item(0), mine.item(-1))
             mine = mine - ids.start if ids.start else mine
-            job = Job(
-                kernel.index,
-                from_numpy(rows[ids]),
-                from_numpy(mine if pooled else mine[stacks]),
-                None if weights is None else from_numpy(weights[ids]),
-            )
+            factors = None if weights is None else weights[ids]
+            job = Job(kernel.index, rows[ids], mine if pooled else mine[stacks], factors)
             heights = mine[:0] if pooled else mine[1:] - mine[:-1]
             shares.append(Share(kernel, job, slice(first, last), heights, positions[ids]))
         return shares, bad

@@ -10,11 +10,15 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from shardplan._schema import ROW_ALIGNMENT, DataType
 from shardplan_torch._fused.slots import ZERO_ROW
 from shardplan_torch._layout import KernelLayout
+from shardplan_torch._ranks.protocol import Job
+from shardplan_torch._transfer import move
 from shardplan_torch._weights.quantize import rounded
 
 _TYPES_BY_WIDTH = (DataType.INT2, DataType.INT4, DataType.INT8, DataType.FP16, DataType.FP32)
 _LOOKUP = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
 _OLDEST_ON_PYPI = (8, 0)
+# A CUDA kernel gives each bag to one warp, so a sequence job is cut into bags of this many ids.
+_IDS_PER_WARP = 8
 
 # A table as FBGEMM is told of it: its type, its columns, and its byte offset in the buffer.
 _Table = tuple[DataType, int, int]
@@ -25,7 +29,8 @@ class FbgemmKernel:
     would own a second buffer, overwrite ids out of range, and take longer than a small lookup."""
 
     def __init__(self, layout: KernelLayout, buffer: torch.Tensor, compute_device: str) -> None:
-        self._layout = layout
+        self._layout, self._device = layout, buffer.device
+        self._for_cuda = compute_device == "cuda"
         tables = [(s.data_type, s.columns, s.shards[0].byte_offset) for s in layout.slots]
         self._tables = _table_arguments(tables, buffer)
         pooling = PoolingMode.MEAN if layout.averages else PoolingMode.SUM
@@ -34,7 +39,15 @@ class FbgemmKernel:
         self._options = _options(dtype, buffer, compute_device)
         self._misreads_zero_row = buffer.is_cpu and any(s.columns == 1 for s in layout.slots)
 
-    def __call__(
+    def __call__(self, job: Job) -> torch.Tensor:
+        ids, offsets = torch.from_numpy(job.ids), torch.from_numpy(job.offsets)
+        if self._for_cuda:
+            offsets = offsets if self._layout.module.pooled else _short_bags(offsets)
+            ids, offsets = ids.int(), offsets.int()
+        weights = None if job.weights is None else move(torch.from_numpy(job.weights), self._device)
+        return self._look_up(move(ids, self._device), move(offsets, self._device), weights)
+
+    def _look_up(
         self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:
         shape = self._layout.answer_shape(ids.numel(), offsets.numel())
@@ -55,7 +68,9 @@ class FbgemmKernel:
         """The answer, with `ZERO_ROW` kept from the kernel. With AVX2 and no AVX-512, FBGEMM has a
         kernel of its own for rows of one column, which answers zeros for all ids after that one."""
         before = torch.nn.functional.pad(real.cumsum(0, dtype=offsets.dtype), (1, 0))
-        answer = self(ids[real], before[offsets], None if weights is None else weights[real])
+        answer = self._look_up(
+            ids[real], before[offsets], None if weights is None else weights[real]
+        )
         if self._layout.module.pooled:
             return answer
         return answer.new_zeros(len(ids), answer.shape[1]).index_put_((real,), answer)
@@ -118,3 +133,11 @@ def _table_arguments(tables: Sequence[_Table], buffer: torch.Tensor) -> tuple[ob
         column_offsets[-1],
         *(max((w for t, w, _ in tables if t == wanted), default=0) for wanted in _TYPES_BY_WIDTH),
     )
+
+
+def _short_bags(offsets: torch.Tensor) -> torch.Tensor:
+    """One bag per slot, cut into equally many short ones per slot."""
+    longest = int(offsets.diff().max())
+    steps = torch.arange(0, longest + 1, _IDS_PER_WARP, dtype=offsets.dtype, device=offsets.device)
+    starts = torch.minimum(offsets[:-1, None] + steps, offsets[1:, None])
+    return torch.cat([starts.flatten(), offsets[-1:]])

@@ -11,6 +11,7 @@ from shardplan_torch._fused.fused_pass import FusedPass
 from shardplan_torch._fused.slots import Bags, Slot
 from shardplan_torch._layout import KernelLayout
 from shardplan_torch._ranks.memory import ShardRows
+from shardplan_torch._ranks.protocol import Job
 from shardplan_torch._transfer import HOST
 
 
@@ -29,16 +30,11 @@ class FusedKernel:
         self._keys = np.arange(len(layout.slots))
         self._first_columns = np.array([0, *accumulate(stack.columns for stack in layout.slots)])
 
-    def __call__(
-        self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
-    ) -> torch.Tensor:
-        layout, bounds = self._layout, offsets.numpy().astype(np.int64)
-        shape = layout.answer_shape(ids.numel(), len(bounds))
+    def __call__(self, job: Job) -> torch.Tensor:
+        layout, bounds = self._layout, job.offsets.astype(np.int64)
+        shape = layout.answer_shape(len(job.ids), len(bounds))
         answer = torch.empty(shape, dtype=layout.dtype, device=HOST)
-        size = (len(bounds) - 1) // len(self._keys)
-        bags = Bags(
-            size, ids.numpy(), None if weights is None else weights.numpy(), bounds, self._keys
-        )
+        bags = Bags((len(bounds) - 1) // len(self._keys), job.ids, job.weights, bounds, self._keys)
         firsts = self._first_columns if layout.module.pooled else bounds * layout.columns
         self._pass(bags, firsts, answer)
         return answer

@@ -11,11 +11,8 @@ from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._ranks.fbgemm import FbgemmKernel
 from shardplan_torch._ranks.memory import ShardRows
-from shardplan_torch._ranks.protocol import Job, Kernel, Pending, RowWrite
-from shardplan_torch._transfer import HOST, move
-
-# A CUDA kernel gives each bag to one warp, so a sequence job is cut into bags of this many ids.
-_IDS_PER_WARP = 8
+from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
+from shardplan_torch._transfer import HOST
 
 
 class LocalRank:
@@ -36,7 +33,7 @@ class LocalRank:
     ) -> None:
         self.layout, self.device = layout, device
         self.shards, self.buffer = shards, buffer
-        self._kernels: Sequence[Kernel]
+        self._kernels: Sequence[Callable[[Job], torch.Tensor]]
         if buffer is None:
             from shardplan_torch._ranks.fused import FusedKernel
 
@@ -50,16 +47,9 @@ class LocalRank:
         return True
 
     def start(self, jobs: Sequence[Job], to_host: bool) -> Pending:
-        if self.layout.compute_device == "cuda":
-            jobs = [self._shaped_for_cuda(job) for job in jobs]
         if not self._on_cuda:
             return Deferred(self._run, jobs)
-        answers = []
-        for job in jobs:
-            weights = None if job.weights is None else move(job.weights, self.device)
-            ids, offsets = move(job.ids, self.device), move(job.offsets, self.device)
-            answers.append(self._kernels[job.kernel](ids, offsets, weights))
-        return _Launched(answers, self.device, to_host)
+        return _Launched(self._run(jobs), self.device, to_host)
 
     def write_rows(self, writes: Sequence[RowWrite]) -> None:
         self.settle()
@@ -105,13 +95,7 @@ class LocalRank:
         return np.ix_(rows, columns)
 
     def _run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
-        return [self._kernels[k](ids, offsets, weights) for k, ids, offsets, weights in jobs]
-
-    def _shaped_for_cuda(self, job: Job) -> Job:
-        kernel, ids, offsets, weights = job
-        if not self.layout.kernels[kernel].module.pooled:
-            offsets = _short_bags(offsets)
-        return Job(kernel, ids.int(), offsets.int(), weights)
+        return [self._kernels[job.kernel](job) for job in jobs]
 
 
 class Deferred(NamedTuple):
@@ -144,11 +128,3 @@ class _Launched:
 
     def abandon(self) -> None:
         """The streams finish by themselves."""
-
-
-def _short_bags(offsets: torch.Tensor) -> torch.Tensor:
-    """One bag per slot, cut into equally many short ones per slot."""
-    longest = int(offsets.diff().max())
-    steps = torch.arange(0, longest + 1, _IDS_PER_WARP, dtype=offsets.dtype, device=offsets.device)
-    starts = torch.minimum(offsets[:-1, None] + steps, offsets[1:, None])
-    return torch.cat([starts.flatten(), offsets[-1:]])

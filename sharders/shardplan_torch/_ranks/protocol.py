@@ -1,16 +1,17 @@
 """What a lookup needs of a rank, in this process or in another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
 from shardplan import RankDownError
+from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
 
 
 class Job(NamedTuple):
-    """One call of `layout.kernels[kernel]`, as flat tensors on the host.
+    """One call of `layout.kernels[kernel]`, as flat, contiguous arrays.
 
     `ids` are int32 or int64 rows of their slots' stacks, or `ZERO_ROW`. `offsets` have the same
     type and rise from 0 to `len(ids)`, with one bag per slot and sample for a pooled kernel, and
@@ -19,13 +20,9 @@ class Job(NamedTuple):
     """
 
     kernel: int
-    ids: torch.Tensor
-    offsets: torch.Tensor
-    weights: torch.Tensor | None
-
-
-#: What answers a job: it takes the ids, the offsets and the weights.
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+    ids: Array
+    offsets: Array
+    weights: Array | None
 
 
 class RowWrite(NamedTuple):

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import httpx
+import numpy as np
 import pytest
 import torch
 
@@ -154,7 +155,7 @@ def test_a_launcher_that_never_takes_its_answers_holds_only_some(tmp_path):
     with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}, pooled=False) as cluster:
         worker = cluster.listen(0)
         (rank,) = cluster.connect([worker]).engine.ranks.values()
-        job = Job(0, torch.zeros(5000, dtype=torch.int64), torch.tensor([0, 5000]), None)
+        job = Job(0, np.zeros(5000, np.int64), np.array([0, 5000]), None)
         with mock.patch.object(rank.replicas.callers[0].link, "receive"):
             for _ in range(30):  # of 20 MB each
                 rank.start([job], True)

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 
 from shardplan import RankDownError
-from shardplan_torch._fused.slots import Array
+from shardplan_torch._fused.slots import NO_WEIGHTS, Array
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
 from shardplan_torch._remote.launcher.replicas import Replicas
 from shardplan_torch._remote.wire import Kind
 from shardplan_torch._transfer import HOST
 
-_NO_WEIGHTS = np.empty(0, np.float32)
 # An update is sent in chunks, so that its size meets neither the limit nor the timeout.
 _WRITE_BYTES = 4 << 20
 
@@ -36,9 +35,8 @@ class RemoteRank:
         specs = []
         for index, ids, offsets, weights in jobs:
             kernel = self.layout.kernels[index]
-            specs.append((kernel.answer_shape(ids.numel(), offsets.numel()), kernel.dtype))
-            factors = _NO_WEIGHTS if weights is None else weights.numpy()
-            arrays += ids.numpy(), offsets.numpy(), factors
+            specs.append((kernel.answer_shape(len(ids), len(offsets)), kernel.dtype))
+            arrays += ids, offsets, NO_WEIGHTS if weights is None else weights
         return self.replicas.call(Kind.LOOKUP, arrays, specs)
 
     def write_rows(self, writes: Sequence[RowWrite]) -> None:

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from shardplan_torch._fused import has_numba
 from shardplan_torch._fused.slots import ZERO_ROW, Array
-from shardplan_torch._layout import INT32_MAX, KernelLayout, StoredShard
+from shardplan_torch._layout import KernelLayout, StoredShard
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import Job, RowWrite
 from shardplan_torch._remote.wire import RefusedError
@@ -22,18 +23,24 @@ class Shards:
         self._rank = rank
         self._layout = rank.layout
         self._heights = [np.array([slot.rows for slot in k.slots]) for k in rank.layout.kernels]
-        self._least_heights = [min(int(heights.min()), INT32_MAX) for heights in self._heights]
+        # One compiled call clears a good job. The checks in numpy say what is wrong with any other.
+        self._is_sound = None
+        if has_numba():
+            from shardplan_torch._fused.batch_loops import compiled_check
+
+            self._is_sound = compiled_check()
 
     def look_up(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
         jobs, size = [], 0
         for index, (ids, offsets, weights) in _items(arrays, 3, len(self._heights)):
             kernel = self._layout.kernels[index]
             _check_bags(kernel, ids, offsets, weights)
-            self._check_ids(index, ids, offsets)
+            if not (self._is_sound and self._is_sound(ids, offsets, self._heights[index])):
+                _check_offsets(ids, offsets)
+                _check_ids(ids, offsets, self._heights[index])
             rows, columns = kernel.answer_shape(len(ids), len(offsets))
             size += rows * columns * kernel.dtype.itemsize
-            factors = torch.from_numpy(weights) if len(weights) else None
-            jobs.append(Job(index, torch.from_numpy(ids), torch.from_numpy(offsets), factors))
+            jobs.append(Job(index, ids, offsets, weights if len(weights) else None))
         _check_size(size, answer_bytes)
         return self._rank.start(jobs, to_host=True).collect()
 
@@ -61,19 +68,6 @@ class Shards:
         _check_size(size, answer_bytes)
         return [self._rank.read_rows(*span) for span in spans]
 
-    def _check_ids(self, kernel: int, ids: Array, offsets: Array) -> None:
-        # Read as unsigned, a negative id is too large, so one pass clears most requests.
-        if not len(ids) or ids.view(f"u{ids.itemsize}").max() < self._least_heights[kernel]:
-            return
-        if (least := ids.min()) < ZERO_ROW:
-            raise RefusedError(f"id {least} is out of range")
-        heights = self._heights[kernel]
-        bounds = offsets[:: (len(offsets) - 1) // len(heights)]
-        used = bounds[:-1] < bounds[1:]
-        largest = np.maximum.reduceat(ids, bounds[:-1][used])
-        if (beyond := largest >= heights[used]).any():
-            raise RefusedError(f"id {largest[beyond][0]} is out of range")
-
 
 def _items(arrays: list[Array], each: int, count: int) -> Iterator[tuple[int, Sequence[Array]]]:
     """The kernels or shards that the first array lists, with their `each` arrays."""
@@ -91,11 +85,26 @@ def _check_bags(kernel: KernelLayout, ids: Array, offsets: Array, weights: Array
     bags, slots = len(offsets) - 1, len(kernel.slots)
     if bags < 0 or (bags % slots if kernel.module.pooled else bags != slots):
         raise RefusedError(f"{len(offsets)} offsets do not make bags for {slots} features")
+    if len(weights) != (len(ids) if kernel.module.is_weighted else 0):
+        raise RefusedError(f"{len(weights)} weights do not go with {len(ids)} ids")
+
+
+def _check_offsets(ids: Array, offsets: Array) -> None:
     falls = np.count_nonzero(offsets[1:] < offsets[:-1])
     if falls or offsets.item(0) != 0 or offsets.item(-1) != len(ids):
         raise RefusedError(f"the offsets do not rise from 0 to the {len(ids)} ids")
-    if len(weights) != (len(ids) if kernel.module.is_weighted else 0):
-        raise RefusedError(f"{len(weights)} weights do not go with {len(ids)} ids")
+
+
+def _check_ids(ids: Array, offsets: Array, heights: Array) -> None:
+    if not len(ids):
+        return
+    if (least := ids.min()) < ZERO_ROW:
+        raise RefusedError(f"id {least} is out of range")
+    bounds = offsets[:: (len(offsets) - 1) // len(heights)]
+    used = bounds[:-1] < bounds[1:]
+    largest = np.maximum.reduceat(ids, bounds[:-1][used])
+    if (beyond := largest >= heights[used]).any():
+        raise RefusedError(f"id {largest[beyond][0]} is out of range")
 
 
 def _checked_write(stored: StoredShard, rows: Array, data: Array) -> RowWrite:
