@@ -77,7 +77,7 @@ def save(tables, folder, samples=None):
 def _locate_all(ids, count, slots, ranges):
     targets = np.empty(RUN, np.int64)
     for start in range(0, count, RUN):
-        locate(ids, start, slots[0], ranges, False, 0, targets, targets)
+        locate(ids, start, slots[0], ranges, True, False, 0, targets, targets)
 
 
 def locating(order):
@@ -103,12 +103,12 @@ def lookups(_):
     heading("Traffic", "Batch 1", "Batch 64", "Batch 1,024")
     tables = [Table(f"t{i}", 500_000, 64) for i in range(26)]
     rows = {table.name: table.rows for table in tables}
-    plan = plan_for(on_meta(tables), dict.fromkeys(rows, table_wise(0)), data_type="INT8")
     for name, kind in KINDS.items():
         pair = []
         for samples in (batches(kind, rows, 4096, 40, 0, bag=3), None):
             with tempfile.TemporaryDirectory() as folder:
                 save(tables, folder, samples)
+                plan = plan_for(on_meta(tables), dict.fromkeys(rows, table_wise(0)), weights=folder)
                 pair.append(shard(on_meta(tables), plan, weights=folder, threads=1))
         ratios = []
         for size in (1, 64, 1024):

@@ -12,11 +12,10 @@ from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._steps.steps import Steps
 from shardplan_torch._torchrec.access_curve import Histogram
-from shardplan_torch._torchrec.collections import is_float, is_sharded
+from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.describe import tables_of, with_fields
 from shardplan_torch._torchrec.samples import measure
-from shardplan_torch._weights.as_stored import as_stored
-from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._weights.as_stored import as_stored, with_stored_types
 from shardplan_torch._weights.from_modules import ModuleWeights
 from shardplan_torch._weights.opening import Weights, open_weights
 from shardplan_torch._weights.source import WeightSource
@@ -57,19 +56,10 @@ def describe(
         if weights is None and samples is None:
             return spec
         if weights is not None:
-            spec = _with_stored_types(spec, modules, typed, source)
+            spec = with_stored_types(spec, modules, typed, source)
             for module in spec.modules:
                 source.check(module)
-        # A sharded model's curves are over its own order, which the weights may not have.
-        stale = (
-            {"access_cdf": None} if own.order(m.path, t.name) else {} for m, t in spec.tables()
-        )
-        spec = Model(
-            modules=tuple(
-                as_stored(module, source) if weights is not None or own.orders(module) else module
-                for module in with_fields(spec, stale).modules
-            )
-        )
+        spec = _in_order(spec, own, source)
         if samples is None:
             return spec
         orders = [source.order(module.path, table.name) for module, table in spec.tables()]
@@ -77,20 +67,14 @@ def describe(
         return _measured(spec, modules, steps, orders, samples, on_bad_id)
 
 
-def _with_stored_types(
-    spec: Model, modules: Mapping[str, nn.Module], typed: set[int], source: WeightSource
-) -> Model:
-    """`typed` are the tables whose types the caller chose."""
-    if not isinstance(source, Checkpoint):
-        return spec
-    stored = {(m.path, t.name): t.data_type for m, t in source.file.model().tables()}
-    fields = (
-        {"data_type": stored.get((module.path, table.name), table.data_type)}
-        if is_float(modules[module.path]) and index not in typed
-        else {}
-        for index, (module, table) in enumerate(spec.tables())
+def _in_order(spec: Model, own: WeightSource, source: WeightSource) -> Model:
+    """A sharded model's curves are over its `own` order, which `source` may not have."""
+    stale = ({"access_cdf": None} if own.order(m.path, t.name) else {} for m, t in spec.tables())
+    modules = (
+        as_stored(module, source) if source is not own or own.orders(module) else module
+        for module in with_fields(spec, stale).modules
     )
-    return with_fields(spec, fields)
+    return Model(modules=tuple(modules))
 
 
 def _measured(

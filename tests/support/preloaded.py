@@ -11,5 +11,5 @@ if has_numba():
     from shardplan_torch._fused.batch_loops import compiled_check
     from shardplan_torch._fused.lookup_loops import lookup_loop
 
-    lookup_loop(DataType.FP32, True, False, False)
+    lookup_loop(DataType.FP32, True, False, False, False)
     compiled_check()

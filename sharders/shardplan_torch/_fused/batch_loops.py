@@ -61,11 +61,23 @@ def _is_sound(ids: Either, offsets: Either, heights: Array) -> bool:
 
 
 @cache
-def compiled_sort(dtype: np.dtype[Any]) -> Any:
-    narrow = numba.from_dtype(dtype)[::1]
+def compiled_sort(dtype: np.dtype[Any], ordered: bool) -> Any:
+    narrow, maps = numba.from_dtype(dtype)[::1], ordered or None
     batch = INT, EITHER, FLOATS, INTS, INTS
     loop = jit.compiled(
-        _sort, SLOTS, RANGES, BOOL, BOOL, *batch, INT, INT, narrow, narrow, FLOATS, INTS
+        _sort,
+        SLOTS,
+        RANGES,
+        numba.typeof(maps),
+        BOOL,
+        BOOL,
+        *batch,
+        INT,
+        INT,
+        narrow,
+        narrow,
+        FLOATS,
+        INTS,
     )
 
     def sort(routes: Routes, bags: Bags, first: int, last: int, total: int) -> SortedIds:
@@ -77,7 +89,7 @@ def compiled_sort(dtype: np.dtype[Any]) -> Any:
         positions = np.empty(0 if pooled else total, np.int64)
         given = size, either(ids), NO_WEIGHTS if weights is None else weights, offsets, key_of
         bad = loop(
-            slots, ranges, pooled, clamp, *given, first, last, rows, ends, factors, positions
+            slots, ranges, maps, pooled, clamp, *given, first, last, rows, ends, factors, positions
         )
         return SortedIds(rows, ends[:-1], None if weights is None else factors, positions, bad)
 
@@ -87,6 +99,7 @@ def compiled_sort(dtype: np.dtype[Any]) -> Any:
 def _sort(
     slots: Array,
     ranges: Array,
+    maps: bool | None,
     pooled: bool,
     clamp: bool,
     size: int,
@@ -116,7 +129,7 @@ def _sort(
         mine = slice(count, count + edges[-1] - edges[0])
         if slot.ranges > 1:
             bad_ids += locate(
-                ids, edges[0], slot, ranges, clamp, ZERO_ROW, targets[mine], bag_of[mine]
+                ids, edges[0], slot, ranges, maps, clamp, ZERO_ROW, targets[mine], bag_of[mine]
             )
             _count(edges, bag_of[mine], ends[2:])
             count = mine.stop
@@ -139,7 +152,7 @@ def _sort(
         else:
             cursors = ends[ranges[slot.first_range].piece * bags_each + 1 :]
             mine = slice(cursors[0], cursors[0] + stop - start)
-            bad = locate(ids, start, slot, ranges, clamp, ZERO_ROW, rows[mine], bag_of)
+            bad = locate(ids, start, slot, ranges, maps, clamp, ZERO_ROW, rows[mine], bag_of)
             bad_ids += bad if slot.first_column == 0 else 0
             for sample in range(len(edges) - 1):
                 cursors[sample] = mine.start + edges[sample + 1] - start

@@ -35,7 +35,8 @@ class FusedPass:
         self._forms = []
         for data_type, own in slots.items():
             on_disk = any(part.pages for slot in own for part in slot.ranges)
-            loop = lookup_loop(data_type, module.pooled, module.is_weighted, on_disk)
+            ordered = any(slot.order for slot in own)
+            loop = lookup_loop(data_type, module.pooled, module.is_weighted, on_disk, ordered)
             self._forms.append((loop, *as_arrays(own)))
         widest = max(slot.skipped + slot.columns for own in slots.values() for slot in own)
         # In every type, zero bytes are a row of zeros.

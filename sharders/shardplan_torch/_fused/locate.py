@@ -40,6 +40,7 @@ def locate(
     start: int,
     slot: Any,
     ranges: Array,
+    maps: bool | None,
     clamp: bool,
     nowhere: int,
     targets: Array,
@@ -49,12 +50,13 @@ def locate(
 
     A bad id's target is `nowhere`, or with `clamp` the nearest row's. If the slot has several
     ranges, `pieces` is filled too, and a bad id that goes nowhere has the first range's.
+    `maps` is None where no slot has an order, and their search is then not compiled in.
     """
     (narrow, wide), stop = ids, start + len(targets)
     own = ranges[slot.first_range : slot.first_range + slot.ranges]
     if len(narrow):
-        return _locate(narrow[start:stop], slot, own, clamp, nowhere, targets, pieces)
-    return _locate(wide[start:stop], slot, own, clamp, nowhere, targets, pieces)
+        return _locate(narrow[start:stop], slot, own, maps, clamp, nowhere, targets, pieces)
+    return _locate(wide[start:stop], slot, own, maps, clamp, nowhere, targets, pieces)
 
 
 @called
@@ -62,6 +64,7 @@ def _locate(
     ids: Array,
     slot: Any,
     ranges: Array,
+    maps: bool | None,
     clamp: bool,
     nowhere: int,
     targets: Array,
@@ -75,7 +78,7 @@ def _locate(
         row = min(max(id_, 0), last_row)
         targets[index] = row if clamp or row == id_ else -1
         bad_ids += row != id_
-    if slot.map_homes:
+    if maps is not None and slot.map_homes:
         to_stored_rows(targets, slot)
     if len(ranges) == 1:
         base = ranges[0].base

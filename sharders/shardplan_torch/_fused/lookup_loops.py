@@ -76,7 +76,14 @@ def _cut(
 
 @jit.allocating
 def _ask_for_pages(
-    runs: Array, slots: Array, ranges: Array, ids: Either, clamp: bool, zero_row: int, pieces: Array
+    runs: Array,
+    slots: Array,
+    ranges: Array,
+    ids: Either,
+    maps: bool | None,
+    clamp: bool,
+    zero_row: int,
+    pieces: Array,
 ) -> None:
     """Starts reading all the cold rows of these runs, so that the disk works on many at once."""
     rows = np.empty(len(pieces), np.int64)
@@ -85,18 +92,21 @@ def _ask_for_pages(
         slot, found = slots[run.slot], rows[: run.stop - run.start]
         note = paging.note_of(slot, ranges)
         if note:
-            locate(ids, run.start, slot, ranges, clamp, zero_row, found, pieces)
+            locate(ids, run.start, slot, ranges, maps, clamp, zero_row, found, pieces)
             paging.ask_for(note, found, ranges[slot.first_range].step)
 
 
 @cache
-def lookup_loop(data_type: DataType, pooled: bool, weighted: bool, on_disk: bool) -> Any:
+def lookup_loop(
+    data_type: DataType, pooled: bool, weighted: bool, on_disk: bool, ordered: bool
+) -> Any:
     """The loop for one type of row and one kind of module. It gives the number of bad ids, and 0.
     If there is more work than `most_work` it does nothing, and gives 0 and the work.
 
-    The steps for disk shards are compiled into it only if some are `on_disk`.
+    The steps for disk shards are compiled into it only if some are `on_disk`, and that for orders
+    only if some tables are `ordered`.
     """
-    stored = str(data_type)
+    stored, maps = str(data_type), ordered or None
 
     def look_up(
         next_part: Array,
@@ -142,7 +152,7 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool, on_disk: bool
             for index in range(parts[part], parts[part + 1]):
                 run = runs[index]
                 slot, found = slots[run.slot], rows[count : count + run.stop - run.start]
-                bad = locate(ids, run.start, slot, ranges, clamp, zero_row, found, pieces)
+                bad = locate(ids, run.start, slot, ranges, maps, clamp, zero_row, found, pieces)
                 bad_ids += bad if slot.first_column == 0 else 0
                 if on_disk and not is_cold and paging.note_of(slot, ranges):
                     note = paging.note_of(slot, ranges)
@@ -154,7 +164,7 @@ def lookup_loop(data_type: DataType, pooled: bool, weighted: bool, on_disk: bool
                 count += len(found)
             if on_disk and is_cold:
                 rest = runs[parts[part] : parts[-1]]
-                _ask_for_pages(rest, slots, ranges, ids, clamp, zero_row, pieces)
+                _ask_for_pages(rest, slots, ranges, ids, maps, clamp, zero_row, pieces)
                 blocks = paging.blocks_read(usage)
             for index in range(LOOKAHEAD):
                 rows[count + index] = zero_row

@@ -102,7 +102,7 @@ class _Sorter:
         if has_numba():
             from shardplan_torch._fused.batch_loops import compiled_sort
 
-            self._sort = compiled_sort(dtype)
+            self._sort = compiled_sort(dtype, bool(ordered))
 
     def __call__(self, batch: Bags, first: int, last: int) -> tuple[list[Share], int]:
         first_bags, pooled = batch.key_of[self._outputs] * batch.size, self._routes.pooled

@@ -1,8 +1,31 @@
 """What a request's `model` takes from the weights that it is to be served from."""
 
-from shardplan._schema import Module
+from collections.abc import Mapping
+
+from torch import nn
+
+from shardplan._schema import Model, Module
 from shardplan_torch._steps.steps import state_bytes
+from shardplan_torch._torchrec.collections import is_float
+from shardplan_torch._torchrec.describe import with_fields
+from shardplan_torch._weights.checkpoint import Checkpoint
 from shardplan_torch._weights.source import WeightSource
+
+
+def with_stored_types(
+    spec: Model, modules: Mapping[str, nn.Module], typed: set[int], source: WeightSource
+) -> Model:
+    """Float tables take their types from our own checkpoint, but for those that are `typed`."""
+    if not isinstance(source, Checkpoint):
+        return spec
+    stored = {(m.path, t.name): t.data_type for m, t in source.file.model().tables()}
+    fields = (
+        {"data_type": stored.get((module.path, table.name), table.data_type)}
+        if is_float(modules[module.path]) and index not in typed
+        else {}
+        for index, (module, table) in enumerate(spec.tables())
+    )
+    return with_fields(spec, fields)
 
 
 def as_stored(module: Module, source: WeightSource) -> Module:

@@ -15,6 +15,7 @@ from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.describe import tables_of
 from shardplan_torch._torchrec.samples import measure
 from shardplan_torch._torchrec.steps import steps_of
+from shardplan_torch._weights.as_stored import with_stored_types
 from shardplan_torch._weights.file_format import file_in
 from shardplan_torch._weights.from_modules import ModuleWeights
 from shardplan_torch._weights.opening import Weights, open_weights
@@ -47,11 +48,12 @@ def save_weights(
     `describe`.
     """
     check_on_bad_id(on_bad_id)
-    spec, modules, _ = tables_of(model, data_type, paths)
+    spec, modules, typed = tables_of(model, data_type, paths)
     if weights is None and _follow(modules.values(), file_in(folder).parent):
         weights = folder  # which may have changes that the model has not applied yet
     source = ModuleWeights(modules) if weights is None else open_weights(weights, spec.modules)
     with closing(source):
+        spec = with_stored_types(spec, modules, typed, source)
         check_source(source, spec, folder)
         for path, module in modules.items():
             find_state(path, steps_of(path, module), source)

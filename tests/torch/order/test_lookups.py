@@ -43,9 +43,10 @@ def test_any_plan_runs_on_an_order(tmp_path, path, pooled):
     (topology, options), rng = OPTIONS[path], random.Random(f"{path} {pooled}")
     for number, on_bad_id in enumerate(["raise", "zero", "clamp"]):
         tables = [t._replace(rows=ROWS if t.rows > 3 else 3) for t in random_tables(rng, pooled)]
+        # Each form of the loop takes seconds to compile, and the map comes before any type matters.
+        tables = [table._replace(data_type="FP32") for table in tables]
         tables.insert(0, tables[0]._replace(name="hot", rows=ROWS, features=("own",)))
-        build = {"weighted": number == 1 and all(t.pooling == "SUM" for t in tables)}
-        source = collection(tables, pooled, need_indices=True, **build)
+        source = collection(tables, pooled, need_indices=True)
         samples = traffic([table._replace(rows=ROWS) for table in tables], count=10)
         save_weights(source, tmp_path, samples=samples, on_bad_id="zero")
         assert ordered_tables(tmp_path).keys() == {t.name for t in tables if t.rows == ROWS}

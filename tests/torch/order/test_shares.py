@@ -1,5 +1,7 @@
 """Each device group's share of the ids: in `metrics`, and in what `bench` draws."""
 
+import re
+
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
@@ -8,6 +10,7 @@ from benchmarks.traffic import zipf
 from shardplan_torch import metrics, reload, shard
 from shardplan_torch._bench.traffic import draw_batches
 from shardplan_torch._serving import deployment
+from tests.support import ROOT
 from tests.support.builders import (
     Table,
     collection,
@@ -94,3 +97,15 @@ def test_large_maps_that_the_plan_does_not_count_are_worth_a_warning(folder, mon
     assert not [warning for warning in recwarn if "hot rows" in str(warning.message)]
     with pytest.warns(RuntimeWarning, match="hot rows of module '' first, with maps of"):
         load(folder)
+
+
+def test_the_example_of_the_docs_does_what_they_say(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/hot-rows.md").read_text(), re.S)
+    exec("\n".join(blocks), names := {})
+    names["model"](next(names["traffic"](1, salt=2)))
+    assert names["shares"]() == pytest.approx([0.25, 0.25], abs=0.06)
+    (group, head), _ = sorted(
+        names["plan"].placements()["", "item"].shards, key=lambda x: x[1].offsets
+    )
+    assert (group, head.sizes[0]) == ("ram", pytest.approx(50_000, rel=0.3))
