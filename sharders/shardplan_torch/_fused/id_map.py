@@ -31,14 +31,20 @@ class IdMap(NamedTuple):
     def of(cls, ids: Array, rows: Array, dtype: Any) -> Self:
         """`ids` are distinct. With uint32, they and their rows are below 2^32 - 1."""
         hashes, homes = _hashes(ids, np.dtype(dtype)), homes_for(len(ids))
-        order = hashes.argsort()
-        hashes, numbers = hashes[order], np.arange(len(ids))
-        places = np.maximum.accumulate(_homes(hashes, homes) - numbers) + numbers
+        rising = hashes.argsort()
+        hashes, rows = hashes[rising], rows.astype(dtype, copy=False)[rising]
+        del rising
+        # Each is at its home, or else just after the one before it.
+        places = _homes(hashes, homes)
+        places -= np.arange(len(ids))
+        np.maximum.accumulate(places, out=places)
+        places += np.arange(len(ids))
         used = int(places.max(initial=-1)) + 1
         # Those at the end have the highest hash, and for a row all ones, which means none.
         entries = np.full((max(used, homes) + WINDOW, 2), np.iinfo(dtype).max, dtype)
         repeats = np.diff(places, prepend=-1)
-        entries[:used, 0], entries[:used, 1] = hashes.repeat(repeats), rows[order].repeat(repeats)
+        entries[:used, 0] = hashes.repeat(repeats)
+        entries[:used, 1] = rows.repeat(repeats)
         return cls(entries, homes)
 
     def find(self, ids: Array, missing: Array | int) -> Array:

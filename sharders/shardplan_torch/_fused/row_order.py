@@ -4,7 +4,7 @@ Users give ids. Plans, shards, jobs and workers know only stored rows. With no o
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -25,11 +25,16 @@ class RowOrder:
     @classmethod
     def hot_first(cls, hot: Array, table_rows: int) -> Self:
         """These ids come first. Those that were there take the places that they leave."""
-        first, is_far = np.arange(len(hot)), hot >= len(hot)
+        dtype = np.dtype(np.uint32 if table_rows < 2**32 else np.uint64)
+        hot, first, is_far = hot.astype(dtype), np.arange(len(hot), dtype=dtype), hot >= len(hot)
         is_displaced = np.ones(len(hot), bool)
         is_displaced[hot[~is_far]] = False
-        ids, rows = np.r_[hot, first[is_displaced]], np.r_[first, np.sort(hot[is_far])]
-        return cls(IdMap.of(ids[ids != rows], rows[ids != rows], entry_type(table_rows)))
+        moves = hot != first
+        ids, rows = (
+            np.r_[hot[moves], first[is_displaced]],
+            np.r_[first[moves], np.sort(hot[is_far])],
+        )
+        return cls(IdMap.of(ids, rows, dtype))
 
     @property
     def size_bytes(self) -> int:
@@ -38,10 +43,6 @@ class RowOrder:
 
 #: The tables of one module that have an order, by name.
 Orders = dict[str, RowOrder]
-
-
-def entry_type(table_rows: int) -> np.dtype[Any]:
-    return np.dtype(np.uint32 if table_rows < 2**32 else np.uint64)
 
 
 def stored_rows(order: RowOrder | None, ids: Array) -> Array:

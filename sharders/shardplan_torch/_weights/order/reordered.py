@@ -12,6 +12,8 @@ from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._weights.source import StateTensor, WeightSource, chunks, progress_bar
 
+_IDS_AT_ONCE = 1 << 20
+
 #: Every table's order, or None for that of its ids, by module path and name.
 NewOrders = Mapping[tuple[str, str], RowOrder | None]
 
@@ -66,16 +68,22 @@ class Reordered(WeightSource):
                     advance(file.write(read.cpu().numpy()[rows - rows[0]].tobytes()))
             file.flush()
             copied = np.asarray(np.memmap(file, np.uint8, "r", shape=(len(origins), width)))
+        del origins
         places = targets.argsort()
         return targets[places], places, copied
 
 
 def _moves(old: RowOrder | None, new: RowOrder | None) -> tuple[Array, Array]:
     """The rising rows of the old order that move, and where each goes."""
-    moved = [order.moved.items()[0] for order in (old, new) if order is not None]
-    ids = np.sort(np.concatenate([np.empty(0, np.int64), *moved]))
+    ids = np.concatenate([np.empty(0, np.int64), *(x.moved.items()[0] for x in (old, new) if x)])
+    ids.sort()
     ids = ids[np.diff(ids, prepend=-1) > 0]
-    origins, targets = stored_rows(old, ids), stored_rows(new, ids)
-    changed = np.flatnonzero(origins != targets)
-    changed = changed[origins[changed].argsort()]
-    return origins[changed], targets[changed]
+    parts = []
+    for part in np.array_split(ids, len(ids) // _IDS_AT_ONCE + 1):
+        origins, targets = stored_rows(old, part), stored_rows(new, part)
+        parts.append((origins[origins != targets], targets[origins != targets]))
+    del ids, part
+    origins, targets = map(np.concatenate, zip(*parts, strict=True))
+    del parts
+    rising = origins.argsort()
+    return origins[rising], targets[rising]
