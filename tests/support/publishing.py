@@ -1,12 +1,14 @@
 """What the tests of published rows share."""
 
+import random
+
 import psutil
 import torch
 
-from shardplan_torch import counters, publish_rows
+from shardplan_torch import counters, publish_rows, save_weights, update_rows
 from shardplan_torch._weights.compact import compact
-from tests.support.builders import make_batch
-from tests.support.oracle import tensors
+from tests.support.builders import make_batch, random_batch
+from tests.support.oracle import assert_identical, tensors
 from tests.support.remote_models import TABLES
 from tests.support.server import wait_for
 
@@ -60,3 +62,19 @@ def whole_and_rising(model, last):
 def fill(folder, value):
     name = TABLES[value % 4].name
     return publish_rows(folder, name, range(100), torch.full((100, 16), float(value)))
+
+
+def assert_alike_after_updates(models, tables, folder, seed):
+    """Two models from one folder answer and save the same, and leave its file as it was."""
+    rng, before = random.Random(seed), (folder / "weights.safetensors").read_bytes()
+    for table in tables:
+        ids, values = rng.choices(range(table.rows), k=9), torch.rand(9, table.dim)
+        for model in models:
+            update_rows(model, table.name, ids, values)
+    batch = random_batch(tables, 50, seed)
+    batch.values()[::7] = -1
+    assert_identical(*(model(batch) for model in models))
+    for model, name in zip(models, "ab", strict=True):
+        save_weights(model, folder / name)
+    assert len({(folder / name / "weights.safetensors").read_bytes() for name in "ab"}) == 1
+    assert (folder / "weights.safetensors").read_bytes() == before

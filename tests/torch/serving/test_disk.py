@@ -30,7 +30,7 @@ from tests.support.builders import (
     table_wise,
 )
 from tests.support.oracle import assert_identical
-from tests.support.publishing import compact, mappings_of, reaches
+from tests.support.publishing import assert_alike_after_updates, compact, mappings_of, reaches
 from tests.support.server import wait_for
 
 GPU, HOST, FAR = MIXED_TOPOLOGY["device_groups"]
@@ -86,24 +86,13 @@ def test_any_plan_gives_the_bits_of_shards_in_memory(tmp_path, seed):
     save_weights(source, tmp_path)
     for table in tables:
         publish_rows(tmp_path, table.name, [table.rows - 1], torch.rand(1, table.dim))
-    before = (tmp_path / "weights.safetensors").read_bytes()
     options = {"weights": tmp_path, "emulate": True, "on_bad_id": "zero", "mmap": seed == 2}
     options["output"] = "sharded" if seed > 3 else "gathered"
     models = [
         shard(source, plan_for(source, placements, {"device_groups": [GPU, HOST, far]}), **options)
         for far in (DISK, FAR)
     ]
-    for table in tables:
-        ids, values = rng.choices(range(table.rows), k=9), torch.rand(9, table.dim)
-        for model in models:
-            update_rows(model, table.name, ids, values)
-    batch = random_batch(tables, 50, seed)
-    batch.values()[::7] = -1
-    assert_identical(*(model(batch) for model in models))
-    for model, name in zip(models, "ab", strict=True):
-        save_weights(model, tmp_path / name)
-    assert len({(tmp_path / name / "weights.safetensors").read_bytes() for name in "ab"}) == 1
-    assert (tmp_path / "weights.safetensors").read_bytes() == before
+    assert_alike_after_updates(models, tables, tmp_path, seed)
 
 
 def test_only_the_shards_in_memory_are_read_once_a_file_is_known_to_be_whole(folder, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardplan import WeightsError
-from shardplan_torch import publish_rows, reload, save_weights, shard, update_rows
+from shardplan_torch import publish_rows, reload, save_weights, shard
 from tests.support.builders import (
     MIXED_TOPOLOGY,
     Table,
@@ -24,7 +24,7 @@ from tests.support.builders import (
     table_wise,
 )
 from tests.support.oracle import assert_identical
-from tests.support.publishing import compact, mappings_of, reaches
+from tests.support.publishing import assert_alike_after_updates, compact, mappings_of, reaches
 from tests.support.server import wait_for
 
 LARGE = [Table("a", 60_000, 128)]
@@ -66,21 +66,10 @@ def test_any_plan_gives_the_bits_of_copied_shards(tmp_path, seed):
     plan = plan_for(source, random_placements(rng, tables, MIXED_TOPOLOGY), MIXED_TOPOLOGY)
     for table in tables:
         publish_rows(tmp_path, table.name, [table.rows - 1], torch.rand(1, table.dim))
-    before = (tmp_path / "weights.safetensors").read_bytes()
     options = {"weights": tmp_path, "emulate": True, "on_bad_id": "zero"}
     options["output"] = "sharded" if seed % 4 > 1 else "gathered"
     models = [shard(source, plan, mmap=mmap, **options) for mmap in (True, False)]
-    for table in tables:
-        ids, values = rng.choices(range(table.rows), k=9), torch.rand(9, table.dim)
-        for model in models:
-            update_rows(model, table.name, ids, values)
-    batch = random_batch(tables, 50, seed)
-    batch.values()[::7] = -1
-    assert_identical(*(model(batch) for model in models))
-    for model, name in zip(models, "ab", strict=True):
-        save_weights(model, tmp_path / name)
-    assert len({(tmp_path / name / "weights.safetensors").read_bytes() for name in "ab"}) == 1
-    assert (tmp_path / "weights.safetensors").read_bytes() == before
+    assert_alike_after_updates(models, tables, tmp_path, seed)
 
 
 def test_a_file_is_read_only_until_it_is_known_to_be_whole(folder, tmp_path):
