@@ -56,7 +56,8 @@ def test_threads_get_the_plans_that_they_would_alone():
 
 @pytest.mark.parametrize("preset", ["a100", "h100", "l4", "a10g", "t4", "cpu"])
 def test_every_figure_of_a_preset_has_a_source_and_reaches_the_plan(preset):
-    plan = planned([table("t")], [group("host" if preset == "cpu" else "gpu", hardware=preset)])
+    kind = group("host", storage="disk") if preset == "cpu" else group("gpu")
+    plan = planned([table("t")], [kind | {"hardware": preset}])
     used = plan.request.topology.device_groups[0].hardware.model_dump(exclude={"preset"})
     assert used == {name: figure["value"] for name, figure in PRESETS[preset].items()}
     assert all(len(figure["source"].split()) > 2 for figure in PRESETS[preset].values())

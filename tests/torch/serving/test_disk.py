@@ -215,3 +215,13 @@ def test_published_rows_are_private_until_a_compaction(folder):
     compact(folder)
     wait_for(lambda: private_bytes(folder) == 0)
     assert model(make_batch({"a": [[20_100]]})).values().tolist() == [[1] * 128]
+
+
+def test_hot_rows_that_are_stored_first_need_no_page_of_the_disk(folder, large):
+    hot, cold = (make_batch({"a": [list(range(first, 200_000, 97))] * 8}) for first in (0, 1))
+    save_weights(large, folder, samples=[hot] * 4)
+    model = on_disk(folder)
+    (held,) = model.engine.ranks["far", 0].shards
+    for batch, asks in ((hot, False), (cold, True)):
+        assert_identical(model(batch), large(batch))
+        assert held.pages._note[2:].any() == asks
