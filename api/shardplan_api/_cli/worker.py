@@ -71,10 +71,13 @@ def worker(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
     from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
+    from shardplan_torch._weights.file_format import file_in
+    from shardplan_torch._weights.folder import held_lineages
     from shardplan_torch._weights.own_format import open_checkpoint
 
     options = WorkerOptions(rendezvous, listen, bind, emulate, mmap, metrics_port)
-    running = RunningWorker(plan, partial(open_checkpoint, weights, "a worker"), rank_id, options)
+    opener = partial(open_checkpoint, weights, "a worker")
+    running = RunningWorker(plan, opener, rank_id, options, held_lineages(file_in(weights).parent))
     signals: list[int] = []
 
     def drain(number: int, _: object) -> None:

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,13 +26,15 @@ def write_atomically(path: FilePath, content: bytes) -> None:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place and the mode of `target` once it is whole and synced."""
+    """A new file, which takes the place, mode and owner of `target` once it is whole and synced."""
     # Not `tempfile`, whose files only their owner can read.
     draft = target.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
     try:
         with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
+                with suppress(OSError, AttributeError):  # so that root does not take a user's file
+                    os.chown(draft, target.stat().st_uid, target.stat().st_gid)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -20,7 +20,7 @@ from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import RowWrite
 from shardplan_torch._ranks.writes import writes_for
 from shardplan_torch._weights.changes import Change
-from shardplan_torch._weights.checkpoint import Checkpoint, newest_file
+from shardplan_torch._weights.checkpoint import Checkpoint, NotInFolderError, newest_file
 from shardplan_torch._weights.file_format import UNVERSIONED, Version, file_in
 
 #: How often a follower looks at the folder.
@@ -57,13 +57,19 @@ class Follower:
         self.oldest = self.newest = self.version  # the versions that it can move to
         self.published = self.version.number  # the last one that the folder is known to have
         self.fault: str | None = None  # why `newest` is not that one
-        self.is_replaced = False  # the folder has another lineage now
+        self.has_diverged = False  # the folder no longer has `newest`
         self.size_bytes = 0
         self._steps: deque[_Step] = deque()
         self._compacted: Checkpoint | None = None
-        self._file_seen: object = None
+        self._files_seen: object = None
+        self._is_superseded = False  # the folder has another lineage, or its name another folder
         self._listed = monotonic()
         self._cut_for(())
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether the folder has other rows now, which only a new load can take."""
+        return self._is_superseded or self.has_diverged
 
     def read(self, last: int | None = None) -> None:
         """Takes in the changes after `newest`, up to `last`. An error becomes its `fault`."""
@@ -73,6 +79,15 @@ class Follower:
         try:
             if last is None and monotonic() > self._listed + _LISTING_S:
                 self.published, self._listed = checkpoint.newest(), monotonic()
+                folded = self._compacted and self._compacted.version.number >= before.number
+                self.has_diverged = not (
+                    self._is_superseded or folded or checkpoint.still_has(before)
+                )
+            if self.has_diverged:
+                raise WeightsError(
+                    f"{checkpoint.folder} no longer has version {before.number} as it was read. "
+                    "Restore it, or take what is there now with reload(model, weights=folder)"
+                )
             # A change that is missing shows only by those after it.
             known = self.published if self.published > before.number else None
             changes = checkpoint.changes_after(before, known)
@@ -181,16 +196,19 @@ class Follower:
     def _look_at_file(self) -> None:
         if (checkpoint := self.checkpoint) is None:
             return
-        path, lineage = file_in(checkpoint.folder), checkpoint.lineage
+        path, named = file_in(checkpoint.folder), file_in(checkpoint.named_folder)
         with suppress(OSError, WeightsError):  # it is tried again
-            status = os.stat(path)
-            if (seen := (status.st_ino, status.st_mtime_ns)) == self._file_seen:
+            seen = [(status.st_ino, status.st_mtime_ns) for status in map(os.stat, {path, named})]
+            if seen == self._files_seen:
                 return
-            with closing(newest_file(path, None)) as file:
-                was_replaced, self.is_replaced = self.is_replaced, file.lineage != lineage
-            self._file_seen = seen
-            if self.is_replaced and not was_replaced:
-                _LOG.warning("%s has a new checkpoint, to which reload() switches", path.parent)
-            with closing(newest_file(path, lineage)) as file:
+            was_superseded = self._is_superseded
+            self._is_superseded = not checkpoint.is_current_in(named.parent)
+            if self._is_superseded and not was_superseded:
+                _LOG.warning("%s has a new checkpoint, to which reload() switches", named.parent)
+            with (
+                suppress(NotInFolderError),
+                closing(newest_file(path, checkpoint.lineage)) as file,
+            ):
                 if not os.path.sameopenfile(file.descriptor, checkpoint.file.descriptor):
                     self._compacted = checkpoint.reopened(file.version.number)
+            self._files_seen = seen

@@ -35,9 +35,7 @@ class RowWrite(NamedTuple):
 
 
 class OutdatedError(RankDownError):
-    """A rank's workers no longer have the launcher's version. It must catch up to `oldest`."""
-
-    oldest = 0
+    """A rank's workers no longer have the launcher's version."""
 
 
 class Pending(Protocol):

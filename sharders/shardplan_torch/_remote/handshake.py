@@ -47,9 +47,15 @@ class Demand(_Message):
     version: int
     digest: str  # of that version
     follows: bool  # if not, it stays at its version, and may write rows
+    insists: bool  # on its version, since it cannot get to a later one for now
     needed: bool  # if not, it only asks whether the worker could serve
     launcher: str
     history: str  # names the rows that it has written to its last worker
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a later version is of no use to it."""
+        return self.insists or not self.follows
 
 
 class Reply(_Message):

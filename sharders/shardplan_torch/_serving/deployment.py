@@ -77,7 +77,7 @@ class Deployment:
             if links := self.links:
                 self._ranks |= {x.place: RemoteRank(x, links.ranks[x.place]) for x in remote}
                 if not (earlier and links is earlier.links):
-                    links.wait(options.connect_timeout_s)
+                    links.wait(options.connect_timeout_s, caught_up=True)
         except BaseException:
             self.close(but=earlier)
             raise

@@ -31,6 +31,7 @@ Answer = TypeVar("Answer")
 _LOG = logging.getLogger("shardplan.follow")
 _CHANGES_AT_ONCE = 32  # lookups wait while they are applied
 _RENEW_AGAIN_S = 10.0
+_MOST_RETRIES = 8  # of a lookup whose workers were ahead
 
 
 class ServedModel:
@@ -58,13 +59,14 @@ class ServedModel:
         return self.follows and checkpoint is not None and checkpoint.is_current_in(folder)
 
     def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
-        start = perf_counter()
+        start, retries = perf_counter(), _MOST_RETRIES
         while True:
             try:
                 with self.gate.reading():
                     answer = work(*arguments)
             except Exception as error:
-                if isinstance(error, OutdatedError) and self._caught_up(error.oldest):
+                if isinstance(error, OutdatedError) and retries and self._meets_workers():
+                    retries -= 1
                     continue
                 self.tally.errors += 1
                 raise
@@ -110,7 +112,7 @@ class ServedModel:
 
     def follow(self) -> None:
         """Applies what has been published, and takes up a compaction."""
-        while self._advanced(0):
+        while self._advanced():
             pass
         if monotonic() > self._renew_at and self.gate.switching.acquire(blocking=False):
             try:
@@ -133,15 +135,19 @@ class ServedModel:
                 self._running.deployment = new
                 self.is_updated = self.is_updated and same_rows
 
-    def _advanced(self, at_least: int) -> bool:
-        """Goes no further than each rank has a worker for, unless it must."""
+    def _advanced(self) -> bool:
+        """Goes no further than each rank has a worker for, unless another has nothing earlier."""
         with self.gate.updating:
             follower, links = self.deployment.follower, self.deployment.links
+            # Asked first, so that a shared folder has this version when it is read.
+            least = links.oldest() if links else 0
             follower.read()
             here = follower.version.number
-            reach = max(links.newest() if links else float("inf"), at_least)
+            reach = max(links.newest(), least) if links else follower.newest.number
             target = int(min(follower.newest.number, reach, here + _CHANGES_AT_ONCE))
             if target <= here:
+                if links and least > here:
+                    links.insist(here)
                 return False
             with self.gate.alone():
                 follower.move(target)
@@ -150,13 +156,13 @@ class ServedModel:
             follower.forget(target)
             return True
 
-    def _caught_up(self, version: int) -> bool:
+    def _meets_workers(self) -> bool:
+        """Catches up with workers that are ahead, or else asks them to go back."""
         if not self.follows or self.gate.read_by_this_thread():
             return False
-        while self.deployment.follower.version.number < version:
-            if not uninterrupted(partial(self._advanced, version)):
-                break
-        return self.deployment.follower.version.number >= version
+        while uninterrupted(self._advanced):
+            pass
+        return True
 
     def _renew(self) -> None:
         deployment = self.deployment

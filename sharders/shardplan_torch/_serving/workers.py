@@ -117,6 +117,8 @@ def _status(rank: Replicas) -> WorkerStatus:
         return WorkerStatus(*rank.place, "down", rank.down().reason)
     if rank.missed.behind:
         return WorkerStatus(*rank.place, "behind", rank.missed.reason())
+    if lag := rank.lag():
+        return WorkerStatus(*rank.place, "behind", lag)
     if all(caller.fault for caller in connected):
         return WorkerStatus(*rank.place, "behind", connected[0].fault)
     return WorkerStatus(*rank.place, "up", None)

@@ -7,6 +7,7 @@ stands for everything that was published up to it. The ids are the model's own, 
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,6 +78,13 @@ def read_change(path: Path) -> Change | None:
         torch.from_numpy(ids.copy()),
         torch.from_numpy(rows.copy()),
     )
+
+
+def digest_in(path: Path) -> str | None:
+    """The digest that a change's file claims, if it can be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.readline(100).strip().decode(errors="replace")
+    return None
 
 
 def change_error(path: Path, problem: str) -> WeightsError:

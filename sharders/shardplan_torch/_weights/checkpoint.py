@@ -13,7 +13,7 @@ import torch
 from shardplan import WeightsError
 from shardplan._schema import Module, Table
 from shardplan_torch._fused.row_order import RowOrder, rising_rows
-from shardplan_torch._weights.changes import Change, change_error, read_change
+from shardplan_torch._weights.changes import Change, change_error, digest_in, read_change
 from shardplan_torch._weights.file_format import Version, file_in
 from shardplan_torch._weights.folder import change_file, published, replaced_files
 from shardplan_torch._weights.new_rows import last_of_each, quantized_like
@@ -37,7 +37,8 @@ class Checkpoint(WeightSource):
         self, folder: str | os.PathLike[str], lineage: str | None = None, version: int | None = None
     ) -> None:
         path = file_in(folder)
-        self.folder = path.parent.resolve()  # a symbolic link may come to point elsewhere
+        # A symbolic link may come to point elsewhere.
+        self.named_folder, self.folder = path.parent.absolute(), path.parent.resolve()
         self.file = newest_file(path, lineage, version)
         self.lineage, self.version = self.file.lineage, self.file.version
         self._versions: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -120,6 +121,12 @@ class Checkpoint(WeightSource):
             numbers[change.module, change.table].append(change.version.number)
         return map(self._merged, numbers.values())
 
+    def still_has(self, version: Version) -> bool:
+        """For one that was read from it. A folder that was put back from a backup may not."""
+        if version == self.file.version:
+            return file_in(self.folder).exists()
+        return digest_in(change_file(self.folder, self.lineage, version.number)) == version.digest
+
     def is_current_in(self, folder: Path) -> bool:
         """Whether it is from this folder, and no new checkpoint has been saved there since."""
         with suppress(WeightsError), closing(WeightsFile(file_in(folder))) as file:
@@ -133,7 +140,9 @@ class Checkpoint(WeightSource):
 
     def reopened(self, version: int | None = None) -> Self:
         """The same lineage, from its newest weights file."""
-        return type(self)(self.folder, self.lineage, version)
+        again = type(self)(self.folder, self.lineage, version)
+        again.named_folder = self.named_folder
+        return again
 
     def _merged(self, numbers: list[int]) -> Change:
         """The last of some changes to one table, with the newest of all their rows."""

@@ -17,6 +17,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+from weakref import WeakSet
 
 from shardplan._documents.write import DRAFTS
 from shardplan_torch._weights.file_format import FILE_NAME
@@ -80,7 +82,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Keeps other writers out of the folder."""
     path = folder / ".shardplan.lock"
     while True:
-        with path.open("ab") as file:
+        with _lock_file(path) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX)
             except OSError:
@@ -95,6 +97,36 @@ def locked(folder: Path) -> Iterator[None]:
                     return
             finally:
                 release(file.fileno())
+
+
+def _lock_file(path: Path) -> BinaryIO:
+    try:
+        file = path.open(
+            "ab", buffering=0
+        )  # NFS gives an exclusive lock only on a file that is open for writing
+    except PermissionError:  # it is another user's
+        file = os.fdopen(os.open(path, os.O_RDONLY | os.O_CREAT, 0o666), "rb", buffering=0)
+    _lock_files.add(file)
+    return file
+
+
+def _close_lock_files() -> None:
+    """A forked child would otherwise keep the folder locked if its parent were killed."""
+    for file in list(_lock_files):
+        file.close()
+
+
+_lock_files: WeakSet[BinaryIO] = WeakSet()
+os.register_at_fork(after_in_child=_close_lock_files)
+
+
+def held_lineages(folder: Path) -> list[str]:
+    """Those of the replaced files that some process still serves."""
+    found = []
+    for path, lineage, _ in replaced_files(folder):
+        with suppress(OSError), _unless_held(path) as is_free:
+            found += [] if is_free else [lineage]
+    return list(dict.fromkeys(found))
 
 
 def unused(folder: Path, lineage: str, version: int) -> list[Path]:
@@ -121,11 +153,19 @@ def unused(folder: Path, lineage: str, version: int) -> list[Path]:
 
 
 def _remove_unless_held(path: Path) -> bool:
-    # NFS gives an exclusive lock only on a file that is open for writing.
+    with _unless_held(path) as is_free:
+        if is_free:
+            path.unlink(missing_ok=True)
+        return is_free
+
+
+@contextmanager
+def _unless_held(path: Path) -> Iterator[bool]:
+    """Whether nobody holds a file. If so, nobody comes to hold it meanwhile."""
     with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return False
-        path.unlink(missing_ok=True)
-    return True
+            yield False
+        else:
+            yield True

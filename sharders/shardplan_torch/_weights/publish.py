@@ -31,7 +31,9 @@ def publish_rows(folder: str | os.PathLike[str], table: str, ids: Any, values: A
         with locked(path.parent), closing(WeightsFile(path)) as file:
             return _publish(file, table, ids, values)
     except OSError as error:
-        raise WeightsError(f"cannot publish to {path.parent}: {error.strerror}") from None
+        raise WeightsError(
+            f"cannot publish to {error.filename or path.parent}: {error.strerror}"
+        ) from None
 
 
 def _publish(file: WeightsFile, name: str, ids: Any, values: Any) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +49,11 @@ def save_weights(
     """
     check_on_bad_id(on_bad_id)
     spec, modules, typed = tables_of(model, data_type, paths)
-    if weights is None and _follow(modules.values(), file_in(folder).parent):
-        weights = folder  # which may have changes that the model has not applied yet
     source = ModuleWeights(modules) if weights is None else open_weights(weights, spec.modules)
+    if weights is None and _follow(modules.values(), file_in(folder).parent):
+        # It may have changes that the model has not applied yet. If one is damaged, this mends it.
+        with suppress(WeightsError):
+            source, weights = open_weights(folder), folder
     with closing(source):
         spec = with_stored_types(spec, modules, typed, source)
         check_source(source, spec, folder)

@@ -1,13 +1,16 @@
 """Published rows, compactions and new checkpoints, with workers."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+import torch
 
 from shardplan import InvalidRequestError, RankDownError
-from shardplan_torch import counters, reload, save_weights, workers
-from tests.support.builders import collection, plan_for, table_wise
-from tests.support.cluster import farm, health, metric, states, topology, wait_until
+from shardplan_torch import counters, publish_rows, reload, save_weights, workers
+from tests.support.builders import collection, float_collection, plan_for, table_wise
+from tests.support.cluster import Cluster, farm, health, metric, states, topology, wait_until
 from tests.support.oracle import Oracle
 from tests.support.publishing import (
     changes_in,
@@ -16,6 +19,7 @@ from tests.support.publishing import (
     fill,
     publish,
     reaches,
+    rows_of,
     whole_and_rising,
 )
 from tests.support.remote_models import MIXED, TABLES, busy, check, update
@@ -156,3 +160,95 @@ def test_with_follow_a_rendezvous_has_replicas_that_keep_what_was_published(runn
     reaches(model, publish(running.weights, running.oracle, "columns", [1, 2]))
     first.kill()
     check(model, running.oracle, size=200)
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    """A float checkpoint under an INT8 plan, with "whole" in a worker and "rows" here."""
+    build = partial(float_collection, TABLES[:2])
+    placements = {"whole": table_wise(*farm(0)), "rows": table_wise(0)}
+    plan = plan_for(build(), placements, topology(), data_type="INT8")
+    with Cluster(tmp_path, build, plan) as cluster:
+        yield cluster
+
+
+def set_row(folder, table, value):
+    return publish_rows(folder, table, [0], torch.full((1, 16), float(value)))
+
+
+def row_of(model):
+    return rows_of(model, TABLES[:2], "whole")[0, 0].item()
+
+
+def restarted(cluster, worker):
+    worker.kill()
+    new = cluster.listen(0, at=worker.address)
+    wait_for(lambda: health(new)[0] == 200)
+    return new
+
+
+def test_a_launcher_that_is_stuck_is_served_its_version_by_a_restarted_worker(one_rank):
+    model = one_rank.connect([worker := one_rank.listen(0)])
+    reaches(model, set_row(one_rank.weights, "whole", 1))
+    set_row(one_rank.weights, "rows", 1e9)
+    set_row(one_rank.weights, "whole", 2)
+    restarted(one_rank, worker)
+    assert row_of(model) == 1
+    version = set_row(one_rank.weights, "rows", 0)
+    compact(one_rank.weights)
+    reaches(model, version)
+    assert row_of(model) == 2
+
+
+def test_a_launcher_does_not_pass_a_stuck_worker_whose_link_is_lost(one_rank):
+    model = one_rank.connect([worker := one_rank.listen(0)], timeout=1)
+    reaches(model, set_row(one_rank.weights, "whole", 1))
+    set_row(one_rank.weights, "whole", 1e9)
+    wait_until(model, "behind")
+    worker.hang()
+    wait_until(model, "down")
+    worker.resume()
+    wait_until(model, "behind")
+    assert row_of(model) == 1
+
+
+def test_a_new_launcher_waits_for_a_worker_whose_copy_lags(one_rank):
+    shutil.copytree(one_rank.weights, copy := one_rank.folder / "copy")
+    worker = one_rank.listen(0, weights=copy)
+    before = row_of(model := one_rank.connect([worker]))
+    set_row(one_rank.weights, "whole", 1)
+    with pytest.raises(RankDownError, match="is behind at version 0: its folder has no more"):
+        one_rank.connect([worker], connect_timeout=0.5)
+    assert row_of(model) == before
+    with ThreadPoolExecutor(1) as thread:
+        connecting = thread.submit(one_rank.connect, [worker])
+        (changes,) = one_rank.weights.glob("changes-*")
+        shutil.copytree(changes, copy / "arriving").rename(copy / changes.name)
+        assert row_of(connecting.result()) == 1
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_restarted_worker_is_ready_with_the_checkpoint_that_launchers_serve(one_rank, fits):
+    model = one_rank.connect([worker := one_rank.listen(0)])
+    before = row_of(model)
+    tables = [table._replace(rows=100 if fits else 120) for table in TABLES[:2]]
+    save_weights(float_collection(tables, seed=1), one_rank.weights)
+    worker = restarted(one_rank, worker)
+    assert row_of(model) == before
+    assert "loaded" not in worker.log().partition("listening at")[2]
+
+
+def test_a_folder_that_was_put_back_from_a_backup_is_noticed_and_can_be_reloaded(one_rank):
+    set_row(one_rank.weights, "whole", 1)
+    shutil.copytree(one_rank.weights, backup := one_rank.folder / "backup")
+    model = one_rank.connect([worker := one_rank.listen(0)])
+    reaches(model, max(set_row(one_rank.weights, "whole", value) for value in (2, 3)))
+    shutil.rmtree(one_rank.weights)
+    backup.rename(one_rank.weights)
+    assert set_row(one_rank.weights, "whole", 42) == 2
+    wait_for(lambda: counters(model)["replaced"] and "no longer has version 3" in health(worker)[1])
+    assert row_of(model) == 3
+    reload(model, weights=one_rank.weights)
+    assert row_of(model) == 42
+    reaches(model, set_row(one_rank.weights, "whole", 43))
+    assert row_of(model) == 43

@@ -136,6 +136,28 @@ def test_a_new_checkpoint_in_the_folder_waits_for_a_reload(folder, oracle, caplo
     assert files_in(folder) == ["weights.safetensors"]
 
 
+def test_a_link_that_comes_to_point_at_another_folder_is_a_new_checkpoint(folder, oracle, tmp_path):
+    (link := tmp_path / "current").symlink_to(folder)
+    model = load(link, follow=True)
+    reload(model, local_plan(whole=table_wise(3)))
+    save_weights(collection(TABLES, seed=1), tmp_path / "next")
+    link.unlink()
+    link.symlink_to(tmp_path / "next")
+    wait_for(lambda: counters(model)["replaced"])
+    check(model, oracle)
+    reload(model, weights=link)
+    check(model, Oracle(collection(TABLES, seed=1)))
+    assert not counters(model)["replaced"]
+
+
+def test_saving_a_follower_over_its_folder_mends_a_damaged_change(folder, oracle):
+    model = load(folder, follow=True)
+    reaches(model, publish(folder, oracle, "rows", [1]))
+    changes_in(folder)[0].write_bytes(b"")
+    save_weights(model, folder)
+    check(load(folder), oracle, size=200)
+
+
 def follow_in_a_fork(folder, report):
     model = load(folder, follow=True)
     if not (pid := os.fork()):

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -121,6 +122,35 @@ def test_what_was_acknowledged_survives_kill_9(folder):
         assert served.item() >= values[-1]
     compact(folder)
     assert [path.name for path in folder.rglob("*") if path.is_file()] == ["weights.safetensors"]
+
+
+def fork_while_publishing_and_die(folder, report):
+    def fork(_):
+        if not (child := os.fork()):
+            signal.pause()
+        report.send(child)
+        os._exit(0)
+
+    os.fsync = fork
+    publish_rows(folder, "a", [1], torch.ones(1, 64))
+
+
+def test_a_dead_publishers_forked_child_does_not_keep_the_folder_locked(folder):
+    ours, theirs = FORKS.Pipe()
+    FORKS.Process(target=fork_while_publishing_and_die, args=(folder, theirs)).start()
+    child = ours.recv()
+    try:
+        assert publish_rows(folder, "a", [1], torch.ones(1, 64)) == 1
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_compaction_by_root_leaves_the_file_to_its_owner(folder):
+    publish_rows(folder, "a", [1], torch.ones(1, 64))
+    os.chown(folder / "weights.safetensors", 12345, 12345)
+    compact(folder)
+    assert (folder / "weights.safetensors").stat().st_uid == 12345
 
 
 def from_another_folder(path):

@@ -33,7 +33,7 @@ class Caller:
         self.ended = Event()
         self.received = 0
         # What the worker's last receipt said:
-        self.newest = 0
+        self.oldest = self.newest = 0
         self.fault = ""  # why it reads no more changes
         self.is_draining = False
         self.reluctance = 0  # 1: it is draining. 2: it did not have the launcher's version
@@ -134,7 +134,8 @@ class Call(NamedTuple):
             raise caller.fail("its answer was not the one asked for")
         self.transfers.clear()
         if number > caller.received:
-            caller.received, caller.newest, caller.fault = number, newest, text
+            caller.received, caller.oldest, caller.newest = number, oldest, newest
+            caller.fault = text
             caller.is_draining = bool(draining)
             caller.reluctance = draining if oldest <= self.version <= newest else 2
         if outcome:
@@ -142,14 +143,18 @@ class Call(NamedTuple):
         return self.answers
 
 
+def behind(version: int, newest: int, fault: str) -> str:
+    return (
+        f"the launcher serves version {version} of the checkpoint, and its worker is behind at "
+        f"version {newest}: {fault or 'its folder has no more'}"
+    )
+
+
 def _other_version(caller: Caller, version: int, oldest: int, newest: int) -> RankDownError:
-    start = f"the launcher serves version {version} of the checkpoint, and its worker"
     if version > newest:
-        cause = caller.fault or "its folder has no more"
-        return RankDownError(*caller.place, f"{start} is behind at version {newest}: {cause}")
-    error = OutdatedError(*caller.place, f"{start} has none before version {oldest}")
-    error.oldest = oldest
-    return error
+        return RankDownError(*caller.place, behind(version, newest, caller.fault))
+    reason = f"the launcher serves version {version}, and its worker has none before {oldest}"
+    return OutdatedError(*caller.place, reason)
 
 
 def _lost(error: RuntimeError) -> str:

@@ -25,7 +25,7 @@ class Dialling:
         self._links = links
         self._redial_s = min(timeout_s, HANDSHAKE.total_seconds())
         self._dialers: dict[Address, list[_Dialer] | None] = dict.fromkeys(names)
-        links.is_searching, links.hopeless = self._is_searching, self._hopeless
+        links.is_searching, links.why_unserved = self._is_searching, self._why_unserved
         for rank in links.ranks.values():
             rank.absence = f"no worker for it has answered at {', '.join(map(str, names))}"
             rank.redial = self._redial
@@ -54,13 +54,12 @@ class Dialling:
     def _is_searching(self) -> bool:
         return None in self._dialers.values() or not all(x.finished for x in self._all())
 
-    def _hopeless(self, rank: Replicas) -> str | None:
+    def _why_unserved(self, rank: Replicas) -> str | None:
         answers = {dialer.address: answer for dialer in self._all() if (answer := dialer.answer)}
         if not all(self._dialers.values()) or answers.keys() != {x.address for x in self._all()}:
             return None
-        own = [answer.refusal for answer in answers.values() if answer.place == rank.place]
-        if own:
-            return own[0] if all(own) else None
+        if any(answer.place == rank.place for answer in answers.values()):
+            return None
         if refused := [f"{at} was {x.refusal}" for at, x in answers.items() if x.refusal]:
             return f"no worker serves it, and the one at {refused[0]}"
         if all(is_numeric(name.host) for name in self._dialers):

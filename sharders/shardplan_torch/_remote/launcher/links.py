@@ -17,7 +17,7 @@ from shardplan_torch._remote.launcher.calls import Caller
 from shardplan_torch._remote.launcher.replicas import Replicas
 from shardplan_torch._remote.link import HANDSHAKE, LAUNCHER, cause_of
 from shardplan_torch._remote.wire import Kind
-from shardplan_torch._weights.file_format import Version
+from shardplan_torch._weights.file_format import UNVERSIONED, Version
 
 _LOG = logging.getLogger("shardplan.remote")
 _HEARTBEAT_S = 0.25
@@ -58,8 +58,8 @@ class Links:
         self.ranks = {x.place: Replicas(x, version, "", settings.errors) for x in layouts}
         #: Whether some worker's first handshake is still to come.
         self.is_searching: Callable[[], bool] = lambda: False
-        #: Why it is no use waiting for a rank that has no link.
-        self.hopeless: Callable[[Replicas], str | None] = _refusal
+        #: Why no worker will come for a rank, if that is known.
+        self.why_unserved: Callable[[Replicas], str | None] = lambda _: None
         self._plan_id, self._settings = plan_id, settings
         self._name = uuid.uuid4().hex
         self._lock = Lock()
@@ -108,27 +108,40 @@ class Links:
             rank.version = version
 
     def newest(self) -> float:
-        """The last version that every connected rank has a worker for."""
-        known = ([caller.newest for caller in rank.connected()] for rank in self.ranks.values())
-        return min((max(versions) for versions in known if versions), default=float("inf"))
+        """The last version that every rank has a worker for."""
+        return min(rank.newest() for rank in self.ranks.values())
 
-    def wait(self, timeout_s: float) -> None:
+    def oldest(self) -> int:
+        """The first version that all connected workers still have."""
+        return max((x.oldest for rank in self.ranks.values() for x in rank.connected()), default=0)
+
+    def insist(self, reach: int) -> None:
+        """The launcher cannot get past version `reach`. Workers that have are asked to go back."""
+        for rank in self.ranks.values():
+            for caller in rank.connected():
+                if caller.oldest > reach:
+                    rank.insisted = rank.version
+                    caller.fail(f"it had no version before {caller.oldest}, and is asked again")
+
+    def wait(self, timeout_s: float, caught_up: bool = False) -> None:
         """Returns when every rank has a worker, and raises as soon as one never will."""
         deadline = monotonic() + timeout_s
         while True:
             is_searching = self.is_searching()
-            absent = [rank for rank in self.ranks.values() if not rank.connected()]
+            ranks = self.ranks.values()
+            absent = [rank for rank in ranks if not rank.connected() or (caught_up and rank.lag())]
             late = monotonic() > deadline
             if not absent and (late or not is_searching):
                 return
             for rank in absent:
                 if self.closed.is_set():
                     raise rank.down()
-                if cause := self.hopeless(rank):
+                if not is_searching and (cause := self._hopeless(rank)):
                     raise RankDownError(*rank.place, cause)
             if late:
                 others = f". {len(absent)} ranks in all have no worker" if len(absent) > 1 else ""
-                reason = f"{absent[0].down().reason}, after a wait of {timeout_s:g} s{others}"
+                cause = absent[0].lag() or absent[0].down().reason
+                reason = f"{cause}, after a wait of {timeout_s:g} s{others}"
                 raise RankDownError(*absent[0].place, reason)
             sleep(_POLL_S)
 
@@ -146,17 +159,24 @@ class Links:
         for watcher in set(self._watchers) - {current_thread()}:
             watcher.join(max(deadline - monotonic(), 0))
 
+    def _hopeless(self, rank: Replicas) -> str | None:
+        if connected := rank.connected():
+            return rank.lag() if all(caller.fault for caller in connected) else None
+        return rank.absence if rank.is_refused else self.why_unserved(rank)
+
     def _admit(self, handshake: Handshake, offer: Offer, peer: str, needed: bool) -> Admission:
         rank = self.ranks.get(_place(offer))
+        version = rank.version if rank else UNVERSIONED
         handshake.send(
             Demand(
                 shardplan=SHARDPLAN,
                 plan=self._plan_id,
                 layout=rank.fingerprint if rank else "",
                 lineage=self.lineage,
-                version=rank.version.number if rank else 0,
-                digest=rank.version.digest if rank else "",
+                version=version.number,
+                digest=version.digest,
                 follows=self._settings.follows,
+                insists=rank is not None and rank.insisted == rank.version,
                 needed=needed,
                 launcher=self._name,
                 history=rank.history if rank else "",
@@ -217,7 +237,3 @@ class Links:
 
 def _place(offer: Offer) -> RankId:
     return RankId(offer.device_group, offer.rank)
-
-
-def _refusal(rank: Replicas) -> str | None:
-    return rank.absence if rank.is_refused else None

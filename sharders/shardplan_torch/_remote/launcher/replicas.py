@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from itertools import count
+from math import inf
 
 import torch
 
@@ -11,7 +12,7 @@ from shardplan._schema import RankId
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._ranks.protocol import OutdatedError
-from shardplan_torch._remote.launcher.calls import AnswerSpec, Call, Caller
+from shardplan_torch._remote.launcher.calls import AnswerSpec, Call, Caller, behind
 from shardplan_torch._remote.launcher.missed import MissedRows
 from shardplan_torch._remote.wire import Kind
 from shardplan_torch._weights.file_format import Version
@@ -30,6 +31,8 @@ class Replicas:
         self.is_refused = False  # and that is a mismatch, which waiting does not mend
         self.missed = MissedRows(layout)
         self.history = ""
+        self.insisted: Version | None = None  # a version that the launcher could not get past
+        self._stuck_at = inf
         self.redial: Callable[[Callable[[], bool]], None] = lambda _: None
         self.errors = errors
         self._turns = count()
@@ -41,6 +44,21 @@ class Replicas:
     def up(self) -> list[Caller]:
         """Those that can be expected to answer a lookup."""
         return [] if self.missed.behind else [c for c in self.connected() if not c.reluctance]
+
+    def newest(self) -> float:
+        """The last version that it can serve. Stuck workers that are lost come back stuck."""
+        if not (connected := self.connected()):
+            return self._stuck_at
+        newest = max(caller.newest for caller in connected)
+        self._stuck_at = newest if all(caller.fault for caller in connected) else inf
+        return newest
+
+    def lag(self) -> str | None:
+        """Why none of its workers has the launcher's version yet."""
+        connected = self.connected()
+        if not connected or any(caller.newest >= self.version.number for caller in connected):
+            return None
+        return behind(self.version.number, connected[0].newest, connected[0].fault)
 
     def call(self, kind: Kind, arrays: Sequence[Array], specs: Sequence[AnswerSpec]) -> "Retried":
         if os.getpid() != self._pid:
@@ -61,7 +79,9 @@ class Replicas:
 
     def down(self) -> RankDownError:
         failures = [caller.failure for caller in self.callers if caller.failure]
-        return RankDownError(*self.place, failures[0] if failures else self.absence)
+        return RankDownError(
+            *self.place, failures[0] if failures and not self.is_refused else self.absence
+        )
 
 
 class Retried:
@@ -100,7 +120,7 @@ class Retried:
                 error = failure
         if error is None:
             replicas.errors[replicas.place] += 1
-        raise error or replicas.down()
+        raise error if error and not replicas.is_refused else replicas.down()
 
     def _redialled(self, error: RankDownError | None) -> Caller | None:
         """A worker may be up and not yet found. One that is only ahead is better caught up with."""

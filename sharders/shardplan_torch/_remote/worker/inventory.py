@@ -2,8 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from threading import Lock
 from time import monotonic
@@ -17,6 +16,7 @@ from shardplan_torch._remote.link import Link
 from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._remote.worker.shards import Shards
 from shardplan_torch._weights.checkpoint import Checkpoint, NotInFolderError
+from shardplan_torch._weights.file_format import UNVERSIONED
 from shardplan_torch._weights.source import WeightSource
 
 #: Opens the worker's folder at a lineage and a version, or at its newest.
@@ -24,6 +24,7 @@ Opener = Callable[[str | None, int | None], WeightSource]
 
 _LOG = logging.getLogger("shardplan.remote")
 _RENEW_AGAIN_S = 10.0
+_FIRST_LAUNCHERS_S = 3.0  # in which all launchers have found a new worker
 
 
 class Loaded:
@@ -39,7 +40,13 @@ class Loaded:
     def suits(self, demand: Demand) -> bool:
         if self.lineage != demand.lineage or self.history not in (None, demand.history):
             return False
-        return demand.follows or self.follower.oldest.number <= demand.version
+        with self.gate.updating:
+            follower = self.follower
+            if own := follower.version_at(demand.version):
+                return own.digest == demand.digest
+        return not follower.has_diverged and (
+            demand.version > follower.newest.number or not demand.is_exact
+        )
 
     def catch_up(self, version: int) -> None:
         if version > self.follower.newest.number:
@@ -47,15 +54,17 @@ class Loaded:
                 if version > self.follower.newest.number:
                     self.follower.read(version)
 
-    def follow(self, needed: float, mapped: bool) -> None:
-        """Reads new changes, and gives up the versions before the one that is `needed`."""
+    def follow(self, asked: list[int], mapped: bool) -> None:
+        """Reads new changes, and gives up the versions before those that launchers `asked` for."""
         with self.gate.updating:
             follower = self.follower
             if self.follows:
                 follower.read()
-            oldest = int(min(needed, follower.newest.number))
-            if follower.size_bytes > STEPS_BYTES:  # a launcher that lags so far must catch up
-                oldest = max(oldest, (follower.oldest.number + follower.newest.number + 1) // 2)
+            last = follower.newest.number if self.follows else follower.version.number
+            oldest = min(min(asked, default=last), follower.newest.number)
+            if follower.size_bytes > STEPS_BYTES and max(asked, default=0) >= last:
+                # One launcher waits for more changes, so another that lags so far must catch up.
+                oldest = max(oldest, (follower.oldest.number + last + 1) // 2)
             if follower.version.number < oldest:
                 with self.gate.alone():
                     follower.move(oldest)
@@ -75,6 +84,7 @@ class Loaded:
             return
         follower.read()
         with self.gate.alone():
+            follower.read()
             self.follower, self.shards = follower, shards
         old.close()
 
@@ -110,9 +120,25 @@ class Inventory:
         self._lock, self._loading = Lock(), Lock()
         self.loaded: list[Loaded] = []  # the newest last
         self.leases: list[Lease] = []
+        self._keeps_all_until = 0.0
 
-    def load_newest(self) -> None:
-        self.loaded = [Loaded(self._open(None, None), self._load)]
+    def load_first(self, still_served: Iterable[str]) -> None:
+        """Loads the folder's checkpoint, and the replaced ones that launchers will ask for."""
+        errors = []
+        for lineage in [*still_served, None]:
+            try:
+                source = self._open(lineage, None)
+                if any(loaded.lineage == source.lineage for loaded in self.loaded):
+                    source.close()
+                else:
+                    self.loaded.append(Loaded(source, self._load))
+            except ShardplanError as error:
+                errors.append(error)
+        if not self.loaded:
+            raise errors[-1]
+        for failure in errors:
+            _LOG.warning("one of the folder's checkpoints cannot be loaded: %s", failure)
+        self._keeps_all_until = monotonic() + _FIRST_LAUNCHERS_S
 
     def check(self, demand: Demand) -> None:
         """Refuses a demand that the folder cannot meet. It loads nothing."""
@@ -121,16 +147,12 @@ class Inventory:
 
     def lease(self, demand: Demand) -> Lease:
         """It may take as long as a load."""
+        for loaded in self.loaded:
+            if loaded.lineage == demand.lineage:
+                loaded.catch_up(demand.version)
         if (lease := self._lease(demand)) is None:
             with self._loading:
                 lease = self._lease(demand) or self._load_for(demand)
-        lease.loaded.catch_up(demand.version)
-        with lease.loaded.gate.updating:
-            version = lease.loaded.follower.version_at(demand.version)
-        if version is not None and version.digest != demand.digest:
-            self.release(lease)
-            what = f"at version {demand.version} the changes"
-            raise RefusedError(refusal(what, version.digest, demand.digest))
         return lease
 
     def release(self, lease: Lease) -> None:
@@ -139,19 +161,18 @@ class Inventory:
 
     def follow(self) -> None:
         with self._lock:
-            # With no launcher, the last one is kept for the next.
-            self._drop_unused(but=None if self.leases or not self.loaded else self.loaded[-1])
+            if monotonic() > self._keeps_all_until:
+                # With no launcher, the last one is kept for the next.
+                self._drop_unused(but=[] if self.leases else self.loaded[-1:])
         for loaded in self.loaded:
-            versions = [lease.version for lease in self.leases if lease.loaded is loaded]
-            stays = loaded.follower.version.number if not loaded.follows else float("inf")
-            loaded.follow(min(versions, default=stays), self._mapped)
+            loaded.follow([x.version for x in self.leases if x.loaded is loaded], self._mapped)
 
     def _lease(self, demand: Demand, new: Loaded | None = None) -> Lease | None:
         with self._lock:
             self.loaded = self.loaded if new is None else [*self.loaded, new]
             if not (suitable := [loaded for loaded in self.loaded if loaded.suits(demand)]):
                 return None
-            loaded = max(suitable, key=lambda x: x.history is not None)
+            loaded = max(suitable, key=lambda x: (x.history is not None, x.follower.newest.number))
             loaded.follows = demand.follows
             history = loaded.history or uuid.uuid4().hex
             lease = Lease(loaded, demand.launcher, history, demand.version)
@@ -163,30 +184,45 @@ class Inventory:
         if any(x.history and x.lineage == demand.lineage for x in self.loaded):
             _LOG.warning("setting rows that were updated earlier back to the checkpoint's")
         with self._lock:
-            self._drop_unused(but=None)
+            self._drop_unused(but=[])
         try:
             lease = self._lease(demand, Loaded(source, self._load))
         except ShardplanError as error:
             raise RefusedError(f"refused at the handshake: {error}") from None
-        assert lease is not None
+        if lease is None:
+            raise RefusedError("refused at the handshake: its folder changed during the load")
         return lease
 
     def _source(self, demand: Demand) -> WeightSource:
         try:
-            source = self._open(demand.lineage, None if demand.follows else demand.version)
+            source = self._open_near(demand)
         except NotInFolderError as error:
             if error.lineage == demand.lineage:
                 raise RefusedError(f"refused at the handshake: {error}") from None
             raise RefusedError(refusal("weights", error.lineage, demand.lineage)) from None
         except ShardplanError as error:
             raise RefusedError(f"refused at the handshake: {error}") from None
+        own = source.version if isinstance(source, Checkpoint) else UNVERSIONED
         if source.lineage != demand.lineage:
-            with closing(source):
-                raise RefusedError(refusal("weights", str(source.lineage), demand.lineage))
-        return source
+            differ = "weights", str(source.lineage), demand.lineage
+        elif own.number == demand.version and own.digest != demand.digest:
+            differ = f"at version {own.number} the changes", own.digest, demand.digest
+        else:
+            return source
+        source.close()
+        raise RefusedError(refusal(*differ))
 
-    def _drop_unused(self, but: Loaded | None) -> None:
-        used = [but, *(lease.loaded for lease in self.leases)]
+    def _open_near(self, demand: Demand) -> WeightSource:
+        """At the launcher's version. If the folder lacks that, one of the two may yet catch up."""
+        try:
+            return self._open(demand.lineage, demand.version)
+        except ShardplanError:
+            if demand.is_exact:
+                raise
+        return self._open(demand.lineage, None)
+
+    def _drop_unused(self, but: list[Loaded]) -> None:
+        used = but + [lease.loaded for lease in self.leases]
         for loaded in self.loaded:
             if loaded not in used:
                 with loaded.gate.updating:

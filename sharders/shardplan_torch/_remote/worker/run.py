@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from threading import Thread
 from time import monotonic, sleep
@@ -42,9 +42,19 @@ class WorkerOptions(NamedTuple):
 
 
 class RunningWorker:
-    """Checks the options, takes the ports, loads the shards, and then serves in threads."""
+    """Checks the options, takes the ports, loads the shards, and then serves in threads.
 
-    def __init__(self, plan: Plan, opener: Opener, place: RankId, options: WorkerOptions) -> None:
+    `still_served` are lineages that a save has replaced in its folder, and that launchers use.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        opener: Opener,
+        place: RankId,
+        options: WorkerOptions,
+        still_served: Iterable[str] = (),
+    ) -> None:
         self._place, self._last_note = place, ""
         self._fatal: BaseException | None = None
         bind = None if options.bind is None else own_address(options.bind, "--bind")
@@ -62,7 +72,7 @@ class RunningWorker:
             host = address.host if listener else bind or "127.0.0.1"
             serve_health(worker, Address(host, options.metrics_port))
         with naming_tables([stored.shard for stored in layout.shards if layout.on_disk]):
-            inventory.load_newest()
+            inventory.load_first(still_served)
         inventory.follow()
         self._acceptor = None
         if listener is None:
