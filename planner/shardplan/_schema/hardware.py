@@ -137,7 +137,9 @@ def _over_preset(given: Any, info: ValidationInfo) -> dict[str, Any]:
             figures[field] = {**preset[field], **value}
     if info.data.get("storage") != "disk":  # so that one calibration suits both kinds of group
         return preset | figures | {"disk": None}
-    return preset | figures | {"disk": figures.get("disk") or presets()["cpu"]["disk"]}
+    if figures.get("disk") is None:
+        figures["disk"] = presets()["cpu"]["disk"]
+    return preset | figures
 
 
 def _preset(name: str, device: str | None, complete: bool) -> dict[str, Any]:

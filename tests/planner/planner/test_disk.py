@@ -54,6 +54,7 @@ def pages_read(spec, page_cache):
         (group("gpu", storage="disk"), "storage", "for a cpu group"),
         (group("host", page_cache="1GiB"), "page_cache", "storage: disk"),
         (group("host", storage="nvme"), "storage", "did you mean 'disk'"),
+        (disk(hardware={"disk": 0}), "hardware.disk", "must be a mapping"),
         (disk(page_cache=8), "page_cache", "needs a unit"),
         (disk(hardware={"disk": {"page_ns": 1}}), "hardware.disk.page_ns", "page_us"),
     ],

@@ -140,6 +140,7 @@ def test_a_gpu_is_sent_four_bytes_an_id_and_reads_padded_rows():
 
 NOT_PRICES = {"preset", "measured", "kernel_us", "copy_us", "peer_link", "host_link"}
 SLOWER = {"cache_bytes": 0, "cache_reach": 1, "thread_gain": 0, "network_link": {"latency_us": 1e4}}
+SLOWER["disk"] = {"page_us": 1e4}
 
 
 @pytest.mark.parametrize("figure", sorted(Hardware.model_fields.keys() - NOT_PRICES))
@@ -151,7 +152,8 @@ def test_each_hardware_figure_is_priced(figure):
             {"path": "sparse", "kind": "embedding_bag", "tables": tables[:1]},
             {"path": "other", "kind": "embedding", "tables": tables[1:]},
         ]
-        groups = [group("far", 2, remote=True, cores=4, hardware=hardware)]
+        storage = "disk" if figure == "disk" else "memory"
+        groups = [group("far", 2, remote=True, cores=4, hardware=hardware, storage=storage)]
         asked = changed(request(tables, groups), model={"modules": modules})
         other = placed("table_wise", "far", whole("u", module="other"))
         return evaluate(asked, [halves, other], bound=False).latency_us
