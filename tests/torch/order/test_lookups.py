@@ -24,9 +24,20 @@ from tests.support.builders import (
     random_tables,
     row_wise,
 )
-from tests.support.hot_rows import ROWS, TABLES, load, ordered_tables, traffic
+from tests.support.hot_rows import (
+    PLACEMENTS,
+    ROWS,
+    TABLES,
+    assert_serves,
+    load,
+    on_meta,
+    ordered_tables,
+    some_ids,
+    traffic,
+)
 from tests.support.oracle import Oracle, tensors
 from tests.support.plain_path import without_numba
+from tests.support.remote_models import update
 
 OPTIONS = {
     "direct": (TOPOLOGY, {}),
@@ -104,3 +115,11 @@ def test_the_map_of_a_table_beyond_32_bits(output):
     rows = (found.full() if output == "sharded" else found.values()).flatten().tolist()
     assert rows[:1000] == list(range(1000))
     assert sorted(rows) == list(range(5000))
+
+
+def test_a_tail_on_disk_is_read_and_updated_by_ids(folder, oracle):
+    host, far = TOPOLOGY["device_groups"]
+    topology = {"device_groups": [host, far | {"storage": "disk"}]}
+    model = shard(on_meta(), plan_for(on_meta(), PLACEMENTS, topology), weights=folder)
+    update(model, oracle, "rows", some_ids(0))
+    assert_serves(model, oracle)

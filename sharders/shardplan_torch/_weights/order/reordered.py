@@ -10,7 +10,7 @@ import torch
 from shardplan._schema import Module, Table, row_bytes
 from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
-from shardplan_torch._weights.source import StateTensor, WeightSource, chunks, progress_bar
+from shardplan_torch._weights.source import StateTensor, WeightSource, chunks
 
 _IDS_AT_ONCE = 1 << 20
 
@@ -58,14 +58,11 @@ class Reordered(WeightSource):
         width = row_bytes(table.data_type, table.embedding_dim, "cpu")
         if not len(origins):
             return targets, targets, np.empty((0, width), np.uint8)
-        with (
-            TemporaryFile(dir=self._folder) as file,
-            progress_bar("Gathering hot rows", len(origins) * width) as advance,
-        ):
+        with TemporaryFile(dir=self._folder) as file:
             for run in chunks(table, 0, table.num_embeddings):
                 if len(rows := origins[slice(*origins.searchsorted(run))]):
                     read = self._source.read(module_path, table, int(rows[0]), int(rows[-1]) + 1)
-                    advance(file.write(read.cpu().numpy()[rows - rows[0]].tobytes()))
+                    file.write(read.cpu().numpy()[rows - rows[0]].tobytes())
             file.flush()
             copied = np.asarray(np.memmap(file, np.uint8, "r", shape=(len(origins), width)))
         del origins
