@@ -63,7 +63,7 @@ class PlanEngine:
         self.ranks: Mapping[RankId, Rank] = {k.place: ranks[k.place] for k in kernels}
         self.rows = TableRows(kernels, ranks, orders, host.gate)
         self._tally, self._pooled = host.tally, module.pooled
-        self._recent_ids, self._turns = recent_ids, recent_ids.turns
+        self._recent_ids = recent_ids
         self._needed = {kernel.place for kernel in kernels if not kernel.copies}
         self._reader = BatchReader(outputs)
 
@@ -92,7 +92,7 @@ class PlanEngine:
             for table, found in self._reader.bad_ids_by_table(batch):
                 self._tally.bad_ids[self.outputs.module.path, table] += found
         self._tally.ids += id_count
-        if next(self._turns):
+        if next(self._recent_ids.turns):
             self._recent_ids.add(self.outputs, batch)
         if self._pooled:
             return LookupResult(sharded=made) if self._pieces else LookupResult(made)

@@ -14,10 +14,12 @@ from shardplan_torch._fused.slots import Array, Bags
 from shardplan_torch._lookup.outputs import Outputs
 
 _BATCHES_KEPT, _IDS_OF_A_BATCH = 512, 1024
-# One lookup in so many is sampled. A new model's first ones all are, so that it has figures soon.
-_ONE_IN = 32
+# Copying takes half as long as the smallest lookup, so only one lookup in so many is sampled.
+_ONE_IN = 256
 # Which lookups those are. A fixed period could fall in step with modules that are called in turn.
-_TURNS = random.Random(0).sample([True, False], counts=[101, 101 * (_ONE_IN - 1)], k=101 * _ONE_IN)
+_TURNS = random.Random(0).sample([True, False], counts=[31, 31 * (_ONE_IN - 1)], k=31 * _ONE_IN)
+# So many in a row are sampled at first and after each reading, to keep up with light traffic.
+_IN_A_ROW = 32
 
 
 class _Sample(NamedTuple):
@@ -35,8 +37,9 @@ class RecentIds:
     """The samples of all modules of one deployment. Threads share it."""
 
     def __init__(self) -> None:
+        self._now_and_then = cycle(_TURNS)
         #: True for a lookup whose batch is to be added.
-        self.turns = chain(repeat(True, _ONE_IN), cycle(_TURNS))
+        self.turns = chain(repeat(True, _IN_A_ROW), self._now_and_then)
         self._samples: deque[_Sample] = deque(maxlen=_BATCHES_KEPT)
         self._random = random.Random(0)
 
@@ -49,6 +52,7 @@ class RecentIds:
 
     def by_table(self) -> dict[tuple[str, str], tuple[Array, Array]]:
         """By module path and table: ids, bad ones too, and how many ids each stands for."""
+        self.turns = chain(repeat(True, _IN_A_ROW), self._now_and_then)
         by_module = defaultdict(list)
         for sample in self._samples.copy():
             by_module[sample.outputs].append(_by_output(sample))

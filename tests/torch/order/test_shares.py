@@ -43,9 +43,11 @@ def served(folder):
 @pytest.mark.parametrize("size", [1, 5000])
 def test_the_shares_show_drift_and_its_cure(folder, size):
     def serve(kind):
-        for batch in traffic(kind=kind, count=3000 if size == 1 else 4, seed=1, size=size):
-            model(batch)
-        return shares(model)
+        for seed in range(10 if size == 1 else 1):
+            for batch in traffic(kind=kind, count=32 if size == 1 else 4, seed=1 + seed, size=size):
+                model(batch)
+            found = shares(model)
+        return found
 
     model = served(folder)
     assert shares(model) == [None, None]
@@ -109,3 +111,12 @@ def test_the_example_of_the_docs_does_what_they_say(tmp_path, monkeypatch):
         names["plan"].placements()["", "item"].shards, key=lambda x: x[1].offsets
     )
     assert (group, head.sizes[0]) == ("ram", pytest.approx(50_000, rel=0.3))
+
+
+def test_lookups_are_sampled_however_seldom_it_is_scraped():
+    source = collection([Table("a")])
+    model = shard(source, plan_for(source, {"a": row_wise(0, ("far", 0))}))
+    first, later = make_batch({"a": [[0]]}), make_batch({"a": [[99]]})
+    for batch in [first] * 32 + [later] * 31 * 256:
+        model(batch)
+    assert shares(model) == pytest.approx([32 / 63, 31 / 63])
