@@ -172,7 +172,7 @@ def shares(_):
                 spec = describe(on_meta([table]), samples, weights=folder)
                 request = Request(model=spec, topology={"device_groups": groups}, batch_size=1000)
                 model = shard(on_meta([table]), make_plan(request), weights=folder, emulate=True)
-                for batch in batches(kind, rows, 1000, 64, 1, bag=10):
+                for batch in batches(kind, rows, 1000, 32, 1, bag=10):
                     model(batch)
             (registry := CollectorRegistry()).register(metrics(model))
             planned, seen = (
