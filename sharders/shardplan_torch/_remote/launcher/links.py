@@ -185,9 +185,8 @@ class Links:
         while (reply := handshake.receive(Reply)).state == "loading" and not self.closed.is_set():
             pass
         if reply.state == "refused":
-            if rank is not None and not rank.connected():
-                self._lose(rank, reply.reason)
-                rank.is_refused = True
+            if rank is not None:
+                self._note_refusal(rank, reply.reason)
             return Admission(_place(offer), refusal=reply.reason)
         if rank is None or not needed or reply.state != "ready":
             return Admission(_place(offer))
@@ -208,6 +207,14 @@ class Links:
             _LOG.info("%s is up at %s", rank.place, peer)
         return Admission(rank.place, ref(caller), caller.ended)
 
+    def _note_refusal(self, rank: Replicas, reason: str) -> None:
+        for caller in rank.connected():  # it may stand in for one that has died unnoticed
+            with suppress(RankDownError):
+                caller.start(rank.version, Kind.PING).collect()
+                return
+        rank.is_refused = True
+        self._lose(rank, reason)
+
     def _watch(self, rank: Replicas, caller: Caller, peer: str) -> None:
         """Returns when the link has ended. An idle link is tried, so that no lookup has to."""
         with suppress(RankDownError):
@@ -223,7 +230,7 @@ class Links:
         reason = caller.fail(rank.absence if self.closed.is_set() else "it was stopped").reason
         if rank.connected() and not self.closed.is_set():
             _LOG.warning("%s has lost its worker at %s: %s", rank.place, peer, reason)
-        else:
+        elif not rank.is_refused:
             self._lose(rank, reason)
         with self._lock:
             rank.callers = tuple(other for other in rank.callers if other is not caller)
