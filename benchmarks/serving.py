@@ -7,9 +7,11 @@ looks that row up every millisecond, and notes when it first sees each number.
 
 Sharing. Four processes load 26 such tables of 1 GiB in all, with the file in the page cache, and
 look up until they have touched nearly every page. Their memory is the growth of their proportional
-set sizes, added up. Then one process times `shard` and lookups, with shards mapped and copied.
+set sizes, added up, from after the same lookups in a tiny model.
+Then one process times `shard` and lookups, with shards mapped and copied.
 
-Counting. A batch-1 lookup of 26 tables, with and without the lines that count and time it.
+Counting. A batch-1 lookup of 26 tables, with and without the lines that count and time it. The
+sum of its ids, which the compiled check of its lengths makes, and their sampling, are in both.
 """
 
 import argparse
@@ -21,6 +23,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from types import MethodType
 
 import numpy as np
 import psutil
@@ -84,7 +87,9 @@ def load(folder, plan, rows, mmap):
 
 def serve(folder, plans, mmap, turn, grown, index):
     warnings.simplefilter("ignore")
-    load(folder, plans[100], 100, mmap)(batches_of(TABLES, 100, 1024)[0])
+    tiny = load(folder, plans[100], 100, mmap)
+    for batch in batches_of(TABLES, 100, 1024):
+        tiny(batch)
     batches = batches_of(TABLES, SHARED_ROWS, 1024)
     turn.wait()
     before = psutil.Process().memory_full_info().pss
@@ -138,8 +143,8 @@ def sharing(folder, options):
 
 
 def counting(folder, options):
-    def uncounted(gate, work, *arguments):
-        with gate.reading():
+    def uncounted(host, work, *arguments):
+        with host.gate.reading():
             return work(*arguments)
 
     source = build("bags", TABLES, DIM, 8000)
@@ -152,7 +157,7 @@ def counting(folder, options):
         host.look_up = look_up
         return model(batch)
 
-    ways = [partial(call, host.look_up), partial(call, partial(uncounted, host.gate))]
+    ways = [partial(call, host.look_up), partial(call, MethodType(uncounted, host))]
     with_counts, without = median_us(ways, batches, options.seconds / 4)
     share = with_counts / without - 1
     print(f"Counting takes a batch-1 lookup from {without:.1f} to {with_counts:.1f} µs, ", end="")

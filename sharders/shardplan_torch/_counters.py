@@ -2,11 +2,10 @@
 
 import os
 import threading
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
 
+import numpy as np
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -17,6 +16,7 @@ from prometheus_client.core import (
 from shardplan._schema import RankId
 
 _BUCKETS_S = tuple(float(f"{step}e{power}") for power in range(-5, 1) for step in (2.5, 5, 10))
+UNSORTED_TIMES = 512
 
 _lock = threading.RLock()  # a signal handler may count, or fork, while it is held
 _counts = {"gathers": 0, "gathered_bytes": 0, "bad_ids": 0}
@@ -44,25 +44,37 @@ class Tally:
 
     def __init__(self) -> None:
         self.ids = self.errors = 0
-        self.seconds = 0.0
-        self.buckets = [0] * (len(_BUCKETS_S) + 1)
         self.bad_ids: dict[tuple[str, str], int] = defaultdict(int)  # by module path and table
         self.rank_errors: dict[RankId, int] = defaultdict(int)
+        self.times: list[float] = []  # sorted into buckets many at a time, which is quicker
+        self._buckets, self._seconds = np.zeros(len(_BUCKETS_S) + 1, np.int64), 0.0
 
     def looked_up(self, seconds: float) -> None:
-        self.buckets[bisect_left(_BUCKETS_S, seconds)] += 1
-        self.seconds += seconds
+        self.times.append(seconds)
+        if len(self.times) > UNSORTED_TIMES:
+            self.latencies()
+
+    def latencies(self) -> tuple[list[int], float]:
+        """How many lookups took at most each bucket's time, and the seconds of them all."""
+        with _lock:
+            times = np.array(self.times.copy())
+            del self.times[: len(times)]
+            self._buckets += np.bincount(
+                np.searchsorted(_BUCKETS_S, times), minlength=len(self._buckets)
+            )
+            self._seconds += float(times.sum())
+            return self._buckets.cumsum().tolist(), self._seconds
 
 
 def lookup_metrics(tally: Tally) -> Iterator[Metric]:
     """What launchers and workers both report."""
-    counts = list(accumulate(tally.buckets))
+    counts, seconds = tally.latencies()
     yield CounterMetricFamily("shardplan_lookups", "Lookups answered.", counts[-1])
     yield CounterMetricFamily("shardplan_ids", "Ids looked up.", tally.ids)
     yield CounterMetricFamily("shardplan_errors", "Lookups that failed.", tally.errors)
     buckets = list(zip([*map(str, _BUCKETS_S), "+Inf"], counts, strict=True))
     yield HistogramMetricFamily(
-        "shardplan_lookup_seconds", "Time of the lookups answered.", buckets, tally.seconds
+        "shardplan_lookup_seconds", "Time of the lookups answered.", buckets, seconds
     )
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from shardplan import ModelError, Plan, ShardplanError
 from shardplan_torch._arguments import check_model
-from shardplan_torch._counters import Tally
+from shardplan_torch._counters import UNSORTED_TIMES, Tally
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.padding import check_published_padding
@@ -70,7 +70,10 @@ class ServedModel:
                     continue
                 self.tally.errors += 1
                 raise
-            self.tally.looked_up(perf_counter() - start)
+            # `Tally.looked_up`, less the call, which would be 1% of a small lookup.
+            (times := self.tally.times).append(perf_counter() - start)
+            if len(times) > UNSORTED_TIMES:
+                self.tally.latencies()
             return answer
 
     def start(self) -> None:

@@ -34,7 +34,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
     tally, links = served.tally, served.deployment.links
     version, lag = _version(served)
     return {
-        "lookups": sum(tally.buckets),
+        "lookups": tally.latencies()[0][-1],
         "ids": tally.ids,
         "bad_ids": sum(dict(tally.bad_ids).values()),
         "errors": tally.errors,
