@@ -33,6 +33,7 @@ from statistics import median
 
 import torch
 
+from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import verdict
 from benchmarks.traffic import KINDS, batches
 from shardplan import Request, make_plan
@@ -240,15 +241,10 @@ PARTS = {"memory": report_memory, "cold": report_cold, "hot": report_hot}
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, huge, before"
-    )
     parser.add_argument("--folder", type=Path, default=Path(), help="a folder on the disk")
     parser.add_argument("--gib", type=float, default=4, help="the model's size")
     parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="for the part `before`")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - {*PARTS, "huge", "before"}:
-        parser.error(f"there is no part named {unknown.pop()!r}")
+    options = parse_with_parts(parser, [*PARTS, "huge", "before"])
     if options.before:
         report_before(options.before)
     elif "before" in options.parts:

@@ -35,6 +35,7 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from benchmarks import runtime
+from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import Case, keep_freed_memory, median_us, verdict
 from benchmarks.traffic import KINDS, batches, scattered, zipf
 from shardplan import Request, make_plan
@@ -268,11 +269,8 @@ PARTS = {"map": the_map} | {x.__name__: x for x in (lookups, mch, shares, billio
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--before", default="1e0ef59", metavar="REVISION")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - PARTS.keys():
-        parser.error(f"there is no part {unknown.pop()!r}")
+    options = parse_with_parts(parser, PARTS)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The plan counts on")
     # The memory is measured first, while freed memory still goes back to the system.

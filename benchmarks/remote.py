@@ -37,6 +37,7 @@ from threading import Event, Thread
 import psutil
 import torch
 
+from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import verdict
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows, workers
@@ -290,13 +291,10 @@ def memory(folder, options):
 def main():
     parts = {part.__name__: part for part in (latency, soak, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--seconds", type=float, default=3, help="for each case of latency")
     parser.add_argument("--batches", type=int, default=10_000, help="answered in the soak")
     parser.add_argument("--model-mib", type=int, default=2048, help="the larger model")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no part is named {unknown.pop()}")
+    options = parse_with_parts(parser, parts)
     os.environ.update(WORKER_ENVIRONMENT)
     torch.set_num_threads(1)
     logging.getLogger("shardplan.remote").setLevel(logging.ERROR)

@@ -30,6 +30,7 @@ import psutil
 import torch
 
 from benchmarks.memory import DIM, TABLES, floats
+from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import batches_of, build, median_us, plan_of, planned, verdict
 from shardplan_torch import publish_rows, save_weights, shard
 from tests.support.builders import Table, collection, make_batch, plan_for, row_wise
@@ -167,11 +168,8 @@ def counting(folder, options):
 def main():
     parts = {part.__name__: part for part in (freshness, sharing, counting)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--seconds", type=float, default=20, help="of publishing")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no part is named {unknown.pop()}")
+    options = parse_with_parts(parser, parts)
     os.environ.update(WORKER_ENVIRONMENT)
     torch.set_num_threads(1)
     logging.getLogger("shardplan").setLevel(logging.ERROR)

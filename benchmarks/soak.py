@@ -251,6 +251,8 @@ def soak(folder, batches, seconds):
         last = fleet.last_change()
         wait_for(lambda: fleet.shared[SEEN : 3 * EACH : EACH] == [last] * 3)
         late, counts = resident_mib(watched), [fleet.total(x) for x in (ANSWERED, WRONG, FAILED)]
+        for launcher in fleet.launchers:  # before their workers
+            launcher.kill()
     print(", ".join(f"{name.replace('_', ' ')} {n}" for name, n in sorted(done.items())), "\n")
     print("| Answered | Wrong | Failed | Changes, none lost | Faults | Launcher MiB | Worker MiB |")
     print("|--:|--:|--:|--:|--:|--:|--:|")

@@ -51,7 +51,7 @@ class BatchReader:
                 values, lengths = to_host(values, lengths)
             else:
                 values, lengths, weights = to_host(values, lengths, weights)
-        ids, bags = _integers(values, "values"), _integers(lengths, "lengths")
+        ids, bags = integers_of(values, "values"), integers_of(lengths, "lengths")
         size, left_over = divmod(len(bags), len(keys))
         offsets = np.empty(len(bags) + 1, np.int64)
         if left_over or (count := self._scan(bags, len(ids), offsets, key_of, size)) < 0:
@@ -131,7 +131,7 @@ def _checked_weights(values: torch.Tensor, weights: torch.Tensor | None) -> torc
     return weights.detach().float()
 
 
-def _integers(tensor: torch.Tensor, name: str) -> Array:
+def integers_of(tensor: torch.Tensor, name: str) -> Array:
     dtype = tensor.dtype
     if dtype is not torch.int64 and dtype is not torch.int32:
         # `torch.tensor([])` is a float tensor, and a common way to write no ids.

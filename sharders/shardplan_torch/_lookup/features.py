@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardplan import BatchError
-from shardplan_torch._lookup.batch import _integers
+from shardplan_torch._lookup.batch import integers_of
 from shardplan_torch._lookup.engine import Engine, LookupResult
 from shardplan_torch._steps.step import Array, Feature, Features
 from shardplan_torch._transfer import move, to_host
@@ -37,7 +37,7 @@ def split(batch: RawBatch, needed: Sequence[str]) -> Features:
         raise BatchError(f"the batch has feature {repeated[0]!r} more than once")
     given = [] if batch.weights is None else [batch.weights.detach().float()]
     values, bags, *factors = to_host(batch.values, batch.lengths, *given)
-    ids, lengths = _integers(values, "values"), _integers(bags, "lengths")
+    ids, lengths = integers_of(values, "values"), integers_of(bags, "lengths")
     weights = factors[0].numpy() if factors else None
     if weights is not None and weights.shape != ids.shape:
         raise BatchError(
@@ -131,7 +131,7 @@ def _chosen_bags(
         raise BatchError(
             f"the batch's inverse_indices have {len(keys)} keys, and shape {list(inverse.shape)}"
         )
-    indices = _integers(to_host(inverse)[0].flatten(), "inverse_indices").reshape(inverse.shape)
+    indices = integers_of(to_host(inverse)[0].flatten(), "inverse_indices").reshape(inverse.shape)
     chosen = dict(zip(keys, indices, strict=True))
     lows, highs = indices.min(1, initial=0).tolist(), indices.max(1, initial=-1).tolist()
     extremes = dict(zip(keys, zip(lows, highs, strict=True), strict=True))
