@@ -55,7 +55,7 @@ def needs(data: dict[str, Any]) -> Needs:
         for _, table in cost.tables
     )
     buffers = cost.buffer_bytes(np.arange(len(cost.tables)), cost.dim, cost.batch_size)
-    return Needs(weights + int(buffers.sum()), int(buffers.max()), int(cost.output_rank_bytes[0]))
+    return Needs(weights + int(buffers.sum()), int(buffers.max()), int(cost.fixed_bytes[0]))
 
 
 def scenario(model: dict[str, Any], topology: str) -> Request:
