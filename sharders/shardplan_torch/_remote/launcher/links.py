@@ -182,8 +182,11 @@ class Links:
                 history=rank.history if rank else "",
             )
         )
-        while (reply := handshake.receive(Reply)).state == "loading" and not self.closed.is_set():
-            pass
+        reply = handshake.receive(Reply)
+        if rank is not None and needed and reply.state in ("loading", "ready"):
+            rank.is_refused = False  # that was an earlier worker, and this one is worth the wait
+        while reply.state == "loading" and not self.closed.is_set():
+            reply = handshake.receive(Reply)
         if reply.state == "refused":
             if rank is not None:
                 self._note_refusal(rank, reply.reason)
