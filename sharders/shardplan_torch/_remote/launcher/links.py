@@ -149,7 +149,7 @@ class Links:
         """Takes no lock: the garbage collector may call it, in any thread."""
         self.closed.set()
         for rank in self.ranks.values():
-            rank.absence = reason
+            rank.absence, rank.refusal = reason, None
             for caller in rank.callers:
                 caller.fail(reason)
         # A thread that comes back from gloo while Python shuts down would abort the process.
@@ -162,7 +162,7 @@ class Links:
     def _hopeless(self, rank: Replicas) -> str | None:
         if connected := rank.connected():
             return rank.lag() if all(caller.fault for caller in connected) else None
-        return rank.absence if rank.is_refused else self.why_unserved(rank)
+        return rank.refusal or self.why_unserved(rank)
 
     def _admit(self, handshake: Handshake, offer: Offer, peer: str, needed: bool) -> Admission:
         rank = self.ranks.get(_place(offer))
@@ -184,7 +184,7 @@ class Links:
         )
         reply = handshake.receive(Reply)
         if rank is not None and needed and reply.state in ("loading", "ready"):
-            rank.is_refused = False  # that was an earlier worker, and this one is worth the wait
+            rank.refusal = None  # that was an earlier worker, and this one is worth the wait
         while reply.state == "loading" and not self.closed.is_set():
             reply = handshake.receive(Reply)
         if reply.state == "refused":
@@ -197,7 +197,7 @@ class Links:
         caller = Caller(link, rank.place, offer, self._settings.timeout_s)
         caller.start(rank.version, Kind.PING).collect()
         with rank.missed.adopting(has_rows=reply.history == rank.history), self._lock:
-            rank.history, rank.is_refused = reply.history, False
+            rank.history, rank.refusal = reply.history, None
             rank.callers += (caller,)
             watcher = Thread(target=self._watch, args=(rank, caller, peer), daemon=True)
             watcher.start()
@@ -215,8 +215,8 @@ class Links:
             with suppress(RankDownError):
                 caller.start(rank.version, Kind.PING).collect()
                 return
-        rank.is_refused = True
         self._lose(rank, reason)
+        rank.refusal = reason
 
     def _watch(self, rank: Replicas, caller: Caller, peer: str) -> None:
         """Returns when the link has ended. An idle link is tried, so that no lookup has to."""
@@ -233,7 +233,7 @@ class Links:
         reason = caller.fail(rank.absence if self.closed.is_set() else "it was stopped").reason
         if rank.connected() and not self.closed.is_set():
             _LOG.warning("%s has lost its worker at %s: %s", rank.place, peer, reason)
-        elif not rank.is_refused:
+        else:
             self._lose(rank, reason)
         with self._lock:
             rank.callers = tuple(other for other in rank.callers if other is not caller)

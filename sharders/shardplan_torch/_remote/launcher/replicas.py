@@ -28,7 +28,7 @@ class Replicas:
         self.version = version  # which the launcher serves. It never changes during a lookup
         self.callers: tuple[Caller, ...] = ()
         self.absence = absence  # why it has no link
-        self.is_refused = False  # and that is a mismatch, which waiting does not mend
+        self.refusal: str | None = None  # a mismatch with its last worker, which no wait mends
         self.missed = MissedRows(layout)
         self.history = ""
         self.insisted: Version | None = None  # a version that the launcher could not get past
@@ -79,9 +79,7 @@ class Replicas:
 
     def down(self) -> RankDownError:
         failures = [caller.failure for caller in self.callers if caller.failure]
-        return RankDownError(
-            *self.place, failures[0] if failures and not self.is_refused else self.absence
-        )
+        return RankDownError(*self.place, self.refusal or next(iter(failures), self.absence))
 
 
 class Retried:
@@ -120,7 +118,7 @@ class Retried:
                 error = failure
         if error is None:
             replicas.errors[replicas.place] += 1
-        raise error if error and not replicas.is_refused else replicas.down()
+        raise error if error and not replicas.refusal else replicas.down()
 
     def _redialled(self, error: RankDownError | None) -> Caller | None:
         """A worker may be up and not yet found. One that is only ahead is better caught up with."""
