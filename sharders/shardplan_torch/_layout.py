@@ -173,6 +173,13 @@ def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
     return ranks
 
 
+def remote_ranks(plan: Plan) -> list[RankId]:
+    """The ranks that hold shards and need a worker."""
+    group = plan.request.topology.group
+    used = (RankId(rank.device_group, rank.rank) for rank in plan.ranks if rank.weight_bytes)
+    return [place for place in used if group(place.device_group).remote]
+
+
 def _shards_by_call(module: Module, plan: Plan) -> dict[_Call, list[_TableShard]]:
     """A module's shards that are not empty, by the kernel call that reads them."""
     calls, placements, topology = defaultdict(list), plan.placements(), plan.request.topology

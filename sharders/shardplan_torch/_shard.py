@@ -9,7 +9,7 @@ from torch import nn
 from shardplan import InvalidRequestError, Plan
 from shardplan_torch._arguments import OnBadId, check_on_bad_id, check_plan
 from shardplan_torch._modules.swap import Swap
-from shardplan_torch._serving.deployment import has_workers, output_device, warn_of_cores
+from shardplan_torch._serving.deployment import output_device, warn_of_cores
 from shardplan_torch._serving.options import Options, check_source, checked_connect, checked_seconds
 from shardplan_torch._serving.served_model import ServedModel
 from shardplan_torch._weights.from_modules import ModuleWeights
@@ -78,7 +78,7 @@ def shard(
         output_device(plan, spec, emulate)  # a missing GPU is reported before any weights are read
     with naming_tables(plan.disk_shards()):
         source = ModuleWeights(swap.sources) if weights is None else open_weights(weights, specs)
-        check_source(source, weights, options, plan, has_workers(plan))
+        check_source(source, weights, options, plan)
     with ExitStack() as on_error:
         on_error.callback(source.close)
         swap.check(source)

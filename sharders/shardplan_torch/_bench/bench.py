@@ -13,7 +13,8 @@ import torch
 from shardplan import DeviceError, InvalidRequestError, Plan
 from shardplan._schema import format_bytes
 from shardplan_torch._bench.check import check_answer
-from shardplan_torch._bench.served import Served, draw_calls, remote_ranks, served, source_of
+from shardplan_torch._bench.served import Served, draw_calls, served, source_of
+from shardplan_torch._layout import remote_ranks
 from shardplan_torch._weights.own_format import naming_tables
 
 # Ids enough for their rows to be several times any cache.

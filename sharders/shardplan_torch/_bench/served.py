@@ -25,6 +25,7 @@ from shardplan._schema import RankId
 from shardplan_torch._bench.made_up import MadeUpWeights
 from shardplan_torch._bench.traffic import draw_batches
 from shardplan_torch._fused.row_order import Orders
+from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
 from shardplan_torch._serving.workers import workers
 from shardplan_torch._shard import shard
@@ -112,12 +113,6 @@ def source_of(
     return (
         MadeUpWeights() if weights is None else open_checkpoint(weights, "bench", lineage, version)
     )
-
-
-def remote_ranks(plan: Plan) -> list[RankId]:
-    group = plan.request.topology.group
-    used = (RankId(rank.device_group, rank.rank) for rank in plan.ranks if rank.weight_bytes)
-    return [place for place in used if group(place.device_group).remote]
 
 
 @contextmanager

@@ -25,6 +25,8 @@ from shardplan_torch._weights.file_format import UNVERSIONED, Version, file_in
 
 #: How often a follower looks at the folder.
 POLL_S = 0.02
+#: How long it waits after failing to take up a compaction.
+RENEW_AGAIN_S = 10.0
 #: The most that the changes in memory may take, beyond the last one read.
 STEPS_BYTES = 256 << 20
 

@@ -159,11 +159,6 @@ def output_device(plan: Plan, spec: Module, emulate: bool) -> torch.device:
     return HOST if group.remote else device_of(group, spec.output_device.rank, emulate)
 
 
-def has_workers(plan: Plan) -> bool:
-    group = plan.request.topology.group
-    return any(rank.weight_bytes and group(rank.device_group).remote for rank in plan.ranks)
-
-
 def warn_of_cores(plan: Plan) -> None:
     topology, held = plan.request.topology, {group.device_group for group in plan.groups}
     used = any(g.host_cores and not g.remote for g in topology.device_groups if g.name in held)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardplan import InvalidRequestError, Plan
 from shardplan._documents.messages import shown
 from shardplan_torch._arguments import OnBadId
+from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.address import Address, parse_address
 from shardplan_torch._weights.own_format import not_our_format
 from shardplan_torch._weights.source import WeightSource
@@ -43,12 +44,14 @@ def checked_seconds(value: object, name: str) -> float:
     return min(value, _LONGEST_S)
 
 
-def check_source(
-    source: WeightSource, weights: object, options: Options, plan: Plan, remote: bool
-) -> None:
+def check_source(source: WeightSource, weights: object, options: Options, plan: Plan) -> None:
     """Refuses, and closes, a source that this plan or these options cannot use."""
-    uses = {"a plan with remote groups": remote, "a disk group": bool(plan.disk_shards())}
-    uses |= {"follow": options.follow, "mmap": options.mmap}
+    uses = {
+        "a plan with remote groups": remote_ranks(plan),
+        "a disk group": plan.disk_shards(),
+        "follow": options.follow,
+        "mmap": options.mmap,
+    }
     if source.lineage is None and (user := next((x for x in uses if uses[x]), None)):
         source.close()
         if weights is None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from shardplan import InvalidRequestError, ModelError, Plan, WeightsError
 from shardplan_torch._arguments import check_plan
-from shardplan_torch._serving.deployment import has_workers, output_device, warn_of_cores
+from shardplan_torch._serving.deployment import output_device, warn_of_cores
 from shardplan_torch._serving.options import Options, check_source, checked_connect
 from shardplan_torch._serving.served_model import ServedModel, served_model
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
@@ -96,7 +96,7 @@ def _new_rows(
     """The source, and whether it has the rows that are being served."""
     with naming_tables(plan.disk_shards()):
         source = open_weights(weights, plan.request.model.modules)
-        check_source(source, weights, options, plan, has_workers(plan))
+        check_source(source, weights, options, plan)
     old = served.deployment.follower
     if not (isinstance(source, Checkpoint) and old.checkpoint) or served.is_updated:
         return source, False

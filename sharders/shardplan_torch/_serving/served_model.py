@@ -19,7 +19,7 @@ from shardplan_torch._counters import UNSORTED_TIMES, Tally
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.padding import check_published_padding
-from shardplan_torch._ranks.follower import POLL_S
+from shardplan_torch._ranks.follower import POLL_S, RENEW_AGAIN_S
 from shardplan_torch._ranks.protocol import OutdatedError
 from shardplan_torch._serving.deployment import Deployment
 from shardplan_torch._serving.options import Options
@@ -30,7 +30,6 @@ Answer = TypeVar("Answer")
 
 _LOG = logging.getLogger("shardplan.follow")
 _CHANGES_AT_ONCE = 32  # lookups wait while they are applied
-_RENEW_AGAIN_S = 10.0
 _MOST_RETRIES = 8  # of a lookup whose workers were ahead
 
 
@@ -180,7 +179,7 @@ class ServedModel:
             self.switch(deployment.plan, source, deployment.options, same_rows)
         except ShardplanError as error:
             _LOG.warning("cannot take up the compacted checkpoint: %s", error)
-            self._renew_at = monotonic() + _RENEW_AGAIN_S
+            self._renew_at = monotonic() + RENEW_AGAIN_S
 
 
 def _form(module: ShardedCollection) -> tuple[list[str], bool]:

@@ -55,7 +55,7 @@ class Links:
         settings: LinkSettings,
     ) -> None:
         self.lineage, self.closed = lineage, Event()
-        self.ranks = {x.place: Replicas(x, version, "", settings.errors) for x in layouts}
+        self.ranks = {x.place: Replicas(x, version, settings.errors) for x in layouts}
         #: Whether some worker's first handshake is still to come.
         self.is_searching: Callable[[], bool] = lambda: False
         #: Why no worker will come for a rank, if that is known.

@@ -21,13 +21,11 @@ from shardplan_torch._weights.file_format import Version
 class Replicas:
     """The links to one rank's workers. `redial` looks for more, and returns when it has tried."""
 
-    def __init__(
-        self, layout: RankLayout, version: Version, absence: str, errors: dict[RankId, int]
-    ) -> None:
+    def __init__(self, layout: RankLayout, version: Version, errors: dict[RankId, int]) -> None:
         self.place, self.fingerprint = layout.place, layout.fingerprint
         self.version = version  # which the launcher serves. It never changes during a lookup
         self.callers: tuple[Caller, ...] = ()
-        self.absence = absence  # why it has no link
+        self.absence = ""  # why it has no link
         self.refusal: str | None = None  # a mismatch with its last worker, which no wait mends
         self.missed = MissedRows(layout)
         self.history = ""

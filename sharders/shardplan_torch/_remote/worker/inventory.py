@@ -9,7 +9,7 @@ from time import monotonic
 
 from shardplan import ShardplanError
 from shardplan_torch._lookup.gate import Gate
-from shardplan_torch._ranks.follower import STEPS_BYTES, Follower
+from shardplan_torch._ranks.follower import RENEW_AGAIN_S, STEPS_BYTES, Follower
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._remote.handshake import Demand, refusal
 from shardplan_torch._remote.link import Link
@@ -23,7 +23,6 @@ from shardplan_torch._weights.source import WeightSource
 Opener = Callable[[str | None, int | None], WeightSource]
 
 _LOG = logging.getLogger("shardplan.remote")
-_RENEW_AGAIN_S = 10.0
 _FIRST_LAUNCHERS_S = 3.0  # in which all launchers have found a new worker
 
 
@@ -80,7 +79,7 @@ class Loaded:
             follower, shards = self._loaded(old.checkpoint.reopened(version))
         except ShardplanError as error:
             _LOG.warning("cannot take up the compacted checkpoint: %s", error)
-            self._renew_at = monotonic() + _RENEW_AGAIN_S
+            self._renew_at = monotonic() + RENEW_AGAIN_S
             return
         follower.read()
         with self.gate.alone():
