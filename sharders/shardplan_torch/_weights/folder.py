@@ -138,8 +138,7 @@ def unused(folder: Path, lineage: str, version: int) -> list[Path]:
             needed_after[its_lineage] = min(its_version, needed_after.get(its_lineage, its_version))
     for draft in folder.glob(DRAFTS):
         with suppress(FileNotFoundError):
-            if draft.stat().st_size:  # its writer held it before the first byte
-                _remove_unless_held(draft)
+            _remove_unless_held(draft)
     folded: list[Path] = []
     for path in folder.glob("changes-*"):
         if (found := _CHANGES.fullmatch(path.name)) is None:

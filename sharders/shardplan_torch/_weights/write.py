@@ -77,8 +77,12 @@ def _replace(
     digest = file_format.digest_of(stored, b"")
     lineage, version = continues or (digest, Version(0, digest))
     header_bytes = len(file_format.encode_header(extents, digest, lineage, version, False))
-    with ExitStack() as lock, replacing(target) as file:
+    with ExitStack() as lock, ExitStack() as drafted:
+        with suppress(OSError):  # so that no other writer finds the draft before it is held
+            lock.enter_context(locked(target.parent))
+        file = drafted.enter_context(replacing(target))
         hold(file.fileno())
+        lock.close()
         file.seek(header_bytes + extents[0].start)
         checksums = _write_contents(file, contents)
         digest = file_format.digest_of(stored, checksums)

@@ -120,6 +120,7 @@ def test_what_was_acknowledged_survives_kill_9(folder):
         served = rows_of(load(folder), TABLES, "c")[:100].unique()
         assert len(served) == 1
         assert served.item() >= values[-1]
+    (folder / ".shardplan-0.tmp").touch()  # as from a compaction killed before its first byte
     compact(folder)
     assert [path.name for path in folder.rglob("*") if path.is_file()] == ["weights.safetensors"]
 
