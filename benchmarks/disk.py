@@ -43,8 +43,8 @@ from shardplan_torch._bench.check import _decoded
 from shardplan_torch._bench.made_up import _DISTINCT_ROWS, MadeUpWeights
 from shardplan_torch._bench.served import bytes_read
 from shardplan_torch._calibrate.disk import drop_pages
+from shardplan_torch._store.write import write_checkpoint
 from shardplan_torch._torchrec.stand_ins import stand_ins
-from shardplan_torch._weights.write import write_checkpoint
 
 NAMES, DIM, ROW_BYTES, BATCH, BAG = "abcd", 128, 132, 256, 4
 IDS = len(NAMES) * BATCH * BAG

@@ -23,7 +23,7 @@ from benchmarks.runtime import batches_of, build, on_stock, plan_of, verdict
 from shardplan_torch import save_weights, shard
 from shardplan_torch._layout import lay_out
 from shardplan_torch._ranks.loading import load_ranks
-from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._store.checkpoint import Checkpoint
 
 # isort: split
 import torchrec

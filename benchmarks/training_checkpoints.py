@@ -26,7 +26,7 @@ from safetensors.torch import save_file
 from benchmarks.memory import reset_peak, status_bytes
 from benchmarks.runtime import plan_of, verdict
 from shardplan_torch import shard
-from shardplan_torch._weights.convert import convert, open_tables
+from shardplan_torch._store.convert import convert, open_tables
 
 # isort: split
 import torchrec

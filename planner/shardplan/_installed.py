@@ -43,7 +43,7 @@ class Stack:
             torchrec=_version("torchrec"),
             numba=_version("numba"),
             fbgemm={build: found for build in _FBGEMM_BUILDS if (found := _version(build))},
-            missing=tuple(name for name in ("torch", "fbgemm_gpu", "torchrec") if _absent(name)),
+            missing=tuple(filter(_absent, ("torch", "fbgemm_gpu", "torchrec", "numba"))),
             has_driver=_has_nvidia_driver(),
         )
 

@@ -16,10 +16,10 @@ from shardplan_torch._shard import shard
 from shardplan_torch._spmd.mark_sharding import mark_sharding
 from shardplan_torch._spmd.mesh import Mesh
 from shardplan_torch._spmd.sharded import Sharded
+from shardplan_torch._store.dense import load_dense
+from shardplan_torch._store.publish import publish_rows
+from shardplan_torch._store.save import save_weights
 from shardplan_torch._torchrec.plans import from_torchrec, to_torchrec
-from shardplan_torch._weights.dense import load_dense
-from shardplan_torch._weights.publish import publish_rows
-from shardplan_torch._weights.save import save_weights
 
 __all__ = [
     "Mesh",

@@ -10,16 +10,16 @@ from shardplan._schema import Model
 from shardplan_torch._arguments import OnBadId, check_on_bad_id
 from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
+from shardplan_torch._sources.from_modules import ModuleWeights
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._sources.step_state import steps_from
 from shardplan_torch._steps.steps import Steps
+from shardplan_torch._store.as_stored import as_stored, with_stored_types
+from shardplan_torch._store.opening import Weights, open_weights
 from shardplan_torch._torchrec.access_curve import Histogram
 from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.describe import tables_of, with_fields
 from shardplan_torch._torchrec.samples import measure
-from shardplan_torch._weights.as_stored import as_stored, with_stored_types
-from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.opening import Weights, open_weights
-from shardplan_torch._weights.source import WeightSource
-from shardplan_torch._weights.step_state import steps_from
 
 
 def describe(

@@ -12,9 +12,9 @@ from shardplan_torch._modules.swap import Swap
 from shardplan_torch._serving.deployment import output_device, warn_of_cores
 from shardplan_torch._serving.options import Options, check_source, checked_connect, checked_seconds
 from shardplan_torch._serving.served_model import ServedModel
-from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.opening import Weights, open_weights
-from shardplan_torch._weights.own_format import naming_tables
+from shardplan_torch._sources.from_modules import ModuleWeights
+from shardplan_torch._store.opening import Weights, open_weights
+from shardplan_torch._store.own_format import naming_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 

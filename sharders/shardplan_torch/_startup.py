@@ -19,10 +19,13 @@ def load_runtime() -> None:
         raise SetupError(_advice(fault, stack))
     try:
         _import_in_order()
+        numba = importlib.import_module("numba")
     except Exception as error:
         # A library that fails to load raises whatever its loader met first.
         cause = stack.clash() or "the installed packages do not load"
         raise SetupError(_advice(f"{cause} ({type(error).__name__}: {error})", stack)) from error
+    if numba.config.DISABLE_JIT:
+        raise SetupError("shardplan's lookups are compiled by Numba: unset NUMBA_DISABLE_JIT")
     for problem in filter(None, (stack.clash_advice(), slow_kernels())):
         warnings.warn(problem, RuntimeWarning, stacklevel=3)
 

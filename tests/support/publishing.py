@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from shardplan_torch import counters, publish_rows, save_weights, update_rows
-from shardplan_torch._weights.compact import compact
+from shardplan_torch._store.compact import compact
 from tests.support.builders import make_batch, random_batch
 from tests.support.oracle import assert_identical, tensors
 from tests.support.remote_models import TABLES

@@ -60,6 +60,12 @@ def test_a_missing_package_gives_the_command_and_doctor_still_runs():
     assert "Traceback" not in result.stderr
 
 
+def test_without_numba_the_import_gives_the_command():
+    result = python("import sys; sys.modules['numba'] = None\n" + IMPORT)
+    assert "numba is not installed" in result.stdout
+    assert "'numba>=0.68'" in result.stdout
+
+
 def test_versions_that_do_not_go_together_are_named(tmp_path):
     pretend_installed(tmp_path, "torchrec", "1.2.0")
     result = python(IMPORT, PYTHONPATH=str(tmp_path))

@@ -13,7 +13,7 @@ def compact(
 
     Publishers, launchers and workers go on meanwhile. It needs room for a second weights file.
     """
-    from shardplan_torch._weights.compact import compact as fold
+    from shardplan_torch._store.compact import compact as fold
 
     changes, version, kept_files = fold(folder)
     folded = {0: "Nothing to fold", 1: "Folded 1 change"}.get(

@@ -56,7 +56,7 @@ def describe(
     """Print a request's `model` from a checkpoint, with no model code."""
     data_types = _by_table(data_type or ())
 
-    from shardplan_torch._weights.convert import open_tables
+    from shardplan_torch._store.convert import open_tables
 
     model, _, guesses = open_tables(source, data_types, prefix, paths or ())
     fields = model.model_dump(mode="json", exclude_unset=True)
@@ -91,7 +91,7 @@ def convert(
         raise InvalidRequestError.at("--path", "cannot go with --model, which names the modules")
     data_types, model = _by_table(data_type or ()), _model_in(model_file) if model_file else None
 
-    from shardplan_torch._weights import convert as converter
+    from shardplan_torch._store import convert as converter
 
     tables = converter.open_tables(source, data_types, prefix, paths or (), model)
     for guess in tables.guesses:

@@ -42,7 +42,6 @@ def _runtime_problems(stack: Stack) -> list[str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the same faults are reported below
             from shardplan_torch._calibrate import cached_row_ns
-            from shardplan_torch._fused import numba_fault
             from shardplan_torch._ranks.fbgemm import gpu_faults
             from shardplan_torch._startup import cuda_devices, import_order_matters, slow_kernels
     except SetupError as error:
@@ -55,4 +54,4 @@ def _runtime_problems(stack: Stack) -> list[str]:
         _row("Note", "import shardplan_torch before torchrec, or FBGEMM's CPU kernels are slow")
     if not stack.is_tested():
         _row("Note", "shardplan has not been tested with these versions")
-    return list(filter(None, (stack.clash_advice(), slow, numba_fault(), *gpu_faults())))
+    return list(filter(None, (stack.clash_advice(), slow, *gpu_faults())))

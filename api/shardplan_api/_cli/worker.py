@@ -71,9 +71,9 @@ def worker(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
     from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
-    from shardplan_torch._weights.file_format import file_in
-    from shardplan_torch._weights.folder import held_lineages
-    from shardplan_torch._weights.own_format import open_checkpoint
+    from shardplan_torch._store.file_format import file_in
+    from shardplan_torch._store.folder import held_lineages
+    from shardplan_torch._store.own_format import open_checkpoint
 
     options = WorkerOptions(rendezvous, listen, bind, emulate, mmap, metrics_port)
     opener = partial(open_checkpoint, weights, "a worker")

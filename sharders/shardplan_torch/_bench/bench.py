@@ -15,7 +15,7 @@ from shardplan._schema import format_bytes
 from shardplan_torch._bench.check import check_answer
 from shardplan_torch._bench.served import Served, draw_calls, served, source_of
 from shardplan_torch._layout import remote_ranks
-from shardplan_torch._weights.own_format import naming_tables
+from shardplan_torch._store.own_format import naming_tables
 
 # Ids enough for their rows to be several times any cache.
 _IDS = 2_000_000

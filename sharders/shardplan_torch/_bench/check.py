@@ -9,9 +9,9 @@ from torchrec import KeyedJaggedTensor, KeyedTensor
 from shardplan import DeviceError
 from shardplan._schema import BITS, Table
 from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._rows.quantize import FLOAT_DTYPES
+from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._spmd.sharded import Sharded
-from shardplan_torch._weights.quantize import FLOAT_DTYPES
-from shardplan_torch._weights.source import WeightSource
 
 _SAMPLES = 4
 # The error allowed, as a part of the sum of the sizes of what was added up: for decoding rows,

@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 
 from shardplan._schema import DataType, Module, Table
-from shardplan_torch._weights.quantize import quantize_rows
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._rows.quantize import quantize_rows
+from shardplan_torch._sources.source import WeightSource
 
 # A prime, so that a row which is read from the wrong shard is seldom the same row.
 _DISTINCT_ROWS = 1021

@@ -29,9 +29,9 @@ from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
 from shardplan_torch._serving.workers import workers
 from shardplan_torch._shard import shard
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.own_format import open_checkpoint
 from shardplan_torch._torchrec.stand_ins import stand_ins
-from shardplan_torch._weights.own_format import open_checkpoint
-from shardplan_torch._weights.source import WeightSource
 
 #: One call's batches: one for each module.
 Call = Sequence[KeyedJaggedTensor]

@@ -13,8 +13,8 @@ from shardplan._schema import PAGE_BYTES, DataType, row_bytes
 from shardplan_torch._bench.made_up import MadeUpWeights
 from shardplan_torch._bench.served import Call, bytes_read, served
 from shardplan_torch._bench.traffic import draw_batches
-from shardplan_torch._weights.file_format import file_in
-from shardplan_torch._weights.write import write_checkpoint
+from shardplan_torch._store.file_format import file_in
+from shardplan_torch._store.write import write_checkpoint
 
 _ROUNDS = 5
 # A round has this many calls of each size. It reads up to this part of the file, so that few of the

@@ -28,10 +28,10 @@ from shardplan_torch._modules.export_record import (
 )
 from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._shard import shard
+from shardplan_torch._store.opening import Weights
 from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._torchrec.stand_ins import WithSteps, collection_of, stand_ins
-from shardplan_torch._weights.opening import Weights
 
 _RECORD = 6  # its place among the lookup op's arguments
 

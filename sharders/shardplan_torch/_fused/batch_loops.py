@@ -1,6 +1,6 @@
 """The compiled loops that check a batch's lengths, route its ids, and check a job in a worker.
 
-`_lookup/plain.py` has the first two in numpy, and says what they do.
+`tests/support/plain_routing.py` has the first two in numpy, and says what they do.
 """
 
 from functools import cache

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from shardplan import BatchError
-from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.batch_loops import compiled_scan
 from shardplan_torch._fused.slots import Array, Bags
-from shardplan_torch._lookup import plain
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._transfer import to_host
 
@@ -30,11 +29,7 @@ class BatchReader:
         self._rows = np.array([output.table.num_embeddings for output in outputs.all])
         # A cache on a method would keep the module alive, and its weights with it.
         self._key_of = lru_cache(_KEY_ORDERS_KEPT)(lambda keys: _match(keys, outputs))
-        self._scan = plain.scan
-        if has_numba():
-            from shardplan_torch._fused.batch_loops import compiled_scan
-
-            self._scan = compiled_scan()
+        self._scan = compiled_scan()
 
     def read(
         self,

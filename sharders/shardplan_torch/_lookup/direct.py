@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shardplan._schema import DataType, RankId
+from shardplan_torch._fused.fused_pass import FusedPass
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags, Slot
 from shardplan_torch._layout import KernelLayout
@@ -30,8 +31,6 @@ class DirectLookup:
         clamp: bool,
         threads: int,
     ) -> None:
-        from shardplan_torch._fused.fused_pass import FusedPass
-
         ranges = defaultdict(list)
         for kernel in kernels:
             if kernel.copies and kernel.place != kernel.copies[0]:

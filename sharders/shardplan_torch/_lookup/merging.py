@@ -17,8 +17,8 @@ from shardplan_torch._lookup.batch import bag_lengths, id_counts
 from shardplan_torch._lookup.direct import DirectLookup
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.routing import Share
+from shardplan_torch._rows.quantize import rounded
 from shardplan_torch._transfer import HOST, move
-from shardplan_torch._weights.quantize import rounded
 
 Answers = Iterable[tuple[Share, Tensor]]
 # Adjacent columns of a pooled output: the first, and how many.

@@ -12,7 +12,6 @@ from shardplan import RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._counters import count
-from shardplan_torch._fused import has_numba
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags
 from shardplan_torch._layout import OUTPUT_DTYPES
@@ -68,8 +67,7 @@ class PlanEngine:
         self._reader = BatchReader(outputs)
 
         memory = {p: rank.shards for p, rank in self.ranks.items() if isinstance(rank, LocalRank)}
-        fusable = has_numba() and not sharded
-        fused = [k for k in kernels if fusable and k.in_process and k.place in memory]
+        fused = [k for k in kernels if not sharded and k.in_process and k.place in memory]
         routed = [kernel for kernel in kernels if kernel not in fused]
         self._router = Router(routed, outputs, orders, clamp) if routed else None
         self._pieces = PieceMaker(routed, outputs, ranks, device) if sharded else None

@@ -11,11 +11,10 @@ import numpy as np
 from shardplan import BatchError
 from shardplan._schema import RankId
 from shardplan._xla import tile_bounds
-from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.batch_loops import compiled_sort
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags, Range, Routes, Slot, as_arrays
 from shardplan_torch._layout import INT32_MAX, KernelLayout
-from shardplan_torch._lookup import plain
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._ranks.protocol import Job
 
@@ -98,11 +97,7 @@ class _Sorter:
         pieces = self._spans[-1][1]
         self._routes = Routes(slots, all_ranges, pieces, self._module.pooled, clamp, dtype, ordered)
         self._outputs = slots["output"].copy()
-        self._sort = plain.sort
-        if has_numba():
-            from shardplan_torch._fused.batch_loops import compiled_sort
-
-            self._sort = compiled_sort(dtype, bool(ordered))
+        self._sort = compiled_sort(dtype, bool(ordered))
 
     def __call__(self, batch: Bags, first: int, last: int) -> tuple[list[Share], int]:
         first_bags, pooled = batch.key_of[self._outputs] * batch.size, self._routes.pooled

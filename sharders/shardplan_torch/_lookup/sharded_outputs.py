@@ -14,10 +14,10 @@ from shardplan_torch._lookup.merging import Answers
 from shardplan_torch._lookup.outputs import Outputs, Piece
 from shardplan_torch._lookup.routing import Share
 from shardplan_torch._ranks.protocol import Rank
+from shardplan_torch._rows.quantize import rounded
 from shardplan_torch._spmd.gather import ROWS, SUMS, TILES
 from shardplan_torch._spmd.sharded import Sharded, Spread, dtype_name
 from shardplan_torch._transfer import move
-from shardplan_torch._weights.quantize import rounded
 
 
 class _Source(NamedTuple):

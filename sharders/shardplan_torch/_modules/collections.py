@@ -21,11 +21,11 @@ from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._modules.custom_op import TracedLookup
 from shardplan_torch._modules.padding import check_padding, padding_rows
 from shardplan_torch._modules.ties import Tie
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._sources.step_state import load_steps
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._steps.steps import Steps
 from shardplan_torch._torchrec.internals import jagged_tensor, lookup_of, strides_of
-from shardplan_torch._weights.source import WeightSource
-from shardplan_torch._weights.step_state import load_steps
 
 
 class ShardedCollection(nn.Module):

@@ -11,8 +11,8 @@ from shardplan._schema import Module, Table
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._modules.ties import Tie
+from shardplan_torch._sources.source import chunks
 from shardplan_torch._steps.steps import AnyStep, Steps
-from shardplan_torch._weights.source import chunks
 
 # Format 2 adds `clamp_bad_ids`, and is written only where that is set. So is format 3, `steps`.
 FORMAT_VERSION = 3

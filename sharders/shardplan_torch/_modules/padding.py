@@ -8,13 +8,13 @@ from torch import nn
 
 from shardplan import BatchError, ModelError
 from shardplan._schema import Module, Table
+from shardplan_torch._rows.quantize import quantize_rows
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.changes import Change
+from shardplan_torch._store.checkpoint import Checkpoint
 from shardplan_torch._torchrec.collections import float_tables, is_float
 from shardplan_torch._torchrec.plain import PLAIN
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.changes import Change
-from shardplan_torch._weights.checkpoint import Checkpoint
-from shardplan_torch._weights.quantize import quantize_rows
-from shardplan_torch._weights.source import WeightSource
 
 
 def padding_rows(spec: Module, collection: nn.Module) -> dict[str, int]:

@@ -22,6 +22,8 @@ from shardplan_torch._modules.collision import (
 from shardplan_torch._modules.padding import check_padding, padding_rows
 from shardplan_torch._modules.plain import ShardedEmbedding, ShardedEmbeddingBag
 from shardplan_torch._modules.ties import keep_ties
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._sources.step_state import load_steps
 from shardplan_torch._steps.steps import Steps
 from shardplan_torch._torchrec.alterations import refuse_alterations
 from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec, table_order
@@ -29,8 +31,6 @@ from shardplan_torch._torchrec.internals import collisions_of, lookup_of
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._torchrec.plain import PLAIN
 from shardplan_torch._torchrec.steps import steps_of
-from shardplan_torch._weights.source import WeightSource
-from shardplan_torch._weights.step_state import load_steps
 
 
 class Swap:

@@ -14,8 +14,8 @@ from shardplan_torch._arguments import check_model
 from shardplan_torch._lookup.engine import Host
 from shardplan_torch._lookup.rows import TableRows, Update
 from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._rows.new_rows import checked_rows, quantized
 from shardplan_torch._uninterrupted import uninterrupted
-from shardplan_torch._weights.new_rows import checked_rows, quantized
 
 
 def update_rows(model: nn.Module, table: str, ids: Any, values: Any) -> None:

@@ -1,4 +1,4 @@
-"""FBGEMM's table-batched lookup: the kernel of cuda ranks, and of cpu ranks without Numba."""
+"""FBGEMM's table-batched lookup: the kernel of cuda ranks, real or emulated."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,11 +8,10 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
 
 from shardplan._schema import ROW_ALIGNMENT, DataType
-from shardplan_torch._fused.slots import ZERO_ROW
 from shardplan_torch._layout import KernelLayout
 from shardplan_torch._ranks.protocol import Job
+from shardplan_torch._rows.quantize import rounded
 from shardplan_torch._transfer import move
-from shardplan_torch._weights.quantize import rounded
 
 _TYPES_BY_WIDTH = (DataType.INT2, DataType.INT4, DataType.INT8, DataType.FP16, DataType.FP32)
 _LOOKUP = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
@@ -28,52 +27,24 @@ class FbgemmKernel:
     """A `KernelLayout` bound to its buffer. It calls the operator and not FBGEMM's module, which
     would own a second buffer, overwrite ids out of range, and take longer than a small lookup."""
 
-    def __init__(self, layout: KernelLayout, buffer: torch.Tensor, compute_device: str) -> None:
+    def __init__(self, layout: KernelLayout, buffer: torch.Tensor) -> None:
         self._layout, self._device = layout, buffer.device
-        self._for_cuda = compute_device == "cuda"
         tables = [(s.data_type, s.columns, s.shards[0].byte_offset) for s in layout.slots]
         self._tables = _table_arguments(tables, buffer)
         pooling = PoolingMode.MEAN if layout.averages else PoolingMode.SUM
         self._pooling = int(pooling if layout.module.pooled else PoolingMode.NONE)
-        dtype = layout.dtype if buffer.is_cpu else _dtype_on_gpu(layout)
-        self._options = _options(dtype, buffer, compute_device)
-        self._misreads_zero_row = buffer.is_cpu and any(s.columns == 1 for s in layout.slots)
+        self._options = _options(layout.dtype if buffer.is_cpu else _dtype_on_gpu(layout), buffer)
 
     def __call__(self, job: Job) -> torch.Tensor:
         ids, offsets = torch.from_numpy(job.ids), torch.from_numpy(job.offsets)
-        if self._for_cuda:
-            offsets = offsets if self._layout.module.pooled else _short_bags(offsets)
-            ids, offsets = ids.int(), offsets.int()
-        weights = None if job.weights is None else move(torch.from_numpy(job.weights), self._device)
-        return self._look_up(move(ids, self._device), move(offsets, self._device), weights)
-
-    def _look_up(
-        self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
-    ) -> torch.Tensor:
+        offsets = offsets if self._layout.module.pooled else _short_bags(offsets)
         shape = self._layout.answer_shape(ids.numel(), offsets.numel())
-        if self._misreads_zero_row and not (real := ids != ZERO_ROW).all():
-            return self._only(real, ids, offsets, weights)
         if not ids.numel():  # FBGEMM refuses an empty batch
-            return torch.zeros(shape, dtype=self._layout.dtype, device=ids.device)
+            return torch.zeros(shape, dtype=self._layout.dtype, device=self._device)
+        weights = None if job.weights is None else move(torch.from_numpy(job.weights), self._device)
+        ids, offsets = move(ids.int(), self._device), move(offsets.int(), self._device)
         answer = _LOOKUP(*self._tables, ids, offsets, self._pooling, weights, *self._options)
         return rounded(answer, self._layout.dtype)
-
-    def _only(
-        self,
-        real: torch.Tensor,
-        ids: torch.Tensor,
-        offsets: torch.Tensor,
-        weights: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """The answer, with `ZERO_ROW` kept from the kernel. With AVX2 and no AVX-512, FBGEMM has a
-        kernel of its own for rows of one column, which answers zeros for all ids after that one."""
-        before = torch.nn.functional.pad(real.cumsum(0, dtype=offsets.dtype), (1, 0))
-        answer = self._look_up(
-            ids[real], before[offsets], None if weights is None else weights[real]
-        )
-        if self._layout.module.pooled:
-            return answer
-        return answer.new_zeros(len(ids), answer.shape[1]).index_put_((real,), answer)
 
 
 def gpu_fault(device: torch.device) -> str | None:
@@ -82,7 +53,7 @@ def gpu_fault(device: torch.device) -> str | None:
         buffer = torch.zeros(128, dtype=torch.uint8, device=device)
         offsets = torch.arange(2, dtype=torch.int32, device=device)
         tables = _table_arguments([(DataType.INT8, 4, 0)], buffer)
-        options = _options(torch.float32, buffer, "cuda")
+        options = _options(torch.float32, buffer)
         _LOOKUP(*tables, offsets[:1], offsets, int(PoolingMode.SUM), None, *options)
         torch.cuda.synchronize(device)
     except RuntimeError as error:
@@ -108,10 +79,10 @@ def _dtype_on_gpu(layout: KernelLayout) -> torch.dtype:
     return torch.float32 if layout.dtype is torch.bfloat16 else layout.dtype
 
 
-def _options(dtype: torch.dtype, buffer: torch.Tensor, compute_device: str) -> tuple[object, ...]:
+def _options(dtype: torch.dtype, buffer: torch.Tensor) -> tuple[object, ...]:
     """The operator's arguments after the weights. An empty row cache must be on the device too."""
     cache = buffer.new_empty(0, 0), buffer.new_empty(0, dtype=torch.int32)
-    return SparseType.from_dtype(dtype).as_int(), *cache, ROW_ALIGNMENT[compute_device]
+    return SparseType.from_dtype(dtype).as_int(), *cache, ROW_ALIGNMENT["cuda"]
 
 
 def _table_arguments(tables: Sequence[_Table], buffer: torch.Tensor) -> tuple[object, ...]:

@@ -19,9 +19,9 @@ from shardplan_torch._layout import StoredShard
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import RowWrite
 from shardplan_torch._ranks.writes import writes_for
-from shardplan_torch._weights.changes import Change
-from shardplan_torch._weights.checkpoint import Checkpoint, NotInFolderError, newest_file
-from shardplan_torch._weights.file_format import UNVERSIONED, Version, file_in
+from shardplan_torch._store.changes import Change
+from shardplan_torch._store.checkpoint import Checkpoint, NotInFolderError, newest_file
+from shardplan_torch._store.file_format import UNVERSIONED, Version, file_in
 
 #: How often a follower looks at the folder.
 POLL_S = 0.02

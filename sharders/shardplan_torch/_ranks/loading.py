@@ -4,17 +4,16 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from shardplan import DeviceError, InvalidRequestError, Plan, SetupError
+from shardplan import DeviceError, InvalidRequestError, Plan
 from shardplan._schema import DeviceGroup, RankId
-from shardplan_torch._fused import has_numba, numba_fault
 from shardplan_torch._layout import INT32_MAX, RankLayout, StoredShard
 from shardplan_torch._ranks.fbgemm import gpu_fault
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.memory import ShardRows, apart, one_buffer
+from shardplan_torch._sources.source import Advance, WeightSource, progress_bar
+from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.mapping import MappedCheckpoint
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.checkpoint import Checkpoint
-from shardplan_torch._weights.mapping import MappedCheckpoint
-from shardplan_torch._weights.source import Advance, WeightSource, progress_bar
 
 
 def load_ranks(
@@ -86,7 +85,7 @@ class _Loader:
         }
 
     def rank(self, layout: RankLayout, device: torch.device) -> LocalRank:
-        if layout.compute_device == "cuda" or not has_numba():
+        if layout.compute_device == "cuda":
             if same := self._earlier_ranks.get(_contents(layout, device)):
                 return LocalRank(layout, device, same.shards, same.buffer, self._threads)
             buffer, shards = one_buffer(layout, device)
@@ -128,8 +127,6 @@ def _contents(layout: RankLayout, device: torch.device) -> tuple[object, ...]:
 
 
 def _mapped(checkpoint: Checkpoint, layouts: Sequence[RankLayout]) -> MappedCheckpoint:
-    if not has_numba():
-        raise SetupError(f"reading shards in place needs the compiled lookup. {numba_fault()}")
     mapped = MappedCheckpoint(checkpoint)
     for stored in (stored for layout in layouts for stored in layout.shards):
         mapped.check(stored.shard.module, stored.table)

@@ -10,6 +10,7 @@ from shardplan._schema import row_bytes, scale_bias_bytes
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._ranks.fbgemm import FbgemmKernel
+from shardplan_torch._ranks.fused import FusedKernel
 from shardplan_torch._ranks.memory import ShardRows
 from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
 from shardplan_torch._transfer import HOST
@@ -35,11 +36,9 @@ class LocalRank:
         self.shards, self.buffer = shards, buffer
         self._kernels: Sequence[Callable[[Job], torch.Tensor]]
         if buffer is None:
-            from shardplan_torch._ranks.fused import FusedKernel
-
             self._kernels = [FusedKernel(kernel, shards, threads) for kernel in layout.kernels]
         else:
-            self._kernels = [FbgemmKernel(k, buffer, layout.compute_device) for k in layout.kernels]
+            self._kernels = [FbgemmKernel(kernel, buffer) for kernel in layout.kernels]
         self._on_cuda = device.type == "cuda"
         self.settle()
 

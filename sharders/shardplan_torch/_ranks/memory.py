@@ -13,7 +13,7 @@ from shardplan import DeviceError
 from shardplan._schema import format_bytes
 from shardplan_torch._fused.slots import Array, Range
 from shardplan_torch._layout import RankLayout, StoredShard
-from shardplan_torch._weights.pages import Pages
+from shardplan_torch._store.pages import Pages
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CACHE_LINE_BYTES = 64

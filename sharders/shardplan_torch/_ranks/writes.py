@@ -9,8 +9,8 @@ from shardplan import BatchError
 from shardplan_torch._fused.row_order import RowOrder, rising_rows
 from shardplan_torch._layout import StoredShard
 from shardplan_torch._ranks.protocol import Rank, RowWrite
+from shardplan_torch._rows.quantize import copy_columns, cuda_fault
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.quantize import copy_columns, cuda_fault
 
 AnyRank = TypeVar("AnyRank", bound=Rank)
 

@@ -23,10 +23,10 @@ from shardplan_torch._remote.launcher.links import Links, LinkSettings
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
 from shardplan_torch._serving.options import Options
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.file_format import UNVERSIONED
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.checkpoint import Checkpoint
-from shardplan_torch._weights.file_format import UNVERSIONED
-from shardplan_torch._weights.source import WeightSource
 
 # Maps that a plan does not count are worth a warning from this size on.
 _UNCOUNTED_BYTES = 16 << 20

@@ -8,8 +8,8 @@ from shardplan._documents.messages import shown
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.address import Address, parse_address
-from shardplan_torch._weights.own_format import not_our_format
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.own_format import not_our_format
 
 _LONGEST_S = 1e6  # gloo's clock overflows on much more
 

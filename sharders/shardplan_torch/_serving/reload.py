@@ -10,12 +10,12 @@ from shardplan_torch._arguments import check_plan
 from shardplan_torch._serving.deployment import output_device, warn_of_cores
 from shardplan_torch._serving.options import Options, check_source, checked_connect
 from shardplan_torch._serving.served_model import ServedModel, served_model
+from shardplan_torch._sources.from_modules import ModuleWeights
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.opening import Weights, open_weights
+from shardplan_torch._store.own_format import naming_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
-from shardplan_torch._weights.checkpoint import Checkpoint
-from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.opening import Weights, open_weights
-from shardplan_torch._weights.own_format import naming_tables
-from shardplan_torch._weights.source import WeightSource
 
 
 def reload(

@@ -23,8 +23,8 @@ from shardplan_torch._ranks.follower import POLL_S, RENEW_AGAIN_S
 from shardplan_torch._ranks.protocol import OutdatedError
 from shardplan_torch._serving.deployment import Deployment
 from shardplan_torch._serving.options import Options
+from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._uninterrupted import uninterrupted
-from shardplan_torch._weights.source import WeightSource
 
 Answer = TypeVar("Answer")
 

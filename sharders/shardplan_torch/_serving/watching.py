@@ -12,8 +12,8 @@ from shardplan import WeightsError
 from shardplan_torch._counters import lookup_metrics, process_counters, version_metrics
 from shardplan_torch._serving.group_shares import planned_shares, recent_shares
 from shardplan_torch._serving.served_model import ServedModel, served_model
-from shardplan_torch._weights.checkpoint import newest_file
-from shardplan_torch._weights.file_format import file_in
+from shardplan_torch._store.checkpoint import newest_file
+from shardplan_torch._store.file_format import file_in
 
 
 def counters(model: nn.Module | None = None) -> dict[str, int]:

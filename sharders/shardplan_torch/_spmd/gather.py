@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shardplan._xla import coordinates
 from shardplan_torch._counters import count
+from shardplan_torch._rows.quantize import rounded
 from shardplan_torch._transfer import move
-from shardplan_torch._weights.quantize import rounded
 
 # Pieces are tiles of a grid; or partial sums, added in order in FP32 and divided by any divisor;
 # or some rows each, with their positions.

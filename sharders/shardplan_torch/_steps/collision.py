@@ -5,7 +5,6 @@ takes the first batch's order of keys for that of all batches.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -13,8 +12,8 @@ import torch
 from pydantic import Field
 
 from shardplan import BatchError
-from shardplan_torch._fused import has_numba
 from shardplan_torch._fused.id_map import IdMap
+from shardplan_torch._fused.map_loops import compiled_find
 from shardplan_torch._steps.step import Array, Features, Run, State, Step, form
 
 #: How each table's state is named, after the table's name and a dot.
@@ -67,10 +66,6 @@ def _search(raw_ids: Array, rows: Array, unknown_row: int) -> Callable[[Array], 
     """The function from ids to rows. `raw_ids` rises, and repeats only in its free places."""
     is_first = np.r_[True, raw_ids[1:] != raw_ids[:-1]]
     known = IdMap.of(raw_ids[is_first], rows[is_first], np.uint64)
-    if not has_numba():
-        return partial(known.find, missing=unknown_row)
-    from shardplan_torch._fused.map_loops import compiled_find
-
     return compiled_find(known, unknown_row)
 
 

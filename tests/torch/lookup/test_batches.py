@@ -1,7 +1,6 @@
 """The forms that a batch may take, those that it may not, and what a lookup costs in calls."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from shardplan_torch import counters, shard
 from tests.support import builders as b
 from tests.support.builders import torchrec
 from tests.support.oracle import Oracle
-from tests.support.plain_path import without_numba
 
 TABLES = [
     b.Table("a", 10),
@@ -22,15 +20,21 @@ TABLES = [
 PLACEMENTS = {"a": b.column_wise(0, 1), "b": b.row_wise(1, 0), "c": b.data_parallel(2, 3)}
 
 
-def sharded(pooled=True, tables=TABLES, placements=PLACEMENTS, on_bad_id="raise", **options):
+GPUS = {"device_groups": [{**b.TOPOLOGY["device_groups"][0], "compute_device": "cuda"}]}
+
+
+def sharded(
+    pooled=True, tables=TABLES, placements=PLACEMENTS, on_bad_id="raise", cuda=False, **options
+):
     source = b.collection(tables, pooled, **options)
-    return b.sharded(source, placements, on_bad_id=on_bad_id), Oracle(source)
+    plan = b.plan_for(source, placements, GPUS if cuda else b.TOPOLOGY)
+    return shard(source, plan, on_bad_id=on_bad_id, emulate=True), Oracle(source)
 
 
-@pytest.fixture(scope="module", params=["bags", "sequences", "plain bags", "plain sequences"])
+@pytest.fixture(scope="module", params=["bags", "sequences", "cuda bags", "cuda sequences"])
 def pair(request):
-    with without_numba() if "plain" in request.param else nullcontext():
-        return sharded("bags" in request.param, weighted=True, need_indices=True)
+    cuda = "cuda" in request.param
+    return sharded("bags" in request.param, cuda=cuda, weighted=True, need_indices=True)
 
 
 def batch_of(values=(1, 2, 3), lengths=(1, 1, 1), keys="abc", **fields):
@@ -155,12 +159,8 @@ def test_threads_with_their_own_key_orders_and_sizes(pair):
 
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.parametrize("data_type", ["FP32", "FP16"])
-@pytest.mark.parametrize("plain", [False, True])
-def test_a_bad_id_in_a_table_of_one_column_spoils_no_later_row(pooled, data_type, plain):
-    with without_numba() if plain else nullcontext():
-        model, oracle = sharded(
-            pooled, [b.Table("a", 9, 1, data_type)], {"a": b.table_wise(0)}, "zero"
-        )
+def test_a_bad_id_in_a_table_of_one_column_spoils_no_later_row(pooled, data_type):
+    model, oracle = sharded(pooled, [b.Table("a", 9, 1, data_type)], {"a": b.table_wise(0)}, "zero")
     batch = b.make_batch({"a": [[2], [-1], [4]]})
     oracle.check(model(batch), batch)
 
@@ -175,15 +175,11 @@ def test_a_bad_ids_weight_is_not_read(placement):
     assert torch.equal(result.values(), source(b.make_batch({"a": [[3]]}, [1.0])).values())
 
 
-@pytest.mark.parametrize("plain", [False, True])
-def test_an_answer_of_two_billion_elements_from_fbgemm_is_refused(plain):
+def test_an_answer_of_two_billion_elements_from_fbgemm_is_refused():
     tables = [b.Table("a", 2, 2048), b.Table("b", 2, 2048, "FP16")]
     source = b.collection(tables, pooled=False)
-    place = b.table_wise(0 if plain else ("gpu", 0))
-    with without_numba() if plain else nullcontext():
-        model = shard(
-            source, b.plan_for(source, {"a": place, "b": place}, b.MIXED_TOPOLOGY), emulate=True
-        )
+    places = dict.fromkeys("ab", b.table_wise(("gpu", 0)))
+    model = shard(source, b.plan_for(source, places, b.MIXED_TOPOLOGY), emulate=True)
     batch = batch_of(torch.zeros(2**20 + 1, dtype=torch.int32), [2**20, 1], "ab")
     with pytest.raises(BatchError, match=r"module '' .* 1,048,577 x 2048 .* table 'a'.* split the"):
         model(batch)
@@ -202,13 +198,12 @@ class KernelCalls(TorchDispatchMode):
 
 @pytest.mark.parametrize("pooled", [True, False])
 def test_one_call_of_fbgemm_per_rank_whatever_the_types_and_poolings(pooled):
+    kinds = "INT8", "INT4", "FP16", "FP32"  # INT2 tables have a call of their own
     tables = [
-        b.Table(f"t{i}", data_type=b.DATA_TYPES[i % 5], pooling=["SUM", "MEAN"][i % 2])
-        for i in range(10)
+        b.Table(f"t{i}", data_type=kinds[i % 4], pooling=["SUM", "MEAN"][i % 2]) for i in range(10)
     ]
     placements = {t.name: b.table_wise(i % 3) for i, t in enumerate(tables)}
-    with without_numba():
-        model, _ = sharded(pooled, tables, placements | {"t4": b.row_wise(0, 1, 2, 0)})
+    model, _ = sharded(pooled, tables, placements | {"t4": b.row_wise(0, 1, 2, 0)}, cuda=True)
     with KernelCalls() as calls:
         model(b.random_batch(tables, 50))
     assert len(calls.buffers) == len(set(calls.buffers)) == 3

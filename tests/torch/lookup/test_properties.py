@@ -9,7 +9,7 @@ import torch
 from shardplan_torch import counters, shard
 from tests.support import builders as b
 from tests.support.oracle import Oracle, assert_close, assert_identical, tensors
-from tests.support.plain_path import without_numba
+from tests.support.plain_routing import plain_routing
 
 GPUS = [("gpu", 0), ("gpu", 1)]
 
@@ -105,22 +105,18 @@ def test_on_local_cpus_any_plan_and_any_threads_give_the_unsharded_modules_bits(
 
 
 @pytest.mark.parametrize("seed", range(400, 440))
-def test_without_numba_the_routed_answers_are_the_same_bits(seed):
+def test_the_compiled_router_gives_the_bits_of_the_plain_one(seed):
     tables, source, plan = random_case(seed)
     options = {"emulate": True, "on_bad_id": ["zero", "clamp"][seed % 3 == 0]}
     compiled = shard(source, plan, output="sharded", **options)
-    with without_numba():
-        plain, gathered = (
-            shard(source, plan, output="sharded", **options),
-            shard(source, plan, **options),
-        )
+    with plain_routing():
+        plain = shard(source, plan, output="sharded", **options)
     for batch in random_batches(tables, seed):
         batch.values()[::9] = [-1, 50, 2**31 - 1][seed % 3]
         counted = counters()["bad_ids"]
         expected = plain(batch)
         assert counters()["bad_ids"] - counted == bad_ids_in(batch, tables)
         assert_identical(compiled(batch), expected)
-        torch.testing.assert_close(tensors(gathered(batch)), tensors(expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("pooled", [True, False])

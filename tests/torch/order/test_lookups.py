@@ -10,7 +10,7 @@ import torch
 from shardplan import BatchError
 from shardplan_torch import counters, save_weights, shard
 from shardplan_torch._fused.row_order import RowOrder
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._sources.source import WeightSource
 from tests.support.builders import (
     MIXED_TOPOLOGY,
     TOPOLOGY,
@@ -36,7 +36,7 @@ from tests.support.hot_rows import (
     traffic,
 )
 from tests.support.oracle import Oracle, tensors
-from tests.support.plain_path import without_numba
+from tests.support.plain_routing import plain_routing
 from tests.support.remote_models import update
 
 OPTIONS = {
@@ -63,7 +63,7 @@ def test_any_plan_runs_on_an_order(tmp_path, path, pooled):
         assert ordered_tables(tmp_path).keys() == {t.name for t in tables if t.rows == ROWS}
         plan = plan_for(source, random_placements(rng, tables, topology), topology)
         oracle, given = Oracle(source, on_bad_id == "clamp"), options | {"on_bad_id": on_bad_id}
-        with without_numba() if path == "plain" else nullcontext():
+        with plain_routing() if path == "plain" else nullcontext():
             model = shard(source, plan, weights=tmp_path, **given)
         unordered = shard(source, plan, **given | {"mmap": False})
         batch = random_batch(tables, 300, number, dtype=[torch.int64, torch.int32][number % 2])

@@ -12,8 +12,8 @@ from shardplan import ModelError, Request, WeightsError, make_plan
 from shardplan_torch import describe, save_weights, shard
 from shardplan_torch._fused.id_map import IdMap
 from shardplan_torch._fused.row_order import RowOrder
-from shardplan_torch._weights.from_modules import ModuleWeights
-from shardplan_torch._weights.order import ranking
+from shardplan_torch._sources.from_modules import ModuleWeights
+from shardplan_torch._sources.order import ranking
 from tests.support.builders import Table, collection, digest_of, float_collection, make_batch
 from tests.support.hot_rows import (
     ROWS,

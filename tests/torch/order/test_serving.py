@@ -21,7 +21,7 @@ from shardplan_torch import (
     update_rows,
     workers,
 )
-from shardplan_torch._weights.compact import compact
+from shardplan_torch._store.compact import compact
 from tests.support.builders import (
     MIXED_TOPOLOGY,
     collection,

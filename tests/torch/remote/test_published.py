@@ -133,7 +133,7 @@ def test_a_save_over_the_folder_strands_no_restarted_worker_and_a_reload_takes_i
 def test_a_launcher_that_does_not_follow_keeps_its_version_on_restarted_workers(
     running, monkeypatch
 ):
-    monkeypatch.setattr("shardplan_torch._weights.compact._FOLLOWERS_S", 0)
+    monkeypatch.setattr("shardplan_torch._store.compact._FOLLOWERS_S", 0)
     publish(running.weights, running.oracle, "columns", [1])
     model, later = running.shard(), Oracle(running.build())
     publish(running.weights, later, "columns", [1])

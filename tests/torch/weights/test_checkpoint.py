@@ -12,7 +12,7 @@ from torch import nn
 
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows
-from shardplan_torch._weights.checkpoint import Checkpoint
+from shardplan_torch._store.checkpoint import Checkpoint
 from tests.support import builders
 from tests.support.builders import (
     MIXED_TOPOLOGY,

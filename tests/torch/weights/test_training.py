@@ -24,7 +24,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from shardplan import ModelError, WeightsError
 from shardplan_torch import load_dense, load_exported, publish_rows, save_weights, shard
-from shardplan_torch._weights.opening import open_weights
+from shardplan_torch._store.opening import open_weights
 from tests.support import ROOT, builders, trainer
 from tests.support.builders import (
     Table,

@@ -17,8 +17,8 @@ from shardplan_torch._remote import wire
 from shardplan_torch._remote.handshake import Offer
 from shardplan_torch._remote.link import Link, cause_of
 from shardplan_torch._remote.wire import HEADER, RECEIPT, Kind, Outcome
+from shardplan_torch._store.file_format import Version
 from shardplan_torch._transfer import HOST
-from shardplan_torch._weights.file_format import Version
 
 # The shape and type of an answer that is expected.
 AnswerSpec = tuple[tuple[int, int], torch.dtype]

@@ -17,7 +17,7 @@ from shardplan_torch._remote.launcher.calls import Caller
 from shardplan_torch._remote.launcher.replicas import Replicas
 from shardplan_torch._remote.link import HANDSHAKE, LAUNCHER, cause_of
 from shardplan_torch._remote.wire import Kind
-from shardplan_torch._weights.file_format import UNVERSIONED, Version
+from shardplan_torch._store.file_format import UNVERSIONED, Version
 
 _LOG = logging.getLogger("shardplan.remote")
 _HEARTBEAT_S = 0.25

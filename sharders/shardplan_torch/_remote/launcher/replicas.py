@@ -15,7 +15,7 @@ from shardplan_torch._ranks.protocol import OutdatedError
 from shardplan_torch._remote.launcher.calls import AnswerSpec, Call, Caller, behind
 from shardplan_torch._remote.launcher.missed import MissedRows
 from shardplan_torch._remote.wire import Kind
-from shardplan_torch._weights.file_format import Version
+from shardplan_torch._store.file_format import Version
 
 
 class Replicas:

@@ -15,9 +15,9 @@ from shardplan_torch._remote.handshake import Demand, refusal
 from shardplan_torch._remote.link import Link
 from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._remote.worker.shards import Shards
-from shardplan_torch._weights.checkpoint import Checkpoint, NotInFolderError
-from shardplan_torch._weights.file_format import UNVERSIONED
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.checkpoint import Checkpoint, NotInFolderError
+from shardplan_torch._store.file_format import UNVERSIONED
 
 #: Opens the worker's folder at a lineage and a version, or at its newest.
 Opener = Callable[[str | None, int | None], WeightSource]

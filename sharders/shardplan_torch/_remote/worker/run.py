@@ -21,8 +21,8 @@ from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._remote.worker.health import serve_health
 from shardplan_torch._remote.worker.inventory import Inventory, Opener
 from shardplan_torch._remote.worker.worker import Worker
-from shardplan_torch._weights.own_format import naming_tables
-from shardplan_torch._weights.source import WeightSource
+from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.own_format import naming_tables
 
 _LOG = logging.getLogger("shardplan.remote")
 _REDIAL_S = 0.1

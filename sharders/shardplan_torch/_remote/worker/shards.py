@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from shardplan_torch._fused import has_numba
+from shardplan_torch._fused.batch_loops import compiled_check
 from shardplan_torch._fused.slots import ZERO_ROW, Array
 from shardplan_torch._layout import KernelLayout, StoredShard
 from shardplan_torch._ranks.local import LocalRank
@@ -24,18 +24,14 @@ class Shards:
         self._layout = rank.layout
         self._heights = [np.array([slot.rows for slot in k.slots]) for k in rank.layout.kernels]
         # One compiled call clears a good job. The checks in numpy say what is wrong with any other.
-        self._is_sound = None
-        if has_numba():
-            from shardplan_torch._fused.batch_loops import compiled_check
-
-            self._is_sound = compiled_check()
+        self._is_sound = compiled_check()
 
     def look_up(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
         jobs, size = [], 0
         for index, (ids, offsets, weights) in _items(arrays, 3, len(self._heights)):
             kernel = self._layout.kernels[index]
             _check_bags(kernel, ids, offsets, weights)
-            if not (self._is_sound and self._is_sound(ids, offsets, self._heights[index])):
+            if not self._is_sound(ids, offsets, self._heights[index]):
                 _check_offsets(ids, offsets)
                 _check_ids(ids, offsets, self._heights[index])
             rows, columns = kernel.answer_shape(len(ids), len(offsets))

@@ -1,0 +1,1 @@
+"""The row format: quantizing rows, and checking those that a user gives."""

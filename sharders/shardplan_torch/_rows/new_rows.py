@@ -1,0 +1,76 @@
+"""Checks and quantizes the rows that `update_rows` and `publish_rows` are given."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardplan import BatchError
+from shardplan._schema import DataType, Table
+from shardplan_torch._rows.quantize import FLOAT_DTYPES, first_garbled, quantize_rows
+
+
+def checked_rows(table: Table, ids: Any, values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Distinct, rising ids and their FP32 rows. Where an id is given twice, its last row wins."""
+    ids = _checked_ids(_tensor(ids, "ids"), table)
+    values = _checked_values(_tensor(values, "values"), len(ids), table)
+    return last_of_each(ids, values)
+
+
+def last_of_each(ids: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    distinct, from_end = np.unique(ids.numpy()[::-1], return_index=True)
+    return torch.from_numpy(distinct), torch.from_numpy(rows.numpy()[len(ids) - 1 - from_end])
+
+
+def quantized(ids: torch.Tensor, values: torch.Tensor, table: Table) -> torch.Tensor:
+    rows = quantize_rows(values, table.data_type)
+    not_finite = (~values.isfinite().all(1)).nonzero()
+    bad = int(not_finite[0]) if len(not_finite) else first_garbled(values, rows, table.data_type)
+    if bad is not None:
+        raise BatchError(
+            f"the new row for id {int(ids[bad])} of table {table.name!r} has a value that is not "
+            f"finite, or is beyond the range of {table.data_type}"
+        )
+    return rows
+
+
+def quantized_like(
+    ids: torch.Tensor, rows: torch.Tensor, data_type: DataType, table: Table
+) -> torch.Tensor:
+    """Whole rows in the table's type, from rows of that type or of a float type."""
+    if data_type == table.data_type:
+        return rows
+    return quantized(ids, rows.view(FLOAT_DTYPES[data_type]), table)
+
+
+def _tensor(data: Any, name: str) -> torch.Tensor:
+    try:
+        return torch.as_tensor(data).detach().cpu()
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise BatchError(f"{name} cannot be read as a tensor: {error}") from None
+
+
+def _checked_ids(ids: torch.Tensor, table: Table) -> torch.Tensor:
+    if ids.dim() != 1:
+        raise BatchError(f"ids must have one dimension, not shape {list(ids.shape)}")
+    if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+        raise BatchError(f"ids must be integers, not {ids.dtype}")
+    ids = ids.long()
+    if len(bad := ids[(ids < 0) | (ids >= table.num_embeddings)]):
+        raise BatchError(
+            f"id {int(bad[0])} is out of range: table {table.name!r} has rows "
+            f"0 to {table.num_embeddings - 1}"
+        )
+    return ids
+
+
+def _checked_values(values: torch.Tensor, count: int, table: Table) -> torch.Tensor:
+    shape = [count, table.embedding_dim]
+    if list(values.shape) != shape and (count or values.numel()):
+        raise BatchError(
+            f"values for {count} ids of table {table.name!r} must have shape {shape}, "
+            f"not {list(values.shape)}"
+        )
+    if not values.is_floating_point():
+        raise BatchError(f"values must be floats, not {values.dtype}")
+    return values.float().reshape(shape)

@@ -1,0 +1,1 @@
+"""Whatever holds rows and is not our own folder: modules and training checkpoints."""

@@ -1,0 +1,141 @@
+"""Where a shard's bytes come from: one interface over modules and checkpoints."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import NamedTuple
+
+import torch
+from rich import progress
+from rich.console import Console
+
+from shardplan import WeightsError
+from shardplan._schema import Module, Shard, Table
+from shardplan_torch._fused.row_order import Orders, RowOrder, id_at, stored_rows
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._rows.quantize import copy_columns, cuda_fault
+from shardplan_torch._transfer import HOST
+
+# Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
+_CHUNK_BYTES = 2 << 20
+
+Advance = Callable[[int], None]  # adds bytes to a progress bar
+
+
+class StateTensor(NamedTuple):
+    """One tensor of the state of a module's steps, which is read a part at a time."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    #: A run of its first dimension, or the bytes of that, on any device. A scalar is one row.
+    read: Callable[[int, int], torch.Tensor]
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def parts(self) -> Iterator[torch.Tensor]:
+        """Its bytes, as flat uint8 tensors on the host."""
+        rows = prod(self.shape[:1])
+        if self.size_bytes:
+            step = max(1, _CHUNK_BYTES * rows // self.size_bytes)
+            for start in range(0, rows, step):
+                values = self.read(start, min(start + step, rows)).detach().cpu().flatten()
+                yield values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def whole(self) -> torch.Tensor:
+        """A new tensor on the host."""
+        values, done = torch.empty(self.shape, dtype=self.dtype, device=HOST), 0
+        for part in self.parts():
+            values.view(-1).view(torch.uint8)[done : done + len(part)] = part
+            done += len(part)
+        return values
+
+
+class WeightSource(ABC):
+    """Something that gives any run of a table's rows, quantized to the plan's type."""
+
+    #: The saved checkpoint that its rows come from, if another process can open the same.
+    lineage: str | None = None
+
+    @abstractmethod
+    def check(self, module: Module) -> None:
+        """Raises unless every table of `module` can be given. Reads no rows."""
+
+    @abstractmethod
+    def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
+        """Whole stored rows in the table's data type. They may be a view, and on any device."""
+
+    def order(self, module_path: str, table: str, in_place: bool = True) -> RowOrder | None:
+        """The order of a table's stored rows, unless that is the order of their ids. With
+        `in_place` it may be mapped from a file, and otherwise it is in memory."""
+        return None
+
+    def orders(self, module: Module, in_place: bool = True) -> Orders:
+        found = {
+            table.name: self.order(module.path, table.name, in_place) for table in module.tables
+        }
+        return {name: order for name, order in found.items() if order is not None}
+
+    def read_ids(self, module_path: str, table: Table, ids: Array) -> torch.Tensor:
+        """The whole rows of a few ids, on the host."""
+        rows = stored_rows(self.order(module_path, table.name), ids).tolist()
+        return torch.cat([self.read(module_path, table, row, row + 1).cpu() for row in rows])
+
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        """By name, what it has for the steps in front of a module's lookup. Reads no values."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Closes the source's file, if it has one."""
+
+    def fill(
+        self,
+        table: Table,
+        shard: Shard,
+        compute_device: str,
+        out: torch.Tensor,
+        advance: Advance | None = None,
+    ) -> None:
+        """Writes a shard's padded rows to uint8 `out` on any device."""
+        first = shard.offsets[0]
+        for start, stop in chunks(table, first, first + len(out)):
+            rows = self.read(shard.module, table, start, stop)
+            if compute_device == "cuda" and (fault := cuda_fault(rows, table.data_type)):
+                where = f"table {table.name!r} of module {shard.module!r}"
+                row = id_at(self.order(shard.module, table.name), start + fault[0])
+                raise WeightsError(f"row {row} of {where} {fault[1]}")
+            target = out[start - first : stop - first]
+            copy_columns(rows, table.data_type, shard.offsets[1], shard.sizes[1], target)
+            if advance:
+                advance(target.numel())
+
+
+def chunks(table: Table, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The `(start, stop)` of each chunk of these rows."""
+    step = max(1, _CHUNK_BYTES // (4 * table.embedding_dim))
+    for first in range(start, stop, step):
+        yield first, min(first + step, stop)
+
+
+@contextmanager
+def progress_bar(label: str, total_bytes: int) -> Iterator[Advance]:
+    """A progress bar on standard error, if that is a terminal."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    bar = progress.Progress(
+        label,
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    with bar:
+        task = bar.add_task(label, total=total_bytes)
+        yield lambda done: bar.advance(task, done)

@@ -1,0 +1,92 @@
+"""A training checkpoint as a source of a plan's tables."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from shardplan._schema import DataType, Module, Table, row_bytes
+from shardplan_torch._rows.quantize import FLOAT_DTYPES, quantize_table
+from shardplan_torch._sources.source import StateTensor, WeightSource
+from shardplan_torch._sources.training.keys import Wanted, find_keys, wanted_table
+from shardplan_torch._sources.training.quantized import QuantizedRows
+from shardplan_torch._sources.training.step_keys import state_beside
+from shardplan_torch._sources.training.tensors import SavedState
+
+FLOAT_ROWS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class _Rows(NamedTuple):
+    """One table in the checkpoint."""
+
+    read: Callable[[int, int], torch.Tensor]  # floats, or else whole rows of `integer_type`
+    integer_type: DataType | None = None
+
+
+class TrainingWeights(WeightSource):
+    """Rows from a trainer's checkpoint. Float ones are quantized as they are read.
+
+    Give it all the modules that will be read, since their keys are matched together.
+    """
+
+    def __init__(self, state: SavedState, modules: Iterable[Module] = ()) -> None:
+        self.state = state
+        self._modules = {module.path: module for module in modules}
+        self._tables: dict[tuple[str, str], _Rows] = {}
+        self._table_keys: dict[str, str] = {}  # by module path: that of one of its tables
+
+    def check(self, module: Module) -> None:
+        if any((module.path, table.name) not in self._tables for table in module.tables):
+            self._modules[module.path] = module
+            self._find_tables()
+        for table in module.tables:
+            self._rows(module.path, table)
+
+    def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
+        rows = self._rows(module_path, table).read(start, stop)
+        return quantize_table(rows, module_path, table, start) if rows.is_floating_point() else rows
+
+    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+        self.check(self._modules[module_path])
+        return state_beside(self.state, self._table_keys[module_path])
+
+    def _rows(self, module_path: str, table: Table) -> _Rows:
+        rows = self._tables[module_path, table.name]
+        if rows.integer_type not in (None, table.data_type):
+            raise self.state.error(
+                f"has table {table.name!r} of module {module_path!r} as {rows.integer_type}, but "
+                f"the plan has {table.data_type}; only float rows can be quantized to another type"
+            )
+        return rows
+
+    def _find_tables(self) -> None:
+        tables = [(module, table) for module in self._modules.values() for table in module.tables]
+        wanted = [wanted_table(module, table) for module, table in tables]
+        keys = find_keys(self.state, wanted)
+        self._table_keys = {module.path: key for (module, _), key in zip(tables, keys, strict=True)}
+        self._tables = {
+            (module.path, table.name): self._open(key, item, table.data_type)
+            for (module, table), item, key in zip(tables, wanted, keys, strict=True)
+        }
+
+    def _open(self, key: str, wanted: Wanted, planned: DataType) -> _Rows:
+        saved, (height, width) = self.state.intact(key, wanted.label), wanted.shape
+        if saved.dtype in FLOAT_ROWS and saved.shape == wanted.shape:
+            return _Rows(saved.read)
+        problem = (
+            f"has {wanted.label}, key {key!r}, as {saved}, but the plan has {height} x {width}"
+        )
+        if saved.dtype != torch.uint8 or len(saved.shape) != 2 or saved.shape[0] != height:
+            floats = "" if saved.shape != wanted.shape else " floats"
+            raise self.state.error(problem + floats)
+        rows = QuantizedRows.at(self.state, key, wanted.label)
+        kinds = rows.possible_types(width)
+        if planned not in kinds and len(kinds) != 1:
+            raise self.state.error(f"{problem} {planned}, and its bytes are not such rows")
+        kind = planned if planned in kinds else kinds[0]
+        size = row_bytes(kind, width, "cpu")
+        if dtype := FLOAT_DTYPES.get(kind):
+            return _Rows(
+                lambda *run: rows.read(*run)[:, :size].flatten().view(dtype).view(-1, width)
+            )
+        return _Rows(lambda *run: rows.read(*run)[:, :size], kind)

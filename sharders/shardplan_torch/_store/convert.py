@@ -1,0 +1,84 @@
+"""`shardplan describe` and `shardplan convert`: a checkpoint's tables, with no model code."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shardplan import InvalidRequestError, WeightsError
+from shardplan._schema import BITS, DataType, Model, Table, row_bytes
+from shardplan_torch._sources.quantization_error import relative_errors, sampled_rows
+from shardplan_torch._sources.source import WeightSource, progress_bar
+from shardplan_torch._sources.training.formats import is_training_checkpoint, open_state
+from shardplan_torch._sources.training.inventory import take_inventory
+from shardplan_torch._sources.training.source import TrainingWeights
+from shardplan_torch._store.as_stored import as_stored
+from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.save import check_source
+from shardplan_torch._store.write import write_checkpoint
+from shardplan_torch._torchrec.describe import with_data_types
+
+#: The types whose error is measured for every table, beside its own.
+ALTERNATIVES = DataType.INT8, DataType.INT4
+
+
+class Tables(NamedTuple):
+    """The tables to take from a checkpoint, in the types that they are to have."""
+
+    model: Model
+    source: WeightSource
+    guesses: list[str]  # what the user should check, as sentences
+
+
+def open_tables(
+    path: str | os.PathLike[str],
+    data_types: Mapping[str, str],
+    prefix: str | None = None,
+    paths: Sequence[str] = (),
+    model: Model | None = None,
+) -> Tables:
+    """The tables of `model`, or else those that the checkpoint's keys show."""
+    source: WeightSource
+    guesses = []
+    if not is_training_checkpoint(path):
+        if prefix is not None or paths:
+            raise InvalidRequestError.at("", "--prefix and --path are for training checkpoints")
+        source = Checkpoint(path)
+        if model is None:
+            model = source.file.model()
+            guesses = ["This format does not record kinds, so each module is an `embedding_bag`."]
+    elif model is None:
+        model, state, guesses = take_inventory(open_state(path), prefix, paths)
+        source = TrainingWeights(state, model.modules)
+    else:
+        source = TrainingWeights(open_state(path).under(prefix or ""), model.modules)
+    model = with_data_types(model, data_types)
+    for module in model.modules:
+        source.check(module)
+    modules = tuple(as_stored(module, source) for module in model.modules)
+    return Tables(Model(modules=modules), source, guesses)
+
+
+def convert(tables: Tables, folder: str | os.PathLike[str]) -> list[dict[DataType, float]]:
+    """Writes our checkpoint. Gives each table's relative error by type, where it can be known."""
+    model, source, _ = tables
+    check_source(source, model, folder)
+    errors = []
+    with progress_bar("Measuring errors", sum(_sample_bytes(t) for _, t in model.tables())) as done:
+        for module, table in model.tables():
+            errors.append(_errors(source, module.path, table))
+            done(_sample_bytes(table))
+    write_checkpoint(folder, model, source)
+    return errors
+
+
+def _sample_bytes(table: Table) -> int:
+    rows = sum(stop - start for start, stop in sampled_rows(table))
+    return rows * row_bytes(DataType.FP32, table.embedding_dim, "cpu")
+
+
+def _errors(source: WeightSource, module_path: str, table: Table) -> dict[DataType, float]:
+    kinds = [k for k in (table.data_type, *ALTERNATIVES) if table.embedding_dim * BITS[k] % 8 == 0]
+    try:
+        return relative_errors(source, module_path, table, kinds)
+    except WeightsError:  # it is quantized already, or has a fault that the writing will report
+        return {}

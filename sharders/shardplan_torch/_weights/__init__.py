@@ -1,1 +1,0 @@
-"""Table weights on their way into shards: from modules, or through a checkpoint."""
