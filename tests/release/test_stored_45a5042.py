@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardplan import Plan
+from shardplan import Plan, evaluate
 from shardplan_torch import load_exported
 from tests.support.builders import make_batch
 from tests.support.server import Server
@@ -31,6 +31,11 @@ def test_a_plan_of_format_2_has_its_disk_shard():
     assert [(s.table, s.offsets, s.sizes) for s in opened.disk_shards()] == [
         ("videos", (15_786_170, 0), (84_213_830, 64))
     ]
+
+
+def test_a_plan_made_from_one_of_format_1_has_format_2():
+    opened = Plan.load(KEPT / "export_clamp/plan.json")
+    assert (opened.format_version, evaluate(opened.request, opened.groups).format_version) == (1, 2)
 
 
 @pytest.fixture(scope="module")

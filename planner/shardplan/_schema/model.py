@@ -184,7 +184,6 @@ class Module(Value):
     output: Annotated[Literal["gathered", "sharded"], one_of(["gathered", "sharded"])] = Field(
         default="gathered", description="`sharded` outputs stay on the ranks that made them."
     )
-    # Written only where it is set, so that the plans of other modules keep their ids.
     state_bytes: Size = Field(
         default=0,
         exclude_if=lambda size: not size,

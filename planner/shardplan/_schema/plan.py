@@ -27,13 +27,7 @@ from shardplan._schema.display import picture_of
 from shardplan._schema.enums import ShardingType
 from shardplan._schema.field_types import ModulePath, Name, Rank
 from shardplan._schema.placement import Shard, ShardGroups, TablePlacement, by_table
-from shardplan._schema.plan_format import (
-    DISK_FORMAT,
-    FIRST_FORMAT,
-    check_format,
-    plan_id,
-    stored_json,
-)
+from shardplan._schema.plan_format import FORMAT_VERSION, check_format, plan_id, stored_json
 from shardplan._schema.request import Request
 
 Layout = Literal["single", "shard_columns", "shard_batch", "partial"]
@@ -93,8 +87,7 @@ class Plan(Document):
     budget: ClassVar[Budget] = PLAN_BUDGET
 
     format_version: int = Field(
-        default=FIRST_FORMAT,
-        description="Within one, readers ignore fields that they don't know.",
+        default=1, description="Within one, readers ignore fields that they don't know."
     )
     id: str = Field(description="SHA-256 of this JSON without its id, keys sorted and no spaces.")
     request: Request = Field(description="The request, with defaults and presets filled in.")
@@ -125,10 +118,8 @@ class Plan(Document):
     @classmethod
     def sealed(cls, **fields: Any) -> Self:
         """A plan of these already valid fields, with its id."""
-        draft = cast(Self, cls.model_construct(id="", **fields))
+        draft = cast(Self, cls.model_construct(format_version=FORMAT_VERSION, id="", **fields))
         check_shards(sum(len(group.shards) for group in draft.groups))
-        if draft.disk_shards():
-            draft = draft.model_copy(update={"format_version": DISK_FORMAT})
         return draft.model_copy(update={"id": plan_id(draft.model_dump(mode="json"))})
 
     @model_validator(mode="wrap")
@@ -212,7 +203,7 @@ def _check_id(stored: Mapping[str, Any]) -> None:
             "",
             "not a plan: it has no format_version and no id" + (hint if "model" in stored else ""),
         )
-    check_format(stored.get("format_version", FIRST_FORMAT))
+    check_format(stored.get("format_version", 1))
     if not isinstance(claimed := stored.get("id"), str) or claimed != plan_id(stored):
         raise InvalidRequestError.at(
             "id",

@@ -12,15 +12,13 @@ from pydantic_core import to_json
 from shardplan._documents.messages import shown
 from shardplan._errors import InvalidRequestError
 
-#: A plan has the lowest format that can hold it. A reader of the first would load disk shards into
-#: memory, so those need the second.
-FIRST_FORMAT, DISK_FORMAT = 1, 2
-FORMAT_VERSION = DISK_FORMAT
+#: Every new plan has this format. Format 1 is the same without disk shards, so one reader has both.
+FORMAT_VERSION = 2
 
 
 def check_format(version: object) -> None:
     if type(version) is not int or version < 1:
-        message = f"must be a number from {FIRST_FORMAT} to {FORMAT_VERSION}, not {shown(version)}"
+        message = f"must be a number from 1 to {FORMAT_VERSION}, not {shown(version)}"
         raise InvalidRequestError.at("format_version", message)
     if version > FORMAT_VERSION:
         raise InvalidRequestError.at(

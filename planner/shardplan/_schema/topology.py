@@ -52,7 +52,7 @@ _Sizes = Annotated[
 
 
 def _shares_as_sizes(given: Any, info: ValidationInfo) -> Any:
-    """A `reserve` with each share of memory in bytes, which every reader of plans knows."""
+    """A `reserve` with each share of memory in bytes."""
     listed = isinstance(given, list | tuple)
     items = list(given) if listed else [given]
     if not any(isinstance(item, str) and "%" in item for item in items[: MAX_RANKS + 1]):
@@ -114,7 +114,6 @@ class DeviceGroup(Value):
         description="For a cpu group: the cores that its ranks in one host share. Default: one for "
         "each of those ranks.",
     )
-    # These two are written only where they are used, so that other plans keep their ids.
     storage: _Storage = Field(
         default="memory",
         exclude_if=lambda storage: storage == "memory",

@@ -65,7 +65,7 @@ def test_wrong_fields_are_named(given, path, text):
     assert caught.value.problems[0].path == f"topology.device_groups[0].{path}"
 
 
-def test_a_group_in_memory_is_written_as_it_was_before_there_were_disks():
+def test_a_group_in_memory_is_written_without_the_fields_of_a_disk():
     spelled = group("host", storage="memory", page_cache=0, hardware={"disk": {"page_us": 3}})
     plan = planned([table("t")], [spelled])
     (written,) = json.loads(plan.to_json())["request"]["topology"]["device_groups"]
@@ -73,14 +73,13 @@ def test_a_group_in_memory_is_written_as_it_was_before_there_were_disks():
     assert plan.id == planned([table("t")], [HOST]).id
 
 
-def test_only_a_plan_with_disk_shards_has_the_second_format():
+@pytest.mark.parametrize("size", [GB / 2, 2 * GB], ids=["in_memory", "on_disk"])
+def test_a_plan_with_a_disk_group_is_read_back(size):
     groups = [HOST, disk(page_cache="8GiB", hardware={"disk": {"page_us": 3}})]
-    for size, version in ((GB / 2, 1), (2 * GB, 2)):
-        plan = planned([sized("t", size)], groups)
-        assert plan.format_version == version
-        assert Plan.model_validate_json(plan.to_json()) == plan
-        assert Request.parse(concise(plan.request)) == plan.request
-        assert make_plan(plan.request.model_copy(update={"previous": plan})).replan.moved_bytes == 0
+    plan = planned([sized("t", size)], groups)
+    assert Plan.model_validate_json(plan.to_json()) == plan
+    assert Request.parse(concise(plan.request)) == plan.request
+    assert make_plan(plan.request.model_copy(update={"previous": plan})).replan.moved_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_a_saved_plan_loads_equal(tmp_path, name):
     made.save(tmp_path / name)
     assert Plan.load(tmp_path / name) == made
     text = (tmp_path / name).read_text("utf-8")
-    assert text.startswith("format_version: 1\n" if name.endswith("yaml") else "{")
+    assert text.startswith("format_version: 2\n" if name.endswith("yaml") else "{")
     assert "商品" in text
     assert text.replace("\n", "").isprintable()
 
