@@ -15,13 +15,6 @@ _GAP = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
 
 
-class _KeepingText(json.JSONDecoder):
-    """A decoder that returns the text beside the data, since `json.loads` is given only bytes."""
-
-    def decode(self, text: str) -> tuple[str, Any]:  # type: ignore[override]
-        return text, super().decode(text)
-
-
 class JsonText:
     """A parsed JSON document. Text that is not JSON raises `json.JSONDecodeError`.
 
@@ -29,16 +22,14 @@ class JsonText:
     takes seconds on a large request, and refuses valid JSON such as an escaped emoji.
     """
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, text: str) -> None:
+        self._text = text
         # Where the members of each scanned list or object start, by where it starts itself.
         self._members: dict[int, dict[Step, int]] = {}
         self._duplicate: tuple[dict[str, Any], str] | None = None
-        self._text: str
         try:
-            self._text, self.data = json.loads(
-                content, cls=_KeepingText, object_pairs_hook=self._object
-            )
-        except (json.JSONDecodeError, UnicodeError):
+            self.data = json.loads(text, object_pairs_hook=self._object)
+        except json.JSONDecodeError:
             raise
         except RecursionError:
             raise InvalidRequestError.at("", TOO_DEEP) from None

@@ -67,11 +67,10 @@ def _parse(content: bytes, name: str, budget: Budget) -> JsonText | YamlText:
     listings = 2 if b"format_version" in content else 1  # `previous` may list the tables again
     check_limit(content.count(b"num_embeddings") // listings, MAX_TABLES, "tables", "model.modules")
     _check_values(commas + content.count(b"[") + content.count(b"{"), budget)
+    text = content.decode(json.detect_encoding(content), "surrogatepass")  # as `json.loads` does
     try:
-        return JsonText(content)
+        return JsonText(text)
     except json.JSONDecodeError as error:
-        # `json` has decoded the bytes. libyaml could too, but not UTF-16 with no byte-order mark.
-        text = error.doc
         if _JSON_START.match(text) and not name.lower().endswith(YAML_SUFFIXES):
             raise InvalidRequestError([json_problem(error)]) from None
     _check_values(commas + max(text.count("\n"), text.count("- ")), budget)
