@@ -51,7 +51,7 @@ def test_every_command_takes_the_arguments_that_it_took():
     [
         *("POST /v1/plans", "GET /v1/plans?limit=1&before=9", "GET /v1/plans/ID"),
         *("GET /v1/topologies", "GET /healthz", "HEAD /healthz", "GET /metrics"),
-        *("GET /", "GET /plans/ID", "GET /plans/ID/tables/0", "POST /filled"),
+        *("GET /", "GET /plans/ID", "GET /plans/ID/tables/0"),
         *("GET /docs", "GET /openapi.json"),
     ],
 )

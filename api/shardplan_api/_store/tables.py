@@ -1,4 +1,4 @@
-"""The store's tables. A new table that older replicas can ignore needs no new schema version."""
+"""The store's tables."""
 
 import sqlalchemy as sql
 
@@ -33,7 +33,7 @@ claims = sql.Table(
     sql.Column("replica", sql.String(32), nullable=False),
     sql.Column("expires_at", sql.Double, nullable=False),
 )
-# The first release has no such table, and stores its plans without a row here.
+# A store of the first release gets this table when it is opened, and its rows when it is listed.
 descriptions = sql.Table(
     "shardplan_descriptions",
     metadata,

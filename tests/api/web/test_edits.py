@@ -13,6 +13,7 @@ from shardplan._documents.read import read_source
 from shardplan._documents.rewrite import rewritten
 from shardplan._documents.yaml_text import to_yaml
 from shardplan._schema import concise
+from shardplan_api._planning import jobs
 from tests.support import CONFIGS
 from tests.support.pictures import hostile, mixed, table
 from tests.support.server_requests import code_of
@@ -53,7 +54,8 @@ def edit(server, text, **change):
 
 
 def read(server, text):
-    return server.http.post("/filled", content=text).raise_for_status().json()
+    """The filled-in request that the service would plan."""
+    return json.loads(jobs.read(text.encode(), server.client.topologies()).request_json)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from shardplan_api._examples import examples
 from shardplan_api._http.pages import Site, assets, html_response
 from shardplan_api._http.routes import Service, ThisService
 from shardplan_api._http.web import drawing, editing
-from shardplan_api._planning import jobs
 from shardplan_api._store.listing import Listing
 from shardplan_api._store.stored_plan import StoredPlan
 
@@ -101,14 +100,6 @@ async def table_reasons(stored: FoundPlan, index: int, service: ThisService) -> 
     if not 0 <= index < stored.tables:
         raise ServiceError(f"The plan has tables 0 to {stored.tables - 1}.", code="not_found")
     return await service.planning.in_worker(drawing.reasons_of, stored, index)
-
-
-@router.post("/filled")
-async def filled_request(request: Request, service: ThisService) -> Response:
-    """The request with its defaults filled in, which is what a remedy's patch applies to."""
-    body = await service.uploads.receive(request)
-    reading = await service.planning.in_worker(jobs.read, body, service.topologies)
-    return Response(reading.request_json, media_type="application/json")
 
 
 @router.get("/web/plans")
