@@ -1,14 +1,13 @@
 """A model server whose processes share their tables and workers, and follow a checkpoint's folder.
 
-    python examples/model_server.py     # writes plan.json and weights/ to try it with
+    python examples/model_server.py     # writes plan.json, weights/ and trained to try it with
     shardplan worker plan.json --weights weights --rank 0 --listen 127.0.0.1:29700 &
     WORKERS=127.0.0.1:29700 uvicorn --app-dir examples model_server:app --workers 3
 
-docs/serving.md takes it through a stream of updates, a rolling restart and a nightly checkpoint.
+With VERSION set, it is a canary that stays at that version. docs/serving.md takes it through a
+nightly checkpoint, a canary, a rollback and a stream of updates.
 """
 
-import asyncio
-import logging
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -20,8 +19,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.registry import Collector
 from pydantic import Field
 
-from shardplan import BatchError, Plan, RankDownError, Request, ShardplanError, make_plan
-from shardplan_torch import counters, describe, metrics, reload, save_weights, shard
+from shardplan import BatchError, Plan, RankDownError, Request, make_plan
+from shardplan_torch import (
+    counters,
+    describe,
+    load_dense,
+    metrics,
+    one_version,
+    save_weights,
+    shard,
+)
 
 # isort: split
 # TorchRec comes after shardplan_torch, which makes sure that FBGEMM loads its fast kernels.
@@ -37,27 +44,22 @@ Id = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Ranker(torch.nn.Module):
-    """Scores items for a user, by the dot products of their rows."""
+    """Scores items for a user, by two dense layers over the products of their rows."""
 
     def __init__(self, device: str) -> None:
         super().__init__()
         tables = [EmbeddingBagConfig(rows, COLUMNS, name) for name, rows in ROWS.items()]
         self.tables = EmbeddingBagCollection(tables, device=torch.device(device))
+        self.top = torch.nn.Sequential(
+            torch.nn.Linear(COLUMNS, 16, device=device),
+            torch.nn.ReLU(),
+            torch.nn.Linear(16, 1, device=device),
+        )
 
     def forward(self, user: int, items: list[int]) -> torch.Tensor:
         ids = torch.tensor([user] * len(items) + items)
         rows = self.tables(KeyedJaggedTensor([*ROWS], ids, lengths=torch.ones_like(ids)))
-        return (rows["user"] * rows["item"]).sum(1)
-
-
-async def take_new_checkpoints(model: Ranker) -> None:
-    while True:
-        await asyncio.sleep(1)
-        if counters(model)["replaced"]:
-            try:
-                await asyncio.to_thread(reload, model, weights=WEIGHTS)
-            except ShardplanError as error:
-                logging.warning("still serving the old checkpoint: %s", error)
+        return self.top(rows["user"] * rows["item"]).squeeze(1)
 
 
 @asynccontextmanager
@@ -69,12 +71,13 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         Plan.load("plan.json"),
         weights=WEIGHTS,
         mmap=True,
+        follow="checkpoints",
+        version=int(os.environ["VERSION"]) if "VERSION" in os.environ else None,
         connect=os.environ["WORKERS"].split(","),
         timeout=TIMEOUT_S,
     )
-    reloading = asyncio.create_task(take_new_checkpoints(app.state.model))
+    load_dense(app.state.model, WEIGHTS)
     yield
-    reloading.cancel()
 
 
 app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
@@ -85,8 +88,9 @@ def score(
     user: Annotated[Id, Body()], items: Annotated[list[Id], Body(min_length=1, max_length=10_000)]
 ) -> dict[str, object]:
     try:
-        with torch.inference_mode():
-            return {"scores": app.state.model(user, items).tolist(), "process": os.getpid()}
+        with torch.inference_mode(), one_version(model := app.state.model):
+            scores, version = model(user, items).tolist(), counters(model)["version"]
+        return {"scores": scores, "version": version, "process": os.getpid()}
     except BatchError as error:
         raise HTTPException(422, str(error)) from None
     except RankDownError as error:
@@ -117,4 +121,5 @@ if __name__ == "__main__":
     request = Request(model=describe(model, data_type="INT8"), topology={"device_groups": groups})
     make_plan(request).save("plan.json")
     save_weights(model, WEIGHTS, data_type="INT8")
-    print(f"Wrote plan.json and {WEIGHTS}/.")
+    torch.save(Ranker("cpu").state_dict(), "trained")  # stands for the next night's training
+    print(f"Wrote plan.json, {WEIGHTS}/ and trained.")

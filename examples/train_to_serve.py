@@ -103,7 +103,7 @@ def main() -> None:
     show(plan)
 
     model = shard(model, plan, weights="weights")
-    load_dense(model, "trained")
+    load_dense(model, "weights")
     with torch.inference_mode():
         logits = model(dense, sparse)
 

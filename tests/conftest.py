@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from shardplan_api._cli import main
@@ -7,6 +9,12 @@ from tests.support.server import Server
 pytest.register_assert_rewrite(
     *(f"tests.support.{name}" for name in ("brute_force", "checker", "oracle", "requests"))
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_folder(tmp_path_factory):
+    """Notes of verified files that cannot go in their own folders stay out of the user's home."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -97,7 +97,7 @@ class Scene:
         return self.folder
 
     def cut_checkpoint(self):
-        (file,) = self.checkpoint(model()).iterdir()
+        (file,) = self.checkpoint(model()).glob("weights/*")
         file.write_bytes(file.read_bytes()[:-1])
         return self.folder
 
@@ -246,7 +246,7 @@ FAULTS = {
     RankDownError: {
         "0.2 s": Scene.shard_with_no_worker,
         "is down": lambda s: s.with_dead_worker(make_batch({"a": [[0]]})),
-        "rank 0": lambda s: update_rows(s.with_dead_worker, "a", [0], torch.ones(1, 16)),
+        "rank 0": lambda s: save_weights(s.with_dead_worker, s.folder / "saved"),
         "'farm'": lambda s: save_weights(s.with_dead_worker, s.folder),
     },
     SetupError: {

@@ -6,23 +6,25 @@ from shardplan_torch._startup import load_runtime
 # Before anything below imports FBGEMM: the order of loading decides its kernels' speed.
 load_runtime()
 
-from shardplan_torch._describe import describe
 from shardplan_torch._export.load import load_exported
-from shardplan_torch._modules.update_rows import update_rows
+from shardplan_torch._serving.calls import one_version
+from shardplan_torch._serving.describe import describe
+from shardplan_torch._serving.load_dense import load_dense
 from shardplan_torch._serving.reload import reload
+from shardplan_torch._serving.save_weights import save_weights
+from shardplan_torch._serving.shard import shard
+from shardplan_torch._serving.update_rows import update_rows
 from shardplan_torch._serving.watching import counters, metrics
 from shardplan_torch._serving.workers import workers
-from shardplan_torch._shard import shard
 from shardplan_torch._spmd.mark_sharding import mark_sharding
 from shardplan_torch._spmd.mesh import Mesh
 from shardplan_torch._spmd.sharded import Sharded
-from shardplan_torch._store.dense import load_dense
-from shardplan_torch._store.publish import publish_rows
-from shardplan_torch._store.save import save_weights
+from shardplan_torch._store.publisher import Publisher, publish_rows
 from shardplan_torch._torchrec.plans import from_torchrec, to_torchrec
 
 __all__ = [
     "Mesh",
+    "Publisher",
     "Sharded",
     "counters",
     "describe",
@@ -31,6 +33,7 @@ __all__ = [
     "load_exported",
     "mark_sharding",
     "metrics",
+    "one_version",
     "publish_rows",
     "reload",
     "save_weights",

@@ -1,10 +1,13 @@
 """Checks of the arguments that several public functions take."""
 
-from typing import Literal, get_args
+import operator
+from contextlib import suppress
+from typing import Any, Literal, get_args
 
 from torch import nn
 
 from shardplan import InvalidRequestError, ModelError, Plan
+from shardplan._documents.messages import shown
 
 OnBadId = Literal["raise", "zero", "clamp"]
 
@@ -18,6 +21,16 @@ def check_plan(plan: object) -> None:
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ModelError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def checked_number(value: Any, name: str) -> int | None:
+    """A step or a version, which may be left out."""
+    if value is None:
+        return None
+    with suppress(TypeError):
+        if not isinstance(value, bool) and 0 <= (number := operator.index(value)) < 2**63:
+            return number
+    raise InvalidRequestError.at(name, f"is a whole number from 0 on, not {shown(value)}")
 
 
 def check_on_bad_id(on_bad_id: object) -> None:

@@ -79,5 +79,5 @@ def lookup_metrics(tally: Tally) -> Iterator[Metric]:
 
 
 def version_metrics(version: int, lag: int) -> Iterator[Metric]:
-    yield GaugeMetricFamily("shardplan_version", "The checkpoint's version served.", version)
+    yield GaugeMetricFamily("shardplan_version", "The version served.", version)
     yield GaugeMetricFamily("shardplan_version_lag", "Versions published and not served.", lag)

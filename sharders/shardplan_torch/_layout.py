@@ -205,10 +205,12 @@ def _arithmetic(module: Module, shards: list[_TableShard]) -> tuple[bool, torch.
     """Whether the kernels average, and the type that they answer in.
 
     A mean of partial sums is not a sum of partial means, and one call has one pooling mode.
+    A kernel with rows of one column is not shown the ids out of range, so it cannot count them.
     Sums that the merge still adds or divides stay FP32, so that the output is rounded once.
     """
     poolings = {table.pooling for table in module.tables}
-    if module.pooled and (len(poolings) > 1 or any(starmap(_by_rows, shards))):
+    uncounted = "MEAN" in poolings and any(shard.sizes[1] == 1 for _, shard in shards)
+    if module.pooled and (len(poolings) > 1 or uncounted or any(starmap(_by_rows, shards))):
         return False, torch.float32
     return module.pooled and poolings == {"MEAN"}, OUTPUT_DTYPES[module.output_dtype]
 

@@ -12,7 +12,9 @@ EXPORTED_SINCE = {
     f"shardplan.{cause}Error"
     for cause in ("Batch", "Device", "Model", "RankDown", "Setup", "Sharding", "Weights")
 } | {f"shardplan_torch.{name}" for name in ("metrics", "publish_rows", "reload")}
-EXPORTED_SINCE |= {"shardplan_torch.load_dense"}
+EXPORTED_SINCE |= {f"shardplan_torch.{name}" for name in ("Publisher", "load_dense", "one_version")}
+# CHANGELOG.md has the upgrade step for each.
+REMOVED = {"workers: accept_loss", "workers: missed_rows"}
 KEYWORD_KINDS = ("KEYWORD_ONLY", "VAR_KEYWORD")
 
 
@@ -25,7 +27,7 @@ def test_the_packages_export_what_was_promised_and_no_more():
 def test_every_member_is_there_and_takes_the_calls_that_it_took():
     surface = python_surface()
     for name, released in RELEASED.items():
-        if name.startswith("shardplan "):
+        if name.startswith("shardplan ") or name in REMOVED:
             continue
         assert name in surface
         assert (surface[name] is None) == (released is None), name

@@ -1,11 +1,11 @@
 """Small models, placements and batches for the runtime's tests."""
 
+import hashlib
 import random
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 
 from shardplan import Request, evaluate
 from shardplan_torch import describe, shard
@@ -168,8 +168,12 @@ def sharded(source, placements, **options):
 
 
 def digest_of(folder):
-    with safe_open(folder / "weights.safetensors", "pt") as checkpoint:
-        return checkpoint.metadata()["digest"]
+    return hashlib.sha256(weights_file(folder).read_bytes()).hexdigest()
+
+
+def weights_file(folder):
+    """The one that was written last."""
+    return max(folder.glob("weights/*.safetensors"), key=lambda path: path.stat().st_mtime_ns)
 
 
 def random_tables(rng, pooled):

@@ -19,8 +19,11 @@ import psutil
 from shardplan import ShardplanError
 from shardplan_api._cli import main
 from shardplan_torch import save_weights, shard, workers
+from tests.support import ROOT
 from tests.support.server import wait_for
 
+# The parent must find what it preloads, also if a test starts it from another folder.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preloaded"])
 WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1"}

@@ -15,6 +15,7 @@ from tests.support.builders import (
     plan_for,
     row_wise,
     table_wise,
+    weights_file,
 )
 from tests.support.oracle import Oracle
 from tests.support.publishing import every_row
@@ -50,7 +51,7 @@ def save_ordered(folder, source=None, kind=zipf, **options):
 
 def ordered_tables(folder):
     """The stored rows of each table that has an order."""
-    with safe_open(folder / "weights.safetensors", "pt") as file:
+    with safe_open(weights_file(folder), "pt") as file:
         keys = [key for key in list(file.keys()) if key.endswith(".ordered_rows")]
         return {key.split(".")[-2]: file.get_tensor(key) for key in keys}
 

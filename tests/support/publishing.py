@@ -1,20 +1,33 @@
 """What the tests of published rows share."""
 
 import random
+import subprocess
+from contextlib import contextmanager
 
 import psutil
+import pytest
 import torch
 
 from shardplan_torch import counters, publish_rows, save_weights, update_rows
-from shardplan_torch._store.compact import compact
-from tests.support.builders import make_batch, random_batch
+from shardplan_torch._store.upkeep import compact
+from tests.support.builders import digest_of, make_batch, random_batch
 from tests.support.oracle import assert_identical, tensors
 from tests.support.remote_models import TABLES
 from tests.support.server import wait_for
 
 
 def changes_in(folder):
-    return sorted(folder.glob("changes-*/0*"))
+    """The entries of the log that have rows."""
+    entries = sorted(path for path in folder.glob("log/*/*") if path.name.isdecimal())
+    return [path for path in entries if b'"parts":[]' not in path.read_bytes()]
+
+
+def files_in(folder):
+    return {path for path in folder.rglob("*") if path.is_file()}
+
+
+def weights_files(folder):
+    return sorted(folder.glob("weights/*"))
 
 
 def every_row(tables):
@@ -66,7 +79,7 @@ def fill(folder, value):
 
 def assert_alike_after_updates(models, tables, folder, seed):
     """Two models from one folder answer and save the same, and leave its file as it was."""
-    rng, before = random.Random(seed), (folder / "weights.safetensors").read_bytes()
+    rng, before = random.Random(seed), digest_of(folder)
     for table in tables:
         ids, values = rng.choices(range(table.rows), k=9), torch.rand(9, table.dim)
         for model in models:
@@ -76,5 +89,17 @@ def assert_alike_after_updates(models, tables, folder, seed):
     assert_identical(*(model(batch) for model in models))
     for model, name in zip(models, "ab", strict=True):
         save_weights(model, folder / name)
-    assert len({(folder / name / "weights.safetensors").read_bytes() for name in "ab"}) == 1
-    assert (folder / "weights.safetensors").read_bytes() == before
+    assert digest_of(folder / "a") == digest_of(folder / "b")
+    assert digest_of(folder) == before
+
+
+@contextmanager
+def read_only(folder, at):
+    """The folder, mounted again so that not even root can write to it."""
+    at.mkdir()
+    if subprocess.run(["mount", "--bind", "-o", "ro", folder, at], capture_output=True).returncode:
+        pytest.skip("it cannot mount")
+    try:
+        yield at
+    finally:
+        subprocess.run(["umount", "--lazy", at], check=True)

@@ -9,13 +9,13 @@ from shardplan import ShardplanError
 from shardplan_api._cli import (
     bench,
     calibrate,
-    compact,
     convert,
     diff,
     doctor,
     plan,
     serve,
     show,
+    versions,
     worker,
 )
 from shardplan_api._cli.output import report
@@ -37,7 +37,10 @@ app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(convert.describe)
 app.command()(convert.convert)
-app.command()(compact.compact)
+app.command()(versions.versions)
+app.command()(versions.promote)
+app.command()(versions.rollback)
+app.command()(versions.compact)
 app.command()(doctor.doctor)
 app.command()(calibrate.calibrate)
 app.command()(bench.bench)

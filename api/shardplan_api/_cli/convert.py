@@ -17,6 +17,7 @@ from shardplan._documents.yaml_text import to_yaml
 from shardplan._pictures.words import counted, printable
 from shardplan._schema import DataType, Model, Table, format_bytes, open_part, row_bytes
 from shardplan_api._cli.output import report
+from shardplan_api._cli.versions import Published
 
 Source = Annotated[
     Path,
@@ -31,7 +32,7 @@ DataTypes = Annotated[
     typer.Option(
         "--data-type",
         metavar="[TABLE=]TYPE",
-        show_default="as saved",
+        show_default="as in FOLDER, or as saved",
         help="INT8, INT4, INT2, FP16 or FP32: for all tables, one, or a glob. May be repeated.",
     ),
 ]
@@ -85,20 +86,32 @@ def convert(
             "--model", metavar="FILE", help="Take the tables and types of this plan or request."
         ),
     ] = None,
+    step: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="The trainer's step.")
+    ] = None,
+    published: Published = None,
+    stage: Annotated[
+        bool, typer.Option("--stage", help="Do not make it current until it is promoted.")
+    ] = False,
 ) -> None:
-    """Write shardplan's checkpoint from a trainer's, and print each table's size and error."""
+    """Add a trainer's checkpoint to shardplan's folder, and print each table's size and error."""
     if model_file and paths:
         raise InvalidRequestError.at("--path", "cannot go with --model, which names the modules")
     data_types, model = _by_table(data_type or ()), _model_in(model_file) if model_file else None
 
     from shardplan_torch._store import convert as converter
+    from shardplan_torch._store.save import SaveOptions
 
-    tables = converter.open_tables(source, data_types, prefix, paths or (), model)
+    tables = converter.open_tables(source, data_types, prefix, paths or (), model, folder)
     for guess in tables.guesses:
         report(guess)
-    errors = converter.convert(tables, folder)
+    options = SaveOptions(step, published and published.value, stage)
+    version, errors = converter.convert(tables, folder, options)
     _print_costs(tables.model, errors, converter.ALTERNATIVES)
-    report(f"Saved {counted(len(errors), 'table')} to {folder}")
+    report(
+        f"Saved {counted(len(errors), 'table')} to {folder}, as version {version}"
+        + ", staged" * stage
+    )
 
 
 def _by_table(options: Sequence[str]) -> dict[str, str]:

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -19,7 +18,7 @@ from shardplan_api._cli.output import report
 
 def worker(
     plan_file: Annotated[Path, typer.Argument(metavar="PLAN", help="The launcher's plan.")],
-    weights: Annotated[Path, typer.Option(metavar="DIR", help="The launcher's checkpoint.")],
+    weights: Annotated[Path, typer.Option(metavar="DIR", help="The launcher's folder.")],
     rendezvous: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where its one launcher listens.")
     ] = None,
@@ -71,13 +70,10 @@ def worker(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
     from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
-    from shardplan_torch._store.file_format import file_in
-    from shardplan_torch._store.folder import held_lineages
-    from shardplan_torch._store.own_format import open_checkpoint
+    from shardplan_torch._store.folder import path_of
 
     options = WorkerOptions(rendezvous, listen, bind, emulate, mmap, metrics_port)
-    opener = partial(open_checkpoint, weights, "a worker")
-    running = RunningWorker(plan, opener, rank_id, options, held_lineages(file_in(weights).parent))
+    running = RunningWorker(plan, path_of(weights), rank_id, options)
     signals: list[int] = []
 
     def drain(number: int, _: object) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from shardplan._schema import format_bytes
 from shardplan_torch._bench.check import check_answer
 from shardplan_torch._bench.served import Served, draw_calls, served, source_of
 from shardplan_torch._layout import remote_ranks
-from shardplan_torch._store.own_format import naming_tables
+from shardplan_torch._store.opening import naming_tables
 
 # Ids enough for their rows to be several times any cache.
 _IDS = 2_000_000
@@ -41,8 +40,8 @@ def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Me
         problem = "is needed, since the plan has disk shards: name a checkpoint on that disk"
         raise InvalidRequestError.at("--weights", problem)
     with naming_tables(plan.disk_shards()):
-        source_of(weights).close()
-    with served(plan, weights, emulate) as model, closing(source_of(weights)) as source:
+        source = source_of(weights)
+    with served(plan, weights, emulate) as model:
         calls = draw_calls(plan.request, _IDS, np.random.default_rng(0), model.orders)
         outputs = [module.engine.outputs for module in model.modules]
         checked = sum(

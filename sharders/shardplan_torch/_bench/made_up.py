@@ -16,7 +16,7 @@ _DISTINCT_ROWS = 1021
 class MadeUpWeights(WeightSource):
     """Each table repeats the same few rows, from a start of its own."""
 
-    lineage = "made up"
+    is_shared = True
 
     def check(self, module: Module) -> None:
         """It has every table."""

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import cycle, islice
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -27,10 +26,10 @@ from shardplan_torch._bench.traffic import draw_batches
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
+from shardplan_torch._serving.shard import shard
 from shardplan_torch._serving.workers import workers
-from shardplan_torch._shard import shard
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._store.own_format import open_checkpoint
+from shardplan_torch._store.opening import open_folder
 from shardplan_torch._torchrec.stand_ins import stand_ins
 
 #: One call's batches: one for each module.
@@ -107,12 +106,8 @@ def bytes_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
-def source_of(
-    weights: Path | None, lineage: str | None = None, version: int | None = None
-) -> WeightSource:
-    return (
-        MadeUpWeights() if weights is None else open_checkpoint(weights, "bench", lineage, version)
-    )
+def source_of(weights: Path | None) -> WeightSource:
+    return MadeUpWeights() if weights is None else open_folder(weights, "bench")
 
 
 @contextmanager
@@ -183,7 +178,7 @@ def _work(
     logging.getLogger("shardplan.remote").setLevel(logging.ERROR)  # its link is meant to end
     try:
         options = WorkerOptions(rendezvous=address, emulate=emulate)
-        worker = RunningWorker(plan, partial(source_of, weights), place, options)
+        worker = RunningWorker(plan, weights or MadeUpWeights(), place, options)
     except ShardplanError as error:
         report.send(error)
     else:

@@ -13,8 +13,7 @@ from shardplan._schema import PAGE_BYTES, DataType, row_bytes
 from shardplan_torch._bench.made_up import MadeUpWeights
 from shardplan_torch._bench.served import Call, bytes_read, served
 from shardplan_torch._bench.traffic import draw_batches
-from shardplan_torch._store.file_format import file_in
-from shardplan_torch._store.write import write_checkpoint
+from shardplan_torch._store.save import save_checkpoint
 
 _ROUNDS = 5
 # A round has this many calls of each size. It reads up to this part of the file, so that few of the
@@ -32,7 +31,7 @@ def disk_figures(folder: Path, size_bytes: int) -> dict[str, float]:
     alone: list[float] = []
     together: list[float] = []
     with TemporaryDirectory(prefix="shardplan-calibrate-", dir=folder) as name:
-        write_checkpoint(name, plan.request.model, MadeUpWeights())
+        save_checkpoint(name, plan.request.model, MadeUpWeights())
         for _ in range(_ROUNDS):
             for times, ids in ((alone, 1), (together, many)):
                 batches = draw_batches(plan.request.model.modules[0], ids, _CALLS + 1, rng)
@@ -44,8 +43,9 @@ def disk_figures(folder: Path, size_bytes: int) -> dict[str, float]:
 
 def drop_pages(folder: Path) -> None:
     """Takes a checkpoint out of the page cache, but for the pages that some process has mapped."""
-    with file_in(folder).open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for path in folder.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _page_us(plan: Plan, folder: Path, calls: list[Call]) -> float:

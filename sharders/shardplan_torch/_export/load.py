@@ -27,7 +27,10 @@ from shardplan_torch._modules.export_record import (
     state_checksums,
 )
 from shardplan_torch._modules.flat_outputs import forms_of
-from shardplan_torch._shard import shard
+from shardplan_torch._serving.calls import gate_calls
+from shardplan_torch._serving.dense import ELSEWHERE
+from shardplan_torch._serving.served_model import served_model
+from shardplan_torch._serving.shard import shard
 from shardplan_torch._store.opening import Weights
 from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
@@ -63,15 +66,22 @@ def load_exported(
         refuse_mismatch(specs[record.spec.path], record.spec, False)
     options = _as_exported(records.values(), plan) | options
     model = stand_ins(specs.values(), partial(_collection, records, {}))
-    tables = shard(model, plan, weights=weights, **options)
-    for record in records.values():
-        module = tables.get_submodule(record.spec.path)
-        assert isinstance(module, ShardedCollection)
-        _check_outputs(module.engine, record)
-        if check_weights:
-            _check_rows(module, record, weights)
-        _rebind(program, record, module.traced.handle)
-    return Program(program, tables)
+    handles, loaded = (
+        {x.spec.path: _new_handle(program, x) for x in records.values()},
+        Program(program),
+    )
+    vars(model)[ELSEWHERE] = loaded.graph_module
+    loaded.tables = shard(model, plan, weights=weights, **options)
+    gate_calls(loaded, (served := served_model(loaded)).gate)
+    with served.owner.turn, torch.inference_mode():
+        for record in records.values():
+            module = loaded.tables.get_submodule(record.spec.path)
+            assert isinstance(module, ShardedCollection)
+            _check_outputs(module.engine, record)
+            if check_weights:
+                _check_rows(module, record, weights)
+            handles[record.spec.path].copy_(module.traced.handle)
+    return loaded
 
 
 def _open(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -158,12 +168,13 @@ def _check_rows(module: ShardedCollection, record: Record, weights: Weights) -> 
                 )
 
 
-def _rebind(program: ExportedProgram, record: Record, handle: torch.Tensor) -> None:
+def _new_handle(program: ExportedProgram, record: Record) -> torch.Tensor:
+    """A new constant by which the program's lookups find a module, for the caller to fill in."""
     names = [
         name
         for name, constant in program.constants.items()
         if isinstance(constant, torch.Tensor)
-        and constant.shape == handle.shape
+        and constant.shape == (1,)
         and constant.tolist() == [record.handle]
     ]
     if not names:
@@ -171,4 +182,5 @@ def _rebind(program: ExportedProgram, record: Record, handle: torch.Tensor) -> N
             f"the program has lost its link to module {record.spec.path!r}: "
             "save what torch.export gives for the model that shard() returned"
         )
-    program.constants.update(dict.fromkeys(names, handle))
+    program.constants.update(dict.fromkeys(names, handle := torch.tensor([0], device="cpu")))
+    return handle

@@ -19,12 +19,13 @@ from shardplan_torch._torchrec.internals import strides_of
 class Program(nn.Module):
     """A loaded export as a module. Its sharded modules are its children, for `update_rows`."""
 
-    def __init__(self, program: ExportedProgram, tables: nn.Module) -> None:
+    tables: nn.Module
+
+    def __init__(self, program: ExportedProgram) -> None:
         super().__init__()
         for lookup in lookups_in(program):
             _allow_batches_of_one(program, lookup)
         self.graph_module = program.module()
-        self.tables = tables
         self._traced = _traced_batches(program)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The `Engine` protocol, and the routed engine: batch → routing → ranks' kernels → merge."""
+"""The engine: batch → routing → ranks' kernels → merge."""

@@ -1,80 +1,88 @@
-"""What a sharded module needs of the engine behind it: a batch in, outputs out."""
+"""The engine that runs any plan, on any ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from shardplan import RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._arguments import OnBadId
-from shardplan_torch._counters import Tally
+from shardplan_torch._counters import Tally, count
+from shardplan_torch._fused.row_order import Orders
+from shardplan_torch._fused.slots import Array, Bags
+from shardplan_torch._layout import OUTPUT_DTYPES
+from shardplan_torch._lookup.batch import BatchReader, ids_by_output
+from shardplan_torch._lookup.direct import DirectLookup
 from shardplan_torch._lookup.gate import Gate
+from shardplan_torch._lookup.merging import BagMerger, SequenceMerger
 from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.recent_ids import RecentIds
+from shardplan_torch._lookup.results import LookupResult, ShardedLayout
+from shardplan_torch._lookup.routing import Router, Share
 from shardplan_torch._lookup.rows import TableRows
-from shardplan_torch._ranks.protocol import Rank
-from shardplan_torch._spmd.sharded import Sharded, Spread
-
-Answer = TypeVar("Answer")
-
-
-class LookupResult(NamedTuple):
-    """One batch's outputs, in the order of `Engine.outputs`. A field that does not apply is empty.
-
-    The caller owns the tensors. They may be views of one another, and never of the batch.
-    """
-
-    # Gathered: one `[samples, all widths]` for bags, or `[ids, width]` per output for sequences.
-    values: Sequence[Tensor] = ()
-    sharded: Sequence[Sharded] = ()  # instead of `values`, if the engine has `sharded_layouts`
-    lengths: Sequence[Tensor] = ()  # for sequences: `[samples]` per output, also in its `Sharded`
-    ids: Sequence[Tensor] = ()  # for gathered sequences with `need_indices`: the ids as given
+from shardplan_torch._lookup.sharded_outputs import PieceMaker
+from shardplan_torch._ranks.local import LocalRank
+from shardplan_torch._ranks.protocol import Pending, Rank
+from shardplan_torch._steps.steps import Steps
+from shardplan_torch._transfer import move
 
 
-class ShardedLayout(NamedTuple):
-    """How one sharded output is made of pieces. It holds for every batch."""
-
-    spread: Spread
-    pieces: tuple[tuple[int, torch.dtype, torch.device], ...]  # each one's columns, type, device
-    divided: bool  # the pieces are partial sums of a mean, so they come with a divisor
-
-
-class Host(Protocol):
-    """What the modules of one `shard` call share. It outlasts their engines."""
-
-    gate: Gate
-    tally: Tally
-    is_updated: bool  # by `update_rows`
-
-    @property
-    def follows(self) -> bool:
-        """Whether it applies what is published to its folder."""
-
-    def follows_checkpoint_in(self, folder: Path) -> bool:
-        """Whether that is this folder, and no new checkpoint has been saved there."""
-
-    def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
-        """Runs and counts a lookup, inside the gate. Only there may `work` read and call an engine.
-        It is run again if the model must first catch up with its workers."""
-
-
-class Engine(Protocol):
+class Engine:
     """One module's lookups under one plan. Its attributes never change, and threads may share it.
 
-    `reload` replaces a module's `engine` while it holds the gate alone.
+    Tables that are wholly on this process's cpu groups are looked up directly. For the others it
+    routes the batch to their ranks, and merges the answers. `steps` come first, if there are any.
     """
 
-    host: Host
-    plan_id: str
-    outputs: Outputs  # their keys, widths and tables, and the module's description
-    device: torch.device  # of gathered values, lengths and ids
-    dtype: torch.dtype  # of gathered values
-    ranks: Mapping[RankId, Rank]  # those that hold shards of this module
-    sharded_layouts: Sequence[ShardedLayout]  # one per output, or none where they are gathered
-    need_indices: bool
-    on_bad_id: OnBadId  # an id that is not refused adds to the counter `bad_ids`
-    rows: TableRows  # reads and updates the tables; a lookup sees all of an update or none
+    def __init__(
+        self,
+        plan_id: str,
+        outputs: Outputs,
+        ranks: Mapping[RankId, Rank],
+        orders: Orders,
+        device: torch.device,
+        steps: Steps,
+        gate: Gate,
+        tally: Tally,
+        recent_ids: RecentIds,
+        *,
+        sharded: bool = False,
+        need_indices: bool = False,
+        on_bad_id: OnBadId = "raise",
+        threads: int = 1,
+    ) -> None:
+        module, clamp = outputs.module, on_bad_id == "clamp"
+        self.steps = steps
+        self.plan_id = plan_id
+        self.outputs = outputs
+        self.device = device
+        self.dtype = OUTPUT_DTYPES[module.output_dtype]
+        self.need_indices = need_indices
+        self.on_bad_id = on_bad_id
+        # Answers are taken in this order: CPU ranks work while GPUs and workers do.
+        ordered = sorted(ranks.values(), key=lambda rank: (rank.remote, rank.device.type != "cpu"))
+        kernels = [k for r in ordered for k in r.layout.kernels if k.module.path == module.path]
+        self.ranks: Mapping[RankId, Rank] = {k.place: ranks[k.place] for k in kernels}
+        self.rows = TableRows(kernels, ranks, orders, gate)
+        self._tally, self._pooled = tally, module.pooled
+        self._recent_ids = recent_ids
+        self._needed = {kernel.place for kernel in kernels if not kernel.copies}
+        self._reader = BatchReader(outputs)
+
+        memory = {p: rank.shards for p, rank in self.ranks.items() if isinstance(rank, LocalRank)}
+        fused = [k for k in kernels if not sharded and k.in_process and k.place in memory]
+        routed = [kernel for kernel in kernels if kernel not in fused]
+        self._router = Router(routed, outputs, orders, clamp) if routed else None
+        self._pieces = PieceMaker(routed, outputs, ranks, device) if sharded else None
+        self.sharded_layouts: Sequence[ShardedLayout] = self._pieces.layouts if self._pieces else ()
+        direct = DirectLookup(fused, memory, outputs, orders, clamp, threads) if fused else None
+        merger = BagMerger if module.pooled else SequenceMerger
+        self._merge: Any = self._pieces or merger(routed, direct, outputs, device)
+        self._to_host = device.type == "cpu" and not sharded
 
     def __call__(
         self, keys: Sequence[str], values: Tensor, lengths: Tensor, weights: Tensor | None
@@ -89,3 +97,72 @@ class Engine(Protocol):
         Raises `BatchError` for a malformed batch, and `RankDownError` if it needs a rank that is
         down.
         """
+        batch, bag_lengths, id_count = self._reader.read(keys, values, lengths, weights)
+        made, bad_ids = (
+            self._routed(self._router, batch) if self._router else self._merge(batch, ())
+        )
+        if bad_ids:
+            self._allow_bad_ids(batch)
+            count(bad_ids=bad_ids)
+            for table, found in self._reader.bad_ids_by_table(batch):
+                self._tally.bad_ids[self.outputs.module.path, table] += found
+        self._tally.ids += id_count
+        if next(self._recent_ids.turns):
+            self._recent_ids.add(self.outputs, batch)
+        if self._pooled:
+            return LookupResult(sharded=made) if self._pieces else LookupResult(made)
+        every = bag_lengths.reshape(len(keys), batch.size).take(batch.key_of, 0).ravel()
+        by_output = self._on_device(every, [batch.size] * len(batch.key_of))
+        if self._pieces:
+            for value, its_lengths in zip(made, by_output, strict=True):
+                value.lengths = its_lengths
+            return LookupResult(sharded=made, lengths=by_output)
+        if not self.need_indices:
+            return LookupResult(made, (), by_output)
+        ids = ids_by_output(batch)
+        return LookupResult(
+            made, (), by_output, self._on_device(np.concatenate(ids), list(map(len, ids)))
+        )
+
+    def _on_device(self, array: Array, sizes: list[int]) -> Sequence[Tensor]:
+        return move(torch.from_numpy(array), self.device).unsafe_split_with_sizes(sizes)
+
+    def _allow_bad_ids(self, batch: Bags) -> None:
+        if self.on_bad_id == "raise":
+            self._reader.refuse_bad_ids(batch)
+
+    def _routed(self, router: Router, batch: Bags) -> tuple[Any, int]:
+        failed: list[RankId] = []
+        while True:
+            shares, bad_ids = router.route(batch, partial(self._is_up, failed))
+            if bad_ids:
+                self._allow_bad_ids(batch)
+            by_rank: dict[RankId, list[Share]] = {place: [] for place in self.ranks}
+            for share in shares:
+                by_rank[share.kernel.place].append(share)
+            started: list[tuple[Pending, list[Share]]] = []
+            try:
+                for place, mine in reversed(by_rank.items()):
+                    if jobs := [share.job for share in mine]:
+                        started.append((self.ranks[place].start(jobs, self._to_host), mine))
+                made, more_bad_ids = self._merge(batch, _collect(started))
+                return made, bad_ids + more_bad_ids
+            except RankDownError as error:
+                # A rank that holds only copies is done without, as long as others hold them.
+                place = RankId(error.device_group, error.rank)
+                if place in self._needed or place in failed:
+                    raise
+                failed.append(place)
+            finally:
+                for pending, _ in started:
+                    pending.abandon()
+
+    def _is_up(self, failed: list[RankId], place: RankId) -> bool:
+        return place not in failed and self.ranks[place].is_up()
+
+
+def _collect(started: list[tuple[Pending, list[Share]]]) -> Iterator[tuple[Share, Tensor]]:
+    """Collects the last started first, and removes it from `started`."""
+    while started:
+        pending, shares = started.pop()
+        yield from zip(shares, pending.collect(), strict=True)

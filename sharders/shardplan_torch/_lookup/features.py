@@ -13,7 +13,8 @@ from torch import Tensor
 
 from shardplan import BatchError
 from shardplan_torch._lookup.batch import integers_of
-from shardplan_torch._lookup.engine import Engine, LookupResult
+from shardplan_torch._lookup.engine import Engine
+from shardplan_torch._lookup.results import LookupResult
 from shardplan_torch._steps.step import Array, Feature, Features
 from shardplan_torch._transfer import move, to_host
 

@@ -1,4 +1,4 @@
-"""The lock that keeps a model's row updates apart from its lookups, and from forks."""
+"""The lock that keeps writes to a served model apart from its calls, and from forks."""
 
 import os
 from collections.abc import Iterator
@@ -7,60 +7,79 @@ from threading import RLock, local
 from typing import Any
 from weakref import WeakSet
 
-from shardplan import ModelError
+# A writer holds new calls back for so long at first, while it waits for those under way.
+_PATIENCE_S = 0.25
 
 
 class Gate:
-    """A readers-writer lock. A waiting update holds new lookups back, so it cannot be starved.
+    """A readers-writer lock with two doors, one behind the other, both of them re-entrant.
 
-    Each reading thread has a lock of its own, and a writer takes them all. `with` releases a
-    built-in lock wherever Ctrl-C strikes, which no count kept in Python could promise.
+    A call of the whole model passes `calls`, and each of its lookups `lookups`. A writer closes the
+    second only when no call is left, so a call may hand its lookups to other threads.
     """
 
     def __init__(self) -> None:
-        self._reset()
+        self.calls, self.lookups = _Door(), _Door()
         with _forking:
             _gates.add(self)
 
-    def _reset(self) -> None:
-        #: Held by every write. Hold it to check, and then write, in one step.
-        self.updating = RLock()
-        #: Held for all of a reload, and by `update_rows`, whose rows a reload must not miss.
-        self.switching = RLock()
-        self._entrance = RLock()  # a signal handler may look up, or fork, while it is held
+    def is_held_by_this_thread(self) -> bool:
+        return self.calls.is_held_by_this_thread() or self.lookups.is_held_by_this_thread()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a write, which must be inside `uninterrupted`.
+
+        New calls wait for it, so that it cannot be starved. But one slow call must not hold up all
+        others through it: then it opens the doors again, waits for that call, and starts over.
+        """
+        patience_s = _PATIENCE_S
+        while True:
+            with ExitStack() as held:
+                slow = self.calls.close(held, patience_s) or self.lookups.close(held, patience_s)
+                if slow is None:
+                    yield
+                    return
+            if slow.acquire(timeout=40 * patience_s):
+                slow.release()
+            patience_s *= 2
+
+
+class _Door:
+    """Each reading thread has a lock of its own, and a writer takes them all. `with` releases a
+    built-in lock wherever Ctrl-C strikes, which no count kept in Python could promise."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.entrance = RLock()  # a signal handler may look up, or fork, while it is held
         self._own = local()
         self._readers: WeakSet[RLock] = WeakSet()
 
-    def reading(self) -> RLock:
-        """The lock to hold for a lookup. A thread may take it again while it holds it."""
+    def enter(self) -> RLock:
+        """The lock to hold for a call or a lookup."""
         lock: Any = getattr(self._own, "lock", None)
         if lock is not None and lock._is_owned():
             return lock  # type: ignore[no-any-return]
-        with self._entrance:
+        with self.entrance:
             if lock is None:
                 self._readers.add(lock := RLock())
                 self._own.lock = lock
             return lock  # type: ignore[no-any-return]
 
-    def read_by_this_thread(self) -> bool:
-        """Whether this thread is inside a lookup, as a signal handler may be."""
-        locks: list[Any] = [self._entrance, getattr(self._own, "lock", self._entrance)]
+    def is_held_by_this_thread(self) -> bool:
+        locks: list[Any] = [self.entrance, getattr(self._own, "lock", self.entrance)]
         return any(lock._is_owned() for lock in locks)
 
-    def refuse_own_thread(self, function: str) -> None:
-        if self.read_by_this_thread() or self.switching._is_owned():  # type: ignore[attr-defined]
-            raise ModelError(
-                f"{function} was called in the middle of this thread's own lookup or update, as by "
-                "a signal handler, and would wait for ever. Hand it to another thread"
-            )
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """For a write, which must be inside `uninterrupted`."""
-        with self.updating, self._entrance, ExitStack() as held:
-            for lock in list(self._readers):
-                held.enter_context(lock)
-            yield
+    def close(self, held: ExitStack, patience_s: float) -> "RLock | None":
+        """Gives the lock of a reader that did not leave in time."""
+        held.enter_context(self.entrance)
+        for lock in list(self._readers):
+            if not lock.acquire(timeout=patience_s):
+                return lock
+            held.callback(lock.release)
+        return None
 
 
 _gates: WeakSet[Gate] = WeakSet()
@@ -72,14 +91,15 @@ def _before_fork() -> None:
     """Waits for the writes under way, of which the child would get a part."""
     _held_for_fork.enter_context(_forking)
     for gate in list(_gates):
-        _held_for_fork.enter_context(gate._entrance)
+        _held_for_fork.enter_context(gate.lookups.entrance)
 
 
 def _in_child() -> None:
     """The threads that held a gate's locks are not in the child."""
     _held_for_fork.close()
     for gate in _gates:
-        gate._reset()
+        gate.calls.reset()
+        gate.lookups.reset()
 
 
 os.register_at_fork(

@@ -34,7 +34,7 @@ class _Sample(NamedTuple):
 
 
 class RecentIds:
-    """The samples of all modules of one deployment. Threads share it."""
+    """The samples of all modules of one snapshot. Threads share it."""
 
     def __init__(self) -> None:
         self._now_and_then = cycle(_TURNS)

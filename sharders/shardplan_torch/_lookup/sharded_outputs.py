@@ -9,9 +9,9 @@ import torch
 from shardplan._schema import RankId
 from shardplan_torch._fused.slots import Bags
 from shardplan_torch._layout import OUTPUT_DTYPES, KernelLayout
-from shardplan_torch._lookup.engine import ShardedLayout
 from shardplan_torch._lookup.merging import Answers
 from shardplan_torch._lookup.outputs import Outputs, Piece
+from shardplan_torch._lookup.results import ShardedLayout
 from shardplan_torch._lookup.routing import Share
 from shardplan_torch._ranks.protocol import Rank
 from shardplan_torch._rows.quantize import rounded

@@ -1,1 +1,1 @@
-"""The sharded `nn.Module`s, their rows, and the custom op that compiled code calls."""
+"""The sharded `nn.Module`s, and the custom op that compiled code calls."""

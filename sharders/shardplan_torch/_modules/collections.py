@@ -1,6 +1,6 @@
 """The modules that stand in for TorchRec's collections, taking and giving TorchRec's types."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from itertools import repeat
 from typing import Any, NoReturn
@@ -15,14 +15,13 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 
 from shardplan import BatchError, ModelError
 from shardplan._schema import Module
-from shardplan_torch._lookup.engine import Engine, LookupResult
+from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._lookup.features import RawBatch, join, look_up, split
 from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.results import LookupResult
 from shardplan_torch._modules.custom_op import TracedLookup
-from shardplan_torch._modules.padding import check_padding, padding_rows
+from shardplan_torch._modules.host import Host
 from shardplan_torch._modules.ties import Tie
-from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._sources.step_state import load_steps
 from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._steps.steps import Steps
 from shardplan_torch._torchrec.internals import jagged_tensor, lookup_of, strides_of
@@ -36,16 +35,22 @@ class ShardedCollection(nn.Module):
     of a model and leave them where the plan put them.
     """
 
-    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
+    def __init__(self, host: Host, path: str, source: Any) -> None:
         super().__init__()
-        self.engine = engine
-        self.steps = steps  # replaced together with the rows, while the gate is held alone
-        self.spec = engine.outputs.module
+        self.host = host
+        self.spec = host.engines[path].outputs.module
         self.ties: dict[str, Tie] = {}  # by table name
-        self.padding_rows = padding_rows(self.spec, source)
         self.traced = TracedLookup(self)
         self.training = source.training
         self._take_hooks(source)
+
+    @property
+    def engine(self) -> Engine:
+        return self.host.engines[self.spec.path]
+
+    @property
+    def steps(self) -> Steps:
+        return self.engine.steps
 
     @property
     def device(self) -> torch.device:
@@ -106,27 +111,17 @@ class ShardedCollection(nn.Module):
 
     def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
         """The lookup, and if `remapped` is set, the joined features that its steps made."""
-        return self.engine.host.look_up(self._run, batch, remapped)
+        return self.host.look_up(self._run, batch, remapped)
 
-    def staged(self, engine: Engine, weights: WeightSource | None) -> Callable[[], None]:
-        """Checks and loads what a reload needs, and gives the function that switches to it. With
-        no `weights`, the engine has the rows that the module serves."""
-        spec, steps = engine.outputs.module, self.steps
-        if weights is not None:
-            check_padding(spec, self.padding_rows, weights)
-            steps = load_steps(spec.path, steps.all, weights)
+    def take_up(self, before: Engine) -> None:
+        """After its engine was replaced, while the gate is still held alone."""
+        self.spec = self.engine.outputs.module
         # Only sharded outputs can change their form, and then compiled graphs are made anew.
-        same_form = self.engine.sharded_layouts == engine.sharded_layouts
-
-        def switch() -> None:
-            self.engine, self.spec, self.steps = engine, spec, steps
-            if not same_form:
-                self.traced = TracedLookup(self)
-
-        return switch
+        if self.engine.sharded_layouts != before.sharded_layouts:
+            self.traced = TracedLookup(self)
 
     def _run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
-        engine, steps = self.engine, self.steps
+        steps = (engine := self.engine).steps
         if not steps.all and batch.strides is None and batch.inverse is None:
             return engine(batch.keys, batch.values, batch.lengths, batch.weights), []
         features = split(batch, [output.feature for output in engine.outputs.all])
@@ -168,8 +163,8 @@ class ShardedCollection(nn.Module):
 class ShardedEmbeddingBagCollection(ShardedCollection):
     """The sharded form of TorchRec's `EmbeddingBagCollection`, feature-processed or not."""
 
-    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
-        super().__init__(engine, steps, source)
+    def __init__(self, host: Host, path: str, source: Any) -> None:
+        super().__init__(host, path, source)
         self._configs = _typed(lookup_of(source).embedding_bag_configs(), self.spec)
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
@@ -185,8 +180,8 @@ class ShardedEmbeddingBagCollection(ShardedCollection):
 class ShardedEmbeddingCollection(ShardedCollection):
     """The sharded form of TorchRec's `EmbeddingCollection`."""
 
-    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
-        super().__init__(engine, steps, source)
+    def __init__(self, host: Host, path: str, source: Any) -> None:
+        super().__init__(host, path, source)
         self._configs = _typed(lookup_of(source).embedding_configs(), self.spec)
         self._names_by_table: list[list[str]] = lookup_of(source).embedding_names_by_table()
 
@@ -238,11 +233,12 @@ def _torchrec_output(
 
 
 def _typed(configs: Sequence[Any], spec: Module) -> list[Any]:
-    """The source's configs with the plan's data types, to which a float source was quantized."""
-    types = {table.name: table.data_type for table in spec.tables}
+    """The source's configs with the plan's data types and numbers of rows."""
+    tables = {table.name: table for table in spec.tables}
     copies = [copy(config) for config in configs]
     for config in copies:
-        config.data_type = DataType[types[config.name]]
+        config.data_type = DataType[tables[config.name].data_type]
+        config.num_embeddings = tables[config.name].num_embeddings
         # An initializer may be a closure over the source's weights.
         config.init_fn = None
     return copies

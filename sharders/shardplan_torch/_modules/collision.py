@@ -5,22 +5,21 @@ from typing import Any
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.collections import (
     ShardedCollection,
     ShardedEmbeddingBagCollection,
     ShardedEmbeddingCollection,
 )
-from shardplan_torch._steps.steps import Steps
+from shardplan_torch._modules.host import Host
 from shardplan_torch._torchrec.internals import returns_rows
 
 
 class _TakesRawIds(ShardedCollection):
     """It gives a pair: the lookup's answer, and the batch with rows for its ids, or else None."""
 
-    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
-        super().__init__(engine, steps, source)
-        self._row_keys = steps.features if returns_rows(source) else []
+    def __init__(self, host: Host, path: str, source: Any) -> None:
+        super().__init__(host, path, source)
+        self._row_keys = self.steps.features if returns_rows(source) else []
 
     def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
         """The second argument changes nothing: an id that is dropped always shortens its bag."""

@@ -16,21 +16,22 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from shardplan import ModelError
-from shardplan_torch._lookup.engine import Engine, LookupResult
+from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._lookup.features import RawBatch
+from shardplan_torch._lookup.results import LookupResult
 from shardplan_torch._modules.export_record import record_of
 from shardplan_torch._modules.flat_outputs import SAMPLES, FlatOutputs, Form, flatten, forms_of
 from shardplan_torch._modules.ties import Tie
-from shardplan_torch._steps.steps import Steps
 
 
 class HasEngine(Protocol):
     """A sharded module, as the op sees it. The op reads `engine` anew in each call."""
 
-    engine: Engine
-    steps: Steps
     traced: "TracedLookup"
     ties: dict[str, Tie]
+
+    @property
+    def engine(self) -> Engine: ...
 
     def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[Tensor]]: ...
 
@@ -56,10 +57,6 @@ class TracedLookup:
         keys, values, lengths, weights, strides, inverse_keys, inverse = batch
         variable = strides is not None
         record = _record(module, self.number) if torch.compiler.is_exporting() else ""
-        # Left out where they can be, so that an older shardplan can load the export.
-        more: tuple[Any, ...] = ()
-        if variable or inverse is not None or remapped:
-            more = strides, _encode(list(inverse_keys)), inverse, remapped
         tensors = _LOOKUP(
             self.handle,
             _encode(list(keys)),
@@ -68,7 +65,10 @@ class TracedLookup:
             None if weights is None else weights.detach(),
             self._variable_forms if variable else self.forms,
             record,
-            *more,
+            strides,
+            _encode(list(inverse_keys)),
+            inverse,
+            remapped,
         )
         count = len(tensors) - len(_remapped_types(lengths, weights) if remapped else [])
         return self._outputs.unflatten(tensors[:count], variable), tensors[count:]
@@ -95,7 +95,7 @@ def _decode(keys: str) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _record(module: HasEngine, handle: int) -> str:
-    return record_of(module.engine, module.steps, module.ties, handle).model_dump_json()
+    return record_of(module.engine, module.ties, handle).model_dump_json()
 
 
 # Not `torch.library.custom_op`, whose wrappers take longer than a small lookup. The lookup reads

@@ -14,7 +14,7 @@ from shardplan_torch._modules.ties import Tie
 from shardplan_torch._sources.source import chunks
 from shardplan_torch._steps.steps import AnyStep, Steps
 
-# Format 2 adds `clamp_bad_ids`, and is written only where that is set. So is format 3, `steps`.
+# Format 1 has no `clamp_bad_ids`, and format 2 no `steps`.
 FORMAT_VERSION = 3
 
 
@@ -38,7 +38,8 @@ class Record(BaseModel):
     state_checksums: dict[str, int] = {}
 
 
-def record_of(engine: Engine, steps: Steps, ties: Mapping[str, Tie], handle: int) -> Record:
+def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
+    steps = engine.steps
     if any(step.code() is not None for step in steps.all):
         raise ModelError(
             f"module {engine.outputs.module.path!r} cannot be exported: it has an input_hash_func "
@@ -51,7 +52,7 @@ def record_of(engine: Engine, steps: Steps, ties: Mapping[str, Tie], handle: int
         sums = untraced.submit(checksums, engine).result()
         state_sums = untraced.submit(state_checksums, steps).result()
     return Record(
-        format_version=3 if steps.all else 2 if engine.on_bad_id == "clamp" else 1,
+        format_version=FORMAT_VERSION,
         handle=handle,
         plan_id=engine.plan_id,
         spec=engine.outputs.module,

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
-from shardplan_torch._lookup.engine import Engine, LookupResult, ShardedLayout
+from shardplan_torch._lookup.engine import Engine
+from shardplan_torch._lookup.results import LookupResult, ShardedLayout
 from shardplan_torch._spmd.gather import ROWS
 from shardplan_torch._spmd.sharded import Sharded, Spread, dtype_name, frame_of
 

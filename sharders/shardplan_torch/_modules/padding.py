@@ -8,13 +8,11 @@ from torch import nn
 
 from shardplan import BatchError, ModelError
 from shardplan._schema import Module, Table
-from shardplan_torch._rows.quantize import quantize_rows
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._rows.quantize import decoded
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._store.changes import Change
-from shardplan_torch._store.checkpoint import Checkpoint
 from shardplan_torch._torchrec.collections import float_tables, is_float
 from shardplan_torch._torchrec.plain import PLAIN
-from shardplan_torch._transfer import HOST
 
 
 def padding_rows(spec: Module, collection: nn.Module) -> dict[str, int]:
@@ -33,8 +31,9 @@ def check_padding(spec: Module, rows: Mapping[str, int], weights: WeightSource) 
         weights.check(spec)
     for table in spec.tables:
         row = rows.get(table.name)
-        if row is not None and not _is_zeros(
-            weights.read_ids(spec.path, table, np.array([row])), table
+        if row is not None and not (
+            row < table.num_embeddings
+            and _is_zeros(weights.read_ids(spec.path, table, np.array([row])), table)
         ):
             raise ModelError(
                 f"module {spec.path!r} cannot be sharded: table {table.name!r} has "
@@ -43,19 +42,15 @@ def check_padding(spec: Module, rows: Mapping[str, int], weights: WeightSource) 
             )
 
 
-def check_published_padding(
-    padded: Mapping[tuple[str, str], tuple[Table, int]], change: Change, checkpoint: Checkpoint
-) -> None:
-    """`padded` has each table with a padding row, and that row, by module path and name."""
-    if found := padded.get((change.module, change.table)):
-        table, row = found
-        new = checkpoint.rows_of(change, table)[change.ids == row]
-        if len(new) and not _is_zeros(new, table):
-            raise BatchError(
-                f"id {row} is the padding_idx of table {table.name!r}, and stays zeros"
-            )
+def check_new_padding(table: Table, row: int | None, ids: Array, rows: Array) -> None:
+    """For whole rows in the table's type."""
+    if (
+        row is not None
+        and (ids == row).any()
+        and not _is_zeros(torch.tensor(rows[ids == row]), table)
+    ):
+        raise BatchError(f"id {row} is the padding_idx of table {table.name!r}, and stays zeros")
 
 
 def _is_zeros(row: torch.Tensor, table: Table) -> bool:
-    zeros = quantize_rows(torch.zeros(1, table.embedding_dim, device=HOST), table.data_type)
-    return row.cpu().equal(zeros)
+    return not decoded(row.cpu(), table.data_type).any()

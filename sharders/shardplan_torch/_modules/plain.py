@@ -6,23 +6,25 @@ import torch
 from torch import Tensor
 
 from shardplan import BatchError
-from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._lookup.features import RawBatch
 from shardplan_torch._modules.collections import ShardedCollection, is_traced
-from shardplan_torch._steps.steps import Steps
+from shardplan_torch._modules.host import Host
 from shardplan_torch._torchrec.plain import bags_of, sequences_of
 
 
 class _OneTable(ShardedCollection):
     """It takes and gives tensors. With `output="sharded"` it gives one `Sharded`."""
 
-    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
-        super().__init__(engine, steps, source)
-        self.num_embeddings: int = source.num_embeddings
+    def __init__(self, host: Host, path: str, source: Any) -> None:
+        super().__init__(host, path, source)
         self.embedding_dim: int = source.embedding_dim
         self.padding_idx: int | None = source.padding_idx
-        (self._key,) = engine.outputs.keys
-        self._gathered = not engine.sharded_layouts
+        (self._key,) = self.engine.outputs.keys
+        self._gathered = not self.engine.sharded_layouts
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.spec.tables[0].num_embeddings
 
     def _rows(self, values: Tensor, lengths: Tensor, weights: Tensor | None = None) -> Any:
         answer, _ = self._answer(RawBatch([self._key], values, lengths, weights))
@@ -49,8 +51,8 @@ class ShardedEmbedding(_OneTable):
 class ShardedEmbeddingBag(_OneTable):
     """The sharded form of `nn.EmbeddingBag`."""
 
-    def __init__(self, engine: Engine, steps: Steps, source: Any) -> None:
-        super().__init__(engine, steps, source)
+    def __init__(self, host: Host, path: str, source: Any) -> None:
+        super().__init__(host, path, source)
         self.mode: str = source.mode
         self.include_last_offset: bool = source.include_last_offset
 

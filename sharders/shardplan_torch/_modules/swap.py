@@ -1,15 +1,14 @@
 """Finds the modules that a plan names, and puts their sharded forms in their places."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from shardplan import ModelError, Plan
 from shardplan._documents.messages import format_bytes
 from shardplan._schema import Module
-from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.collections import (
     ShardedCollection,
     ShardedEmbeddingBagCollection,
@@ -19,18 +18,26 @@ from shardplan_torch._modules.collision import (
     ShardedManagedCollisionEmbeddingBagCollection,
     ShardedManagedCollisionEmbeddingCollection,
 )
-from shardplan_torch._modules.padding import check_padding, padding_rows
+from shardplan_torch._modules.host import Host
+from shardplan_torch._modules.padding import padding_rows
 from shardplan_torch._modules.plain import ShardedEmbedding, ShardedEmbeddingBag
 from shardplan_torch._modules.ties import keep_ties
-from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._sources.step_state import load_steps
-from shardplan_torch._steps.steps import Steps
+from shardplan_torch._steps.steps import AnyStep
 from shardplan_torch._torchrec.alterations import refuse_alterations
 from shardplan_torch._torchrec.collections import collection_at, is_float, module_spec, table_order
 from shardplan_torch._torchrec.internals import collisions_of, lookup_of
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 from shardplan_torch._torchrec.plain import PLAIN
 from shardplan_torch._torchrec.steps import steps_of
+
+
+class ModuleForm(NamedTuple):
+    """What a sharded module keeps of its source, under any plan and with any weights."""
+
+    table_order: list[str]
+    need_indices: bool
+    steps: Sequence[AnyStep]
+    padding_rows: dict[str, int]
 
 
 class Swap:
@@ -41,31 +48,23 @@ class Swap:
         self._specs = plan.request.model.modules
         #: The modules to replace, by path.
         self.sources = {spec.path: _matching_collection(model, spec) for spec in self._specs}
-        self._steps: dict[str, Steps] = {}
+        self.forms = {spec.path: _form_of(spec, self.sources[spec.path]) for spec in self._specs}
 
-    def check(self, weights: WeightSource) -> None:
-        """Raises if the sharded modules would not answer as their sources do with these weights.
-        It takes the state of their steps from them."""
-        for spec in self._specs:
-            source = self.sources[spec.path]
-            check_padding(spec, padding_rows(spec, source), weights)
-            self._steps[spec.path] = load_steps(spec.path, steps_of(spec.path, source), weights)
-
-    def table_order(self, spec: Module) -> list[str]:
-        return table_order(spec.path, self.sources[spec.path])
-
-    def need_indices(self, spec: Module) -> bool:
-        source = lookup_of(self.sources[spec.path])
-        return not (spec.pooled or isinstance(source, PLAIN)) and bool(source.need_indices())
-
-    def finish(self, engines: Mapping[str, Engine]) -> nn.Module:
+    def finish(self, host: Host) -> nn.Module:
         """Gives the model, or the sharded module if the model is itself the one to replace."""
         sharded: dict[str, ShardedCollection] = {}
         for spec in self._specs:
             path, source = spec.path, self.sources[spec.path]
-            sharded[path] = _sharded_class(spec, source)(engines[path], self._steps[path], source)
+            sharded[path] = _sharded_class(spec, source)(host, path, source)
         keep_ties(self._model, self.sources, sharded)
         return _swap(self._model, self.sources, sharded)
+
+
+def _form_of(spec: Module, source: nn.Module) -> ModuleForm:
+    lookup = lookup_of(source)
+    need_indices = not (spec.pooled or isinstance(lookup, PLAIN)) and bool(lookup.need_indices())
+    steps, padding = steps_of(spec.path, source), padding_rows(spec, source)
+    return ModuleForm(table_order(spec.path, source), need_indices, steps, padding)
 
 
 def _sharded_class(spec: Module, source: nn.Module) -> type[ShardedCollection]:

@@ -1,12 +1,14 @@
 """Tied weights: tables that were one tensor in the source model, so that an update changes all."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import ref
 
 from torch import Tensor, nn, strided
 
+from shardplan_torch._sources.source import Key, Ties
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
 
 
@@ -48,6 +50,36 @@ def keep_ties(
         for reference, name in tie.tables if len(tie.tables) + len(tie.tensors) > 1 else ():
             if (holder := reference()) is not None:
                 holder.ties[name] = tie
+
+
+def ties_of(model: nn.Module, modules: Mapping[str, Any]) -> Ties:
+    """Which of these modules' tables are one tensor, with the keys of other layers that are too."""
+    groups: dict[object, list[Key]] = defaultdict(list)
+    aliases: dict[object, object] = {}
+    for path, module in modules.items():
+        if not is_sharded(module):
+            for name, weight in table_weights(path, module).items():
+                groups[_identity(weight)].append((path, name))
+            continue
+        for name, tie in module.ties.items():
+            groups[id(tie)].append((path, name))
+            aliases |= {_identity(tensor): id(tie) for tensor in tie.tensors}
+    for key, value in outside(model, modules.values()).items():
+        identity = _identity(value) if isinstance(value, Tensor) else None
+        if (group := groups.get(aliases.get(identity, identity))) is not None:
+            group.append((None, key))
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def outside(model: nn.Module, modules: Iterable[nn.Module] = ()) -> dict[str, Any]:
+    """The model's state dict, without these modules and without those that are sharded."""
+    own, named = set(modules), model.named_modules(remove_duplicate=False)
+    inside = {path for path, module in named if module in own or is_sharded(module)}
+    return {
+        key: value
+        for key, value in ({} if "" in inside else model.state_dict(keep_vars=True)).items()
+        if inside.isdisjoint(accumulate(key.split("."), "{}.{}".format))
+    }
 
 
 def _identity(weight: Tensor) -> tuple[Any, ...]:

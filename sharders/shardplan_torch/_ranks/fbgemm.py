@@ -8,6 +8,7 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
 
 from shardplan._schema import ROW_ALIGNMENT, DataType
+from shardplan_torch._fused.slots import ZERO_ROW
 from shardplan_torch._layout import KernelLayout
 from shardplan_torch._ranks.protocol import Job
 from shardplan_torch._rows.quantize import rounded
@@ -34,17 +35,42 @@ class FbgemmKernel:
         pooling = PoolingMode.MEAN if layout.averages else PoolingMode.SUM
         self._pooling = int(pooling if layout.module.pooled else PoolingMode.NONE)
         self._options = _options(layout.dtype if buffer.is_cpu else _dtype_on_gpu(layout), buffer)
+        self._misreads_zero_row = buffer.is_cpu and any(s.columns == 1 for s in layout.slots)
 
     def __call__(self, job: Job) -> torch.Tensor:
         ids, offsets = torch.from_numpy(job.ids), torch.from_numpy(job.offsets)
         offsets = offsets if self._layout.module.pooled else _short_bags(offsets)
-        shape = self._layout.answer_shape(ids.numel(), offsets.numel())
-        if not ids.numel():  # FBGEMM refuses an empty batch
-            return torch.zeros(shape, dtype=self._layout.dtype, device=self._device)
         weights = None if job.weights is None else move(torch.from_numpy(job.weights), self._device)
         ids, offsets = move(ids.int(), self._device), move(offsets.int(), self._device)
+        return self._look_up(ids, offsets, weights)
+
+    def _look_up(
+        self, ids: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        shape = self._layout.answer_shape(ids.numel(), offsets.numel())
+        if self._misreads_zero_row and not (real := ids != ZERO_ROW).all():
+            return self._only(real, ids, offsets, weights)
+        if not ids.numel():  # FBGEMM refuses an empty batch
+            return torch.zeros(shape, dtype=self._layout.dtype, device=ids.device)
         answer = _LOOKUP(*self._tables, ids, offsets, self._pooling, weights, *self._options)
         return rounded(answer, self._layout.dtype)
+
+    def _only(
+        self,
+        real: torch.Tensor,
+        ids: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The answer, with `ZERO_ROW` kept from the kernel. With AVX2 and no AVX-512, FBGEMM has a
+        kernel of its own for rows of one column, which answers zeros for all ids after that one."""
+        before = torch.nn.functional.pad(real.cumsum(0, dtype=offsets.dtype), (1, 0))
+        answer = self._look_up(
+            ids[real], before[offsets], None if weights is None else weights[real]
+        )
+        if self._layout.module.pooled:
+            return answer
+        return answer.new_zeros(len(ids), answer.shape[1]).index_put_((real,), answer)
 
 
 def gpu_fault(device: torch.device) -> str | None:

@@ -11,8 +11,8 @@ from shardplan_torch._ranks.fbgemm import gpu_fault
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.memory import ShardRows, apart, one_buffer
 from shardplan_torch._sources.source import Advance, WeightSource, progress_bar
-from shardplan_torch._store.checkpoint import Checkpoint
-from shardplan_torch._store.mapping import MappedCheckpoint
+from shardplan_torch._store.folder_weights import FolderWeights
+from shardplan_torch._store.mapping import MappedFile
 from shardplan_torch._transfer import HOST
 
 
@@ -37,7 +37,7 @@ def load_ranks(
     for module in plan.request.model.modules:
         source.check(module)
     in_place = [x for x in layouts if x.on_disk or (mmap and x.compute_device == "cpu")]
-    mapped = _mapped(source, in_place) if in_place and isinstance(source, Checkpoint) else None
+    mapped = _mapped(source, in_place) if in_place and isinstance(source, FolderWeights) else None
     with progress_bar("Loading weights", sum(x.size_bytes for x in layouts)) as advance:
         loader = _Loader(source, mapped, mmap, list(earlier), threads, advance)
         ranks = {x.place: loader.rank(x, on) for x, on in zip(layouts, devices, strict=True)}
@@ -68,7 +68,7 @@ class _Loader:
     def __init__(
         self,
         source: WeightSource,
-        mapped: MappedCheckpoint | None,
+        mapped: MappedFile | None,
         maps_all: bool,
         earlier: list[LocalRank],
         threads: int,
@@ -97,9 +97,12 @@ class _Loader:
         return LocalRank(layout, device, [x or next(copied) for x in found], None, self._threads)
 
     def _without_copying(self, stored: StoredShard, on_disk: bool) -> ShardRows | None:
-        if self._mapped and (on_disk or self._maps_all):
-            rows = self._mapped.rows(stored.table, stored.shard, on_disk, self._advance)
-            return ShardRows(rows, stored.shard.offsets[1], self._mapped.pages if on_disk else None)
+        if (mapped := self._mapped) and (on_disk or self._maps_all):
+            assert isinstance(self._source, FolderWeights)
+            rows = mapped.rows(self._source, stored.table, stored.shard, on_disk, self._advance)
+            return ShardRows(
+                rows, stored.shard.offsets[1], mapped, mapped.pages if on_disk else None
+            )
         kept = self._earlier_shards.get((stored.contents, on_disk))
         if on_disk and kept is None:
             problem = (
@@ -126,8 +129,8 @@ def _contents(layout: RankLayout, device: torch.device) -> tuple[object, ...]:
     return layout.place, layout.compute_device, device, *(x.contents for x in layout.shards)
 
 
-def _mapped(checkpoint: Checkpoint, layouts: Sequence[RankLayout]) -> MappedCheckpoint:
-    mapped = MappedCheckpoint(checkpoint)
+def _mapped(weights: FolderWeights, layouts: Sequence[RankLayout]) -> MappedFile:
+    mapped = MappedFile(weights)
     for stored in (stored for layout in layouts for stored in layout.shards):
         mapped.check(stored.shard.module, stored.table)
     return mapped

@@ -12,7 +12,7 @@ from shardplan_torch._layout import RankLayout
 from shardplan_torch._ranks.fbgemm import FbgemmKernel
 from shardplan_torch._ranks.fused import FusedKernel
 from shardplan_torch._ranks.memory import ShardRows
-from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
+from shardplan_torch._ranks.protocol import Job, Pending
 from shardplan_torch._transfer import HOST
 
 
@@ -50,38 +50,29 @@ class LocalRank:
             return Deferred(self._run, jobs)
         return _Launched(self._run(jobs), self.device, to_host)
 
-    def write_rows(self, writes: Sequence[RowWrite]) -> None:
-        self.settle()
-        for shard, rows, data in writes:
-            held = self.shards[shard].rows
-            if self._on_cuda:
-                held[rows.to(self.device)] = data.to(self.device)
-            else:
-                self.shards[shard].ask_for(rows.numpy())
-                held.numpy()[self._index(shard, rows.numpy())] = data.numpy()
-        self.settle()
-
-    def undoing(self, writes: Sequence[RowWrite]) -> list[RowWrite]:
-        """The writes that would put back what these replace."""
-        return [
-            RowWrite(shard, rows, self.take_rows(shard, rows.numpy())) for shard, rows, _ in writes
-        ]
-
-    def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
-        return self.take_rows(shard, np.arange(start, stop))
+    def write_rows(self, shard: int, rows: Array, data: Array) -> None:
+        """Returns once these padded rows are in place. No lookup is under way."""
+        held = self.shards[shard].rows
+        if self._on_cuda:
+            self.settle()
+            held[torch.from_numpy(rows).to(self.device)] = torch.from_numpy(data).to(self.device)
+            self.settle()
+        else:
+            self.shards[shard].ask_for(rows)
+            held.numpy()[self._index(shard, rows)] = data
 
     def settle(self) -> None:
         """Waits for the lookups of every stream, before their rows are written or freed."""
         if self._on_cuda:
             torch.cuda.synchronize(self.device)
 
-    def take_rows(self, shard: int, rows: Array) -> torch.Tensor:
-        """`read_rows` for any rows."""
+    def take_rows(self, shard: int, rows: Array) -> Array:
         held = self.shards[shard].rows
         if self._on_cuda:
-            return held[torch.from_numpy(rows).to(self.device)].cpu()
+            return held[torch.from_numpy(rows).to(self.device)].cpu().numpy()
         self.shards[shard].ask_for(rows)
-        return torch.from_numpy(held.numpy()[self._index(shard, rows)])
+        taken: Array = held.numpy()[self._index(shard, rows)]
+        return taken
 
     def _index(self, shard: int, rows: Array) -> Array | tuple[Array, ...]:
         """Picks a shard's padded rows from those that are held, which may be wider."""

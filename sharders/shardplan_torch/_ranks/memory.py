@@ -13,6 +13,7 @@ from shardplan import DeviceError
 from shardplan._schema import format_bytes
 from shardplan_torch._fused.slots import Array, Range
 from shardplan_torch._layout import RankLayout, StoredShard
+from shardplan_torch._store.mapping import MappedFile
 from shardplan_torch._store.pages import Pages
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -24,6 +25,7 @@ class ShardRows(NamedTuple):
 
     rows: torch.Tensor
     skipped_columns: int = 0
+    mapping: MappedFile | None = None  # if it is read in place
     pages: Pages | None = None  # if it is served from disk
 
     def as_range(self, first_row: int) -> Range:

@@ -5,7 +5,6 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from shardplan import RankDownError
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
 
@@ -23,19 +22,6 @@ class Job(NamedTuple):
     ids: Array
     offsets: Array
     weights: Array | None
-
-
-class RowWrite(NamedTuple):
-    """New contents for `layout.shards[shard]`: distinct int64 `rows` of the shard, and `data`
-    of uint8 `[len(rows), row_bytes]`."""
-
-    shard: int
-    rows: torch.Tensor
-    data: torch.Tensor
-
-
-class OutdatedError(RankDownError):
-    """A rank's workers no longer have the launcher's version."""
 
 
 class Pending(Protocol):
@@ -64,11 +50,5 @@ class Rank(Protocol):
         A lookup starts all its ranks, always in the same order, before it collects any.
         """
 
-    def write_rows(self, writes: Sequence[RowWrite]) -> None:
-        """Returns once the rows are in place. No lookup of their module is under way.
-
-        With no writes, it only finds out whether the rank is there to take some.
-        """
-
-    def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
+    def take_rows(self, shard: int, rows: Array) -> Array:
         """A copy of some of a shard's padded rows, on the CPU."""

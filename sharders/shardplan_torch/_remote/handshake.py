@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch._C._distributed_c10d import Store
 
 from shardplan_torch._remote.link import HANDSHAKE, Link
+from shardplan_torch._store.catalog import Version
 
 #: Another version might lay the same plan out differently.
 SHARDPLAN = version("shardplan")
@@ -43,19 +44,11 @@ class Demand(_Message):
     shardplan: str
     plan: str
     layout: str
-    lineage: str
-    version: int
-    digest: str  # of that version
-    follows: bool  # if not, it stays at its version, and may write rows
-    insists: bool  # on its version, since it cannot get to a later one for now
+    checkpoint: Version
+    version: Version
+    follows: bool  # if not, it stays at its version
     needed: bool  # if not, it only asks whether the worker could serve
     launcher: str
-    history: str  # names the rows that it has written to its last worker
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether a later version is of no use to it."""
-        return self.insists or not self.follows
 
 
 class Reply(_Message):
@@ -63,7 +56,6 @@ class Reply(_Message):
 
     state: Literal["loading", "ready", "standing by", "refused"]
     reason: str = ""
-    history: str = ""  # the launcher's, if the worker has those rows, and otherwise a new one
 
 
 class _Entry(_Message):

@@ -23,9 +23,11 @@ from shardplan_torch._fused.slots import Array
 
 MAGIC = int.from_bytes(b"shardpl1", "little")
 HEADER = struct.Struct("<10q")
-#: The request's number, the bytes answered, the `Outcome`, the oldest and the newest version that
-#: the worker has, whether it is draining, and why it refused or is behind.
-RECEIPT = struct.Struct("<6q464s")
+#: The request's number, the bytes answered, the `Outcome`, whether the worker has the request's
+#: version, whether it is draining, and why it refused or is behind.
+RECEIPT = struct.Struct("<5q472s")
+#: How many versions a worker offers at once.
+MOST_OFFERED = 512
 INBOX_BYTES = 8 << 20
 INBOX_TAG = 0
 UNUSED_TAG = 1
@@ -41,7 +43,7 @@ class Kind(IntEnum):
 
     PING = 0
     LOOKUP = 1  # ids, offsets and weights for each kernel -> an answer for each
-    WRITE = 2  # rows and their data for each shard
+    OFFER = 2  # -> the number and digest of each version that it has after the request's, then -1s
     READ = 3  # [start, stop] for each shard -> those rows
 
 
@@ -64,8 +66,8 @@ class Header(NamedTuple):
     payload_bytes: int
     answer_bytes: int
     answers: int  # those that are not empty
-    version: int  # of the checkpoint, at which to answer
-    digest: int  # that version's `short_digest`
+    version: int  # at which to answer
+    digest: int
 
 
 class RefusedError(Exception):
@@ -76,10 +78,6 @@ def limit_bytes(plan: Plan, place: RankId) -> int:
     """The most that one request, or its answers, may take."""
     rank = next(rank for rank in plan.ranks if (rank.device_group, rank.rank) == place)
     return max(_LEAST_LIMIT_BYTES, 4 * rank.buffer_bytes)
-
-
-def short_digest(digest: str) -> int:
-    return int(digest[:15], 16)
 
 
 def tag_of(number: int) -> int:

@@ -1,4 +1,4 @@
-"""Checks and quantizes the rows that `update_rows` and `publish_rows` are given."""
+"""Checks and quantizes the rows that `update_rows` and a publisher are given."""
 
 from typing import Any
 
@@ -7,43 +7,44 @@ import torch
 
 from shardplan import BatchError
 from shardplan._schema import DataType, Table
-from shardplan_torch._rows.quantize import FLOAT_DTYPES, first_garbled, quantize_rows
+from shardplan_torch._fused.id_map import Array
+from shardplan_torch._rows.quantize import decoded, first_garbled, quantize_rows
 
 
-def checked_rows(table: Table, ids: Any, values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def checked_rows(table: Table, ids: Any, values: Any) -> tuple[Array, Array]:
     """Distinct, rising ids and their FP32 rows. Where an id is given twice, its last row wins."""
-    ids = _checked_ids(_tensor(ids, "ids"), table)
-    values = _checked_values(_tensor(values, "values"), len(ids), table)
-    return last_of_each(ids, values)
+    ids = _checked_ids(as_tensor(ids, "ids"), table)
+    values = _checked_values(as_tensor(values, "values"), len(ids), table)
+    return last_of_each(ids.numpy(), values.numpy())
 
 
-def last_of_each(ids: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    distinct, from_end = np.unique(ids.numpy()[::-1], return_index=True)
-    return torch.from_numpy(distinct), torch.from_numpy(rows.numpy()[len(ids) - 1 - from_end])
+def last_of_each(ids: Array, rows: Array) -> tuple[Array, Array]:
+    distinct, from_end = np.unique(ids[::-1], return_index=True)
+    return distinct, rows[len(ids) - 1 - from_end]
 
 
-def quantized(ids: torch.Tensor, values: torch.Tensor, table: Table) -> torch.Tensor:
+def quantized(ids: Array, floats: Array, table: Table) -> Array:
+    """Whole rows in the table's type. One that this cannot hold is an error."""
+    values = torch.from_numpy(np.require(floats, requirements="W"))
     rows = quantize_rows(values, table.data_type)
-    not_finite = (~values.isfinite().all(1)).nonzero()
+    not_finite = np.flatnonzero(~np.isfinite(floats).all(1))
     bad = int(not_finite[0]) if len(not_finite) else first_garbled(values, rows, table.data_type)
     if bad is not None:
         raise BatchError(
-            f"the new row for id {int(ids[bad])} of table {table.name!r} has a value that is not "
+            f"the new row for id {ids[bad]} of table {table.name!r} has a value that is not "
             f"finite, or is beyond the range of {table.data_type}"
         )
-    return rows
+    return rows.numpy()
 
 
-def quantized_like(
-    ids: torch.Tensor, rows: torch.Tensor, data_type: DataType, table: Table
-) -> torch.Tensor:
-    """Whole rows in the table's type, from rows of that type or of a float type."""
+def requantized(ids: Array, rows: Array, data_type: DataType, table: Table) -> Array:
+    """Whole rows in the table's type, from whole rows of `data_type`."""
     if data_type == table.data_type:
         return rows
-    return quantized(ids, rows.view(FLOAT_DTYPES[data_type]), table)
+    return quantized(ids, decoded(torch.tensor(rows, device="cpu"), data_type).numpy(), table)
 
 
-def _tensor(data: Any, name: str) -> torch.Tensor:
+def as_tensor(data: Any, name: str) -> torch.Tensor:
     try:
         return torch.as_tensor(data).detach().cpu()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

@@ -33,6 +33,17 @@ def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
     return torch.cat([fused[:, -header:], fused[:, :data_bytes]], dim=1)
 
 
+def decoded(rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
+    """The FP32 values of whole rows on the CPU."""
+    if data_type in FLOAT_DTYPES:
+        return rows.view(FLOAT_DTYPES[data_type]).float()
+    header = scale_bias_bytes(data_type)
+    values: torch.Tensor = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(
+        torch.cat([rows[:, header:], rows[:, :header]], dim=1), BITS[data_type]
+    )
+    return values
+
+
 def quantize_table(
     values: torch.Tensor, module: str, table: Table, start: int, order: RowOrder | None = None
 ) -> torch.Tensor:

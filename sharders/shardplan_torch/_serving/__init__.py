@@ -1,1 +1,1 @@
-"""A model while it serves: what it has loaded, following its folder, switching, and watching."""
+"""The functions that take a model: sharding and saving it, and what keeps it at a version."""

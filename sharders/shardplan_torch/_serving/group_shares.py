@@ -8,7 +8,7 @@ from shardplan import Plan
 from shardplan._schema import ShardingType, Table
 from shardplan_torch._fused.row_order import stored_rows
 from shardplan_torch._fused.slots import Array
-from shardplan_torch._serving.deployment import Deployment
+from shardplan_torch._serving.snapshot import Snapshot
 from shardplan_torch._torchrec.access_curve import shares_at
 
 #: For a module's path, a table and some numbers of rows: the ids that read so many first rows.
@@ -22,19 +22,19 @@ def planned_shares(plan: Plan) -> dict[str, float]:
     return _shares(plan, ids_before)
 
 
-def recent_shares(deployment: Deployment) -> dict[str, float]:
+def recent_shares(snapshot: Snapshot) -> dict[str, float]:
     """Empty until it has looked up an id."""
-    recent = deployment.recent_ids.by_table()
+    recent = snapshot.recent_ids.by_table()
 
     def ids_before(path: str, table: Table, rows: Array) -> Array:
         ids, weights = recent.get((path, table.name), (rows[:0], rows[:0]))
         good = (ids >= 0) & (ids < table.num_embeddings)
-        stored = stored_rows(deployment.orders[path].get(table.name), ids[good])
+        stored = stored_rows(snapshot.engines[path].rows.orders.get(table.name), ids[good])
         rising = stored.argsort()
         totals: Array = np.r_[0, weights[good][rising].cumsum()]
         return totals[stored[rising].searchsorted(rows)]
 
-    return _shares(deployment.plan, ids_before)
+    return _shares(snapshot.plan, ids_before)
 
 
 def _shares(plan: Plan, ids_before: _IdsBefore) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """The options of `shard`, checked. A `reload` keeps them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardplan import InvalidRequestError, Plan
 from shardplan._documents.messages import shown
@@ -9,25 +9,30 @@ from shardplan_torch._arguments import OnBadId
 from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.address import Address, parse_address
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._store.own_format import not_our_format
+from shardplan_torch._store.folder import not_our_format
 
 _LONGEST_S = 1e6  # gloo's clock overflows on much more
 
 
 class Options(NamedTuple):
-    """See `shard`. `follow` is also set by `connect`."""
+    """See `shard`. `follow` is also set by `connect`, and `is_pinned` by `version`."""
 
     emulate: bool
     sharded: bool
     on_bad_id: OnBadId
     threads: int | None
     mmap: bool
-    follow: bool
+    follow: bool | Literal["checkpoints"]
+    is_pinned: bool
     connect: tuple[Address, ...]
     rendezvous: str | None
     bind: str | None
     timeout_s: float
     connect_timeout_s: float
+
+    @property
+    def follows(self) -> bool:
+        return bool(self.follow) and not self.is_pinned
 
 
 def checked_connect(connect: object) -> tuple[Address, ...]:
@@ -45,15 +50,15 @@ def checked_seconds(value: object, name: str) -> float:
 
 
 def check_source(source: WeightSource, weights: object, options: Options, plan: Plan) -> None:
-    """Refuses, and closes, a source that this plan or these options cannot use."""
+    """Refuses a source that this plan or these options cannot use."""
     uses = {
         "a plan with remote groups": remote_ranks(plan),
         "a disk group": plan.disk_shards(),
         "follow": options.follow,
         "mmap": options.mmap,
+        "version": options.is_pinned,
     }
-    if source.lineage is None and (user := next((x for x in uses if uses[x]), None)):
-        source.close()
+    if not source.is_shared and (user := next((x for x in uses if uses[x]), None)):
         if weights is None:
             problem = (
                 f"is needed for {user}: pass the folder that save_weights(model, folder) writes"

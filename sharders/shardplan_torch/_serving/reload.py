@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from torch import nn
 
 from shardplan import InvalidRequestError, ModelError, Plan, WeightsError
-from shardplan_torch._arguments import check_plan
-from shardplan_torch._serving.deployment import output_device, warn_of_cores
+from shardplan_torch._arguments import check_plan, checked_number
 from shardplan_torch._serving.options import Options, check_source, checked_connect
-from shardplan_torch._serving.served_model import ServedModel, served_model
+from shardplan_torch._serving.served_model import ServedModel, in_turn, served_model
+from shardplan_torch._serving.snapshot import Snapshot, output_device, warn_of_cores
 from shardplan_torch._sources.from_modules import ModuleWeights
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._store.checkpoint import Checkpoint
-from shardplan_torch._store.opening import Weights, open_weights
-from shardplan_torch._store.own_format import naming_tables
+from shardplan_torch._store.folder_weights import FolderWeights, reopened
+from shardplan_torch._store.opening import Weights, naming_tables, open_weights
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
 
 
@@ -23,44 +23,75 @@ def reload(
     plan: Plan | None = None,
     weights: Weights | None = None,
     connect: Iterable[str] | None = None,
+    *,
+    version: int | None = None,
 ) -> None:
     """Switches a sharded model in place, while it serves. What is left out stays.
 
-    Each lookup sees the old or the new, and none fails for it. After an error the old goes on
+    Each call sees the old or the new, and none fails for it. After an error the old goes on
     serving. Until the switch both are loaded, but CPU shards that they have in common only once.
-    `plan` must have the same tables, and leave the outputs' types and devices as they are.
-    `weights` and `connect` are as in `shard`. The dense layers are not changed.
+    `plan` must have the same tables, if with more or fewer rows, and leave the outputs' types and
+    devices as they are. `weights`, `connect` and `version` are as in `shard`. Dense layers switch
+    too if they are those of the version that it serves. Any others are left alone.
     """
     served = served_model(model)
-    served.gate.refuse_own_thread("reload")
-    with served.gate.switching:
-        options = served.deployment.options
-        if plan is None:
-            plan = served.deployment.plan
-        else:
-            _check_plan(plan, served)
-            warn_of_cores(plan)
-        if connect is not None:
-            options = options._replace(connect=checked_connect(connect), follow=True)
-        if weights is None:
-            source, same_rows = _own_rows(served, plan, options), True
-        else:
-            source, same_rows = _new_rows(served, plan, weights, options)
-        try:
-            served.switch(plan, source, options, same_rows)
-        finally:
-            if source is not served.deployment.follower.checkpoint:
-                source.close()
+    work = partial(_reload, served, plan, weights, connect, checked_number(version, "version"))
+    in_turn([served], "reload", work)
 
 
-def _check_plan(plan: Plan, served: ServedModel) -> None:
+def _reload(
+    served: ServedModel,
+    plan: Plan | None,
+    weights: Weights | None,
+    connect: Iterable[str] | None,
+    version: int | None,
+) -> None:
+    old, options = served.snapshot, served.snapshot.options
+    if plan is None:
+        plan = old.plan
+    else:
+        _check_plan(plan, old)
+        warn_of_cores(plan)
+    if connect is not None:
+        options = options._replace(connect=checked_connect(connect), follow=options.follow or True)
+    if version is not None and weights is None:
+        if old.bookmark is None:
+            raise InvalidRequestError.at(
+                "weights", "is needed for version: the model serves no folder"
+            )
+        weights = old.bookmark.path
+    if weights is None:
+        served.switch(plan, _own_rows(served, plan, options), options, same_rows=True)
+        return
+    options = options._replace(is_pinned=version is not None)
+    with naming_tables(plan.disk_shards()):
+        source = open_weights(weights, plan.request.model.modules, version)
+        check_source(source, weights, options, plan)
+    if isinstance(source, FolderWeights) and old.bookmark and not served.is_updated:
+        is_ahead = source.last_in_common(old.bookmark.history()) == old.replica.version.number
+        if (
+            is_ahead
+            and old.options.follows
+            and options.follows
+            and source.path == old.bookmark.path
+        ):
+            served.follow()  # which may spare loading the shards that stay
+            if (now := served.snapshot.bookmark) and now.version > source.version:
+                source = reopened(now)
+        if source.version == served.snapshot.replica.version:
+            served.switch(plan, source, options, same_rows=True)
+            return
+    served.switch(plan, source, options, same_rows=False)
+
+
+def _check_plan(plan: Plan, snapshot: Snapshot) -> None:
     check_plan(plan)
-    current, emulate = served.deployment.plan, served.deployment.options.emulate
+    current, emulate = snapshot.plan, snapshot.options.emulate
     old, new = ({m.path: m for m in each.request.model.modules} for each in (current, plan))
     if old.keys() != new.keys():
         raise ModelError(f"the plan has the modules {list(new)}, and the model has {list(old)}")
     for path, spec in new.items():
-        refuse_mismatch(spec, old[path], True)
+        refuse_mismatch(spec, old[path], is_float=True, any_rows=True)
         before = f"{old[path].output_dtype} on {output_device(current, old[path], emulate)}"
         after = f"{spec.output_dtype} on {output_device(plan, spec, emulate)}"
         if before != after:
@@ -72,53 +103,26 @@ def _check_plan(plan: Plan, served: ServedModel) -> None:
 
 def _own_rows(served: ServedModel, plan: Plan, options: Options) -> WeightSource:
     """The rows that it serves: from its folder if that still has them, or else from its shards."""
-    old, follower = served.deployment, served.deployment.follower
-    if follower.checkpoint is not None and not served.is_updated:
+    old = served.snapshot
+    _refuse_other(old.plan, plan, "num_embeddings", "has {:,} rows and the plan has {:,}")
+    if old.bookmark is not None and not served.is_updated:
         with suppress(WeightsError):
-            return _reopened(follower.checkpoint, served)
-    pairs = zip(*(_tables(each) for each in (old.plan, plan)), strict=True)
-    if retyped := [(name, was, now) for (name, was), (_, now) in pairs if was != now]:
-        raise InvalidRequestError.at(
-            "weights", "is needed, since table {!r} is {} and the plan has {}".format(*retyped[0])
-        )
-    if options.follow:
+            return reopened(old.bookmark)
+    if served.damage:
+        raise WeightsError(served.damage)
+    _refuse_other(old.plan, plan, "data_type", "is {} and the plan has {}")
+    if options.follow and (served.is_updated or old.bookmark is None):
         problem = (
             "is needed, since a model that follows a folder must have that folder's rows, and "
-            "these were changed by update_rows or are no longer in a folder"
+            "these were changed by update_rows or are in no folder"
         )
         raise InvalidRequestError.at("weights", problem)
     return ModuleWeights(dict(served.modules))
 
 
-def _new_rows(
-    served: ServedModel, plan: Plan, weights: Weights, options: Options
-) -> tuple[WeightSource, bool]:
-    """The source, and whether it has the rows that are being served."""
-    with naming_tables(plan.disk_shards()):
-        source = open_weights(weights, plan.request.model.modules)
-        check_source(source, weights, options, plan)
-    old = served.deployment.follower
-    if not (isinstance(source, Checkpoint) and old.checkpoint) or served.is_updated:
-        return source, False
-    if (source.lineage, source.folder) != (old.checkpoint.lineage, old.checkpoint.folder):
-        return source, False
-    if source.version == old.version:
-        return source, True
-    if not served.follows or old.fault:
-        return source, False
-    source.close()
-    served.follow()
-    return _reopened(old.checkpoint, served), True
-
-
-def _reopened(checkpoint: Checkpoint, served: ServedModel) -> Checkpoint:
-    version = served.deployment.follower.version
-    if (again := checkpoint.reopened(version.number)).version != version:
-        again.close()
-        raise WeightsError(f"{checkpoint.folder} has other rows at version {version.number} now")
-    return again
-
-
-def _tables(plan: Plan) -> list[tuple[str, str]]:
-    tables = sorted((m.path, t.name, t.data_type) for m, t in plan.request.model.tables())
-    return [(name, data_type) for _, name, data_type in tables]
+def _refuse_other(old: Plan, new: Plan, field: str, form: str) -> None:
+    before = {(m.path, t.name): getattr(t, field) for m, t in old.request.model.tables()}
+    for module, table in new.request.model.tables():
+        if (was := before[module.path, table.name]) != (now := getattr(table, field)):
+            problem = f"is needed, since table {table.name!r} {form.format(was, now)}"
+            raise InvalidRequestError.at("weights", problem)

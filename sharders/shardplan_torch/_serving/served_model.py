@@ -1,245 +1,266 @@
-"""What the modules of one `shard` call share, and what keeps them up with their folder."""
+"""A model while it serves: following its folder, and switching from one snapshot to the next."""
 
 import ctypes
 import logging
 import os
 import weakref
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from threading import Event, Thread, current_thread
-from time import monotonic, perf_counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from time import monotonic
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from shardplan import ModelError, Plan, ShardplanError
+from shardplan import BatchError, ModelError, Plan, ShardplanError, WeightsError
 from shardplan_torch._arguments import check_model
-from shardplan_torch._counters import UNSORTED_TIMES, Tally
-from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._modules.collections import ShardedCollection
-from shardplan_torch._modules.padding import check_published_padding
-from shardplan_torch._ranks.follower import POLL_S, RENEW_AGAIN_S
-from shardplan_torch._ranks.protocol import OutdatedError
-from shardplan_torch._serving.deployment import Deployment
+from shardplan_torch._modules.host import Host
+from shardplan_torch._modules.padding import check_new_padding
+from shardplan_torch._modules.swap import ModuleForm
+from shardplan_torch._replica.follower import DENSE_LAYERS, ReplacedError, refusal_of
+from shardplan_torch._replica.owner import Owner
+from shardplan_torch._replica.replica import Move
+from shardplan_torch._rows.quantize import decoded
+from shardplan_torch._serving.dense import DenseLayers, DenseWrite, table_values, write_dense
 from shardplan_torch._serving.options import Options
+from shardplan_torch._serving.snapshot import Snapshot, load_snapshot
 from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.catalog import Version
+from shardplan_torch._store.opening import open_folder
 from shardplan_torch._uninterrupted import uninterrupted
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 _LOG = logging.getLogger("shardplan.follow")
-_CHANGES_AT_ONCE = 32  # lookups wait while they are applied
-_MOST_RETRIES = 8  # of a lookup whose workers were ahead
+_OWN_LAYERS = (
+    "the model's dense layers are not those of the version that it serves, so they are left alone, "
+    "and would not go with {}. load_dense(model, folder) takes the version's, and "
+    "reload(model, weights=folder) takes only the new rows"
+)
 
 
-class ServedModel:
-    """A `Host`. It lives for as long as any of its modules, and closes its deployment then."""
+class ServedModel(Host):
+    """It lives for as long as any of its modules. But for `start`, each method that changes it is
+    called in its owner's turn."""
 
-    def __init__(self, plan: Plan, source: WeightSource, options: Options) -> None:
-        self.gate, self.tally = Gate(), Tally()
-        self.is_updated = False  # by `update_rows`, so its rows are not its checkpoint's
-        self.modules: weakref.WeakValueDictionary[str, ShardedCollection]
-        self.modules = weakref.WeakValueDictionary()
-        self._running = _Running(Deployment(plan, source, options, self.tally.rank_errors))
-        self._renew_at = 0.0
-        weakref.finalize(self, self._running.close, "the model was dropped")
+    def __init__(
+        self,
+        plan: Plan,
+        source: WeightSource,
+        options: Options,
+        forms: Mapping[str, ModuleForm],
+        layers: DenseLayers,
+    ) -> None:
+        super().__init__()
+        self.owner, self.forms, self._layers = Owner(), forms, layers
+        self.is_updated = False  # by `update_rows`, so its rows are not its version's
+        self.modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._renew_at, self._said, self._pid = 0.0, "", os.getpid()
+        self._serve(load_snapshot(self, plan, source, options, forms, layers))
 
-    @property
-    def deployment(self) -> Deployment:
-        return self._running.deployment
-
-    @property
-    def follows(self) -> bool:
-        return self.deployment.options.follow
-
-    def follows_checkpoint_in(self, folder: Path) -> bool:
-        checkpoint = self.deployment.follower.checkpoint
-        return self.follows and checkpoint is not None and checkpoint.is_current_in(folder)
-
-    def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
-        start, retries = perf_counter(), _MOST_RETRIES
-        while True:
-            try:
-                with self.gate.reading():
-                    answer = work(*arguments)
-            except Exception as error:
-                if isinstance(error, OutdatedError) and retries and self._meets_workers():
-                    retries -= 1
-                    continue
-                self.tally.errors += 1
-                raise
-            # `Tally.looked_up`, less the call, which would be 1% of a small lookup.
-            (times := self.tally.times).append(perf_counter() - start)
-            if len(times) > UNSORTED_TIMES:
-                self.tally.latencies()
-            return answer
-
-    def start(self) -> None:
-        """Once it has its modules."""
-        deployment = self.deployment
-        padded = {
-            (path, table.name): (table, module.padding_rows[table.name])
-            for path, module in self.modules.items()
-            for table in module.spec.tables
-            if table.name in module.padding_rows
-        }
-        deployment.follower.check = partial(check_published_padding, padded)
-        if not (self.follows or deployment.links):
-            deployment.follower.close()  # so that the folder need not keep its file
-        if self.follows and self._running.thread is None:
-            _following.add(self)
-            self._running.follow(weakref.ref(self))
+    def start(self, modules: Mapping[str, nn.Module]) -> None:
+        """Starts following, once the model has its sharded modules."""
+        self.modules.update(modules)
+        snapshot = self.snapshot
+        if snapshot.follower and (snapshot.options.follows or snapshot.replica.mappings):
+            padded = (
+                (path, name) for path, form in self.forms.items() for name in form.padding_rows
+            )
+            dense = [] if self._layers.tensors() == {} else [DENSE_LAYERS]
+            snapshot.follower.watched = {*padded, *self._layers.tied(), *dense}
+            on_cpus = all(rank.device.type == "cpu" for rank in snapshot.replica.ranks)
+            self.owner.survives_fork = on_cpus and not snapshot.links
+            self.owner.start(self._keep_up)
 
     def disconnect(self, reason: str) -> None:
-        if os.getpid() == self._running.pid:
-            self.deployment.close(reason=reason)
+        if os.getpid() == self._pid:
+            self.snapshot.close(reason)
 
-    def switch(self, plan: Plan, source: WeightSource, options: Options, same_rows: bool) -> None:
-        """Replaces the deployment. See `Deployment`. The caller holds `gate.switching`."""
-        old = self.deployment
-        new = Deployment(plan, source, options, self.tally.rank_errors, old, same_rows)
+    def retry(self) -> None:
+        """After something has changed that may have kept it from following."""
+        self._renew_at = 0.0
+        if self.snapshot.follower:
+            self.snapshot.follower.retry()
+
+    def switch(
+        self,
+        plan: Plan,
+        source: WeightSource,
+        options: Options,
+        same_rows: bool,
+        whole: bool = False,
+    ) -> None:
+        """Replaces the snapshot, and the dense layers that came with it. See `load_snapshot`.
+        With `whole`, it switches nothing unless all dense layers switch too."""
+        old, writes = self.snapshot, [] if same_rows else self._dense_from(plan, source, whole)
+        new = load_snapshot(self, plan, source, options, self.forms, self._layers, old, same_rows)
+
+        def commit() -> None:
+            with self.gate.alone():
+                for rank in old.replica.ranks:
+                    rank.settle()
+                write_dense(writes)
+                self._serve(new)
+                for path, module in self.modules.items():
+                    module.take_up(old.engines[path])
+                self.is_updated, self.damage = self.is_updated and same_rows, None
+
         try:
-            new.follower.check = old.follower.check
-            switches = [
-                module.staged(new.engine(spec, *_form(module), self), None if same_rows else source)
-                for spec in plan.request.model.modules
-                if (module := self.modules.get(spec.path)) is not None
-            ]
-            uninterrupted(partial(self._commit, new, switches, same_rows))
+            uninterrupted(commit)
         finally:
-            unused = old if self.deployment is new else new
-            unused.close(but=self.deployment)
-            self.start()
+            (old if self.snapshot is new else new).close("it was replaced", but=self.snapshot)
+            self.start({})
 
     def follow(self) -> None:
-        """Applies what has been published, and takes up a compaction."""
-        while self._advanced():
-            pass
-        if monotonic() > self._renew_at and self.gate.switching.acquire(blocking=False):
-            try:
-                self._renew()
-            finally:
-                self.gate.switching.release()
+        """Takes what has been published, as far as every rank has a worker for."""
+        replica, follower, links = (
+            self.snapshot.replica,
+            self.snapshot.follower,
+            self.snapshot.links,
+        )
+        assert follower is not None
+        follower.read(self._check)
+        while ahead := replica.versions_after(replica.version.number):
+            if (version := links.agree_on(ahead) if links else ahead[-1]) is None:
+                break
+            self._move(version)
+        follower.hold(is_moving=True)
 
-    def _commit(self, new: Deployment, switches: list[Callable[[], None]], same_rows: bool) -> None:
-        old = self.deployment.follower
-        with self.gate.updating:
-            if same_rows:  # the old one has gone on following, in the shards that they share too
-                new.follower.catch_up_with(old)
-            with self.gate.alone():
-                for rank in old.ranks.values():
-                    rank.settle()
-                if new.links:
-                    new.links.serve(new.follower.version)
-                for switch in switches:
-                    switch()
-                self._running.deployment = new
-                self.is_updated = self.is_updated and same_rows
+    def _serve(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.engines = snapshot, snapshot.engines
+        if finalizer := getattr(self, "_finalizer", None):
+            finalizer.detach()
+        self._finalizer = weakref.finalize(self, _end, self.owner, snapshot, self._pid)
 
-    def _advanced(self) -> bool:
-        """Goes no further than each rank has a worker for, unless another has nothing earlier."""
-        with self.gate.updating:
-            follower, links = self.deployment.follower, self.deployment.links
-            # Asked first, so that a shared folder has this version when it is read.
-            least = links.oldest() if links else 0
-            follower.read()
-            here = follower.version.number
-            reach = max(links.newest(), least) if links else follower.newest.number
-            target = int(min(follower.newest.number, reach, here + _CHANGES_AT_ONCE))
-            if target <= here:
-                if links and least > here:
-                    links.insist(here)
-                return False
-            with self.gate.alone():
-                follower.move(target)
-                if links:
-                    links.serve(follower.version)
-            follower.forget(target)
-            return True
-
-    def _meets_workers(self) -> bool:
-        """Catches up with workers that are ahead, or else asks them to go back."""
-        if not self.follows or self.gate.read_by_this_thread():
-            return False
-        while uninterrupted(self._advanced):
-            pass
-        return True
-
-    def _renew(self) -> None:
-        deployment = self.deployment
-        with self.gate.updating:
-            on_disk = any(rank.layout.on_disk for rank in deployment.follower.ranks.values())
-            version = deployment.follower.renewal(deployment.options.mmap or on_disk)
-            same_rows = version == deployment.follower.version.number
-        if version is None or deployment.follower.checkpoint is None:
+    def _keep_up(self) -> None:
+        snapshot, follower = self.snapshot, self.snapshot.follower
+        if follower is None:
+            return
+        if snapshot.options.follows:
+            self.follow()
+        if (start := monotonic()) < self._renew_at:
             return
         try:
-            source = deployment.follower.checkpoint.reopened(version)
-            self.switch(deployment.plan, source, deployment.options, same_rows)
+            if source := follower.renewal():
+                if self.is_updated:
+                    raise WeightsError("the rows that update_rows wrote may be lost")
+                same_rows = source.version == snapshot.replica.version
+                self.switch(snapshot.plan, source, snapshot.options, same_rows)
+            elif snapshot.options.follow == "checkpoints" and follower.has_successor:
+                if not self._layers.belong_to(snapshot.dense):
+                    raise ReplacedError(_OWN_LAYERS.format("the new checkpoint"))
+                source = open_folder(follower.path, "follow")
+                if (
+                    source.log.storage.root != follower.log.storage.root
+                    or source.version > snapshot.replica.version
+                ):
+                    self.switch(snapshot.plan, source, snapshot.options, False, whole=True)
         except ShardplanError as error:
-            _LOG.warning("cannot take up the compacted checkpoint: %s", error)
-            self._renew_at = monotonic() + RENEW_AGAIN_S
+            if follower.was_written_into():
+                self.damage = f"another program has written into the file that is mapped: {error}"
+            if str(error) != self._said:
+                _LOG.warning("staying at version %d: %s", snapshot.replica.version.number, error)
+            self._renew_at, self._said = start + max(1, 10 * (monotonic() - start)), str(error)
+
+    def _check(self, move: Move) -> None:
+        assert move.bookmark is not None
+        for key, (ids, data, _) in move.others.items():
+            if key[0] is not None:
+                row = self.forms[key[0]].padding_rows.get(key[1])
+                try:
+                    check_new_padding(move.bookmark.file.tables[key], row, ids, data)
+                except BatchError as error:
+                    raise refusal_of(move.version, error) from None
+        if move.adds_dense and not self._layers.belong_to(self.snapshot.dense):
+            raise ReplacedError(_OWN_LAYERS.format(f"version {move.version.number}"))
+
+    def _move(self, version: Version) -> None:
+        snapshot, replica = self.snapshot, self.snapshot.replica
+        way, dense, writes = replica.way_to(version), {}, list[DenseWrite]()
+        tied = self._layers.tied() if any(move.others for move in way) else {}
+        for move in way:
+            assert move.bookmark is not None
+            for key, (ids, data, _) in move.others.items():
+                if key[0] is None:
+                    dense[key[1]] = move.bookmark.file.as_dense(key, data)
+                elif key in tied:
+                    values = decoded(torch.tensor(data), move.bookmark.file.tables[key].data_type)
+                    writes += [DenseWrite.of(tensor, values, ids) for tensor in tied[key][1]]
+        if dense:
+            if self._layers.belong_to(snapshot.dense):
+                writes += self._layers.writes_from(dense, all_or_none=False)
+            elif any(move.adds_dense for move in way):  # they have changed since it was read
+                replica.forget_after(replica.version)
+                return
+            snapshot = replace(
+                snapshot, dense={**snapshot.dense, **self._layers.checksums_in(dense)}
+            )
+
+        def commit() -> None:
+            with self.gate.alone():
+                replica.forget_before(version)
+                write_dense(writes)
+                if snapshot.links:
+                    snapshot.links.serve(version)
+                self.snapshot = snapshot
+
+        uninterrupted(commit)
+
+    def _dense_from(self, plan: Plan, source: WeightSource, whole: bool) -> list[DenseWrite]:
+        for module in plan.request.model.modules:
+            source.check(module)
+        writes: list[DenseWrite] = []
+        if self._layers.tensors() and self._layers.belong_to(self.snapshot.dense):
+            writes = self._layers.writes_from(source.dense(), all_or_none=True)
+            if whole and not writes:
+                raise ReplacedError("the new checkpoint has no dense layers to go with its rows")
+        tables = {(module.path, table.name): table for module, table in plan.request.model.tables()}
+        for (path, name), (was, tensors) in self._layers.tied().items():
+            if path is not None and (table := tables.get((path, name))):
+                if table.num_embeddings != was.num_embeddings:
+                    raise ModelError(
+                        f"another layer is tied to table {name!r}, which fixes its rows"
+                    )
+                values = table_values(source, path, table)
+                writes += [DenseWrite.of(tensor, values) for tensor in tensors]
+        return writes
 
 
-def _form(module: ShardedCollection) -> tuple[list[str], bool]:
-    return module.engine.outputs.table_order, module.engine.need_indices
+def _end(owner: Owner, snapshot: Snapshot, pid: int) -> None:
+    """When a served model is dropped, or Python ends."""
+    owner.stop()
+    if os.getpid() == pid or not snapshot.links:
+        snapshot.close("the model was dropped")
+    else:  # destroying the parent's links would wait for threads that a fork does not have
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(snapshot))
 
 
-class _Running:
-    """What must be stopped when a served model is dropped, or Python ends."""
-
-    def __init__(self, deployment: Deployment) -> None:
-        self.deployment, self.pid = deployment, os.getpid()
-        self.thread: Thread | None = None
-        self._stopped = Event()
-
-    def follow(self, served: "weakref.ref[ServedModel]") -> None:
-        self._stopped = Event()
-        self.thread = Thread(target=self._run, args=[served], name="shardplan: follow", daemon=True)
-        self.thread.start()
-
-    def close(self, reason: str) -> None:
-        self._stopped.set()
-        if self.thread is not None and self.thread is not current_thread():
-            self.thread.join(5)  # one that is in torch while Python ends would abort the process
-        if os.getpid() == self.pid or not self.deployment.links:
-            self.deployment.close(reason=reason)
-        else:  # destroying the parent's links would wait for threads that a fork does not have
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-
-    def _run(self, reference: "weakref.ref[ServedModel]") -> None:
-        while not self._stopped.wait(POLL_S) and (served := reference()) is not None:
-            try:
-                served.follow()
-            except Exception as error:  # such as a full GPU
-                served.deployment.follower.fault = f"{type(error).__name__}: {error}"
-                _LOG.exception("following the folder failed, and will be tried again")
-                self._stopped.wait(1)
-            del served
+def served_models(model: nn.Module) -> list[ServedModel]:
+    """One for each `shard` call that made some of its modules."""
+    check_model(model)
+    hosts = {module.host for module in model.modules() if isinstance(module, ShardedCollection)}
+    return sorted((host for host in hosts if isinstance(host, ServedModel)), key=id)
 
 
 def served_model(model: nn.Module) -> ServedModel:
-    check_model(model)
-    found = {m.engine.host for m in model.modules() if isinstance(m, ShardedCollection)}
-    if not found:
+    if not (found := served_models(model)):
         raise ModelError("the model has no sharded module: pass the one that shard() returned")
     if len(found) > 1:
         raise ModelError("the model's parts were sharded apart: pass the part that you mean")
-    served = found.pop()
-    assert isinstance(served, ServedModel)
-    return served
+    return found[0]
 
 
-_following: "weakref.WeakSet[ServedModel]" = weakref.WeakSet()
-
-
-def _follow_in_child() -> None:
-    """For a server that loads its model and then forks, as gunicorn's --preload does."""
-    for served in _following:
-        ranks = served.deployment.follower.ranks.values()
-        if not served.deployment.links and all(rank.device.type == "cpu" for rank in ranks):
-            served._running.follow(weakref.ref(served))
-
-
-os.register_at_fork(after_in_child=_follow_in_child)
+def in_turn(hosts: Sequence[ServedModel], function: str, work: Callable[[], Result]) -> Result:
+    """Runs a public function's work in each owner's turn, so that nothing else changes the models.
+    Nested `with` statements release their locks wherever Ctrl-C strikes."""
+    if not hosts:
+        return work()
+    turn: Any = hosts[0].owner.turn
+    if hosts[0].gate.is_held_by_this_thread() or turn._is_owned():
+        raise ModelError(
+            f"{function} was called in the middle of this thread's own lookup or update, as by "
+            "a signal handler, and would wait for ever. Hand it to another thread"
+        )
+    with turn:
+        return in_turn(hosts[1:], function, work)

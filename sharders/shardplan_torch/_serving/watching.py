@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,8 +12,8 @@ from shardplan import WeightsError
 from shardplan_torch._counters import lookup_metrics, process_counters, version_metrics
 from shardplan_torch._serving.group_shares import planned_shares, recent_shares
 from shardplan_torch._serving.served_model import ServedModel, served_model
-from shardplan_torch._store.checkpoint import newest_file
-from shardplan_torch._store.file_format import file_in
+from shardplan_torch._serving.snapshot import Snapshot
+from shardplan_torch._store.folder import open_log
 
 
 def counters(model: nn.Module | None = None) -> dict[str, int]:
@@ -22,8 +22,8 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
     A model has `lookups` (one for each module and call), their `ids`, the `bad_ids` that
     `on_bad_id` let through, the `errors` that it raised, and `rank_errors`, the requests that a
     remote rank failed, retried ones included. These only rise. It also has `replicas_up`, the
-    checkpoint's `version` that it serves, and its `lag`: the versions published after that.
-    `replaced` is 1 if the folder that it follows has a new checkpoint, which awaits a `reload`.
+    `version` that it serves, and its `lag`: how far the folder's current version is beyond that.
+    `replaced` is 1 if the folder that it follows has gone on in a way that awaits a `reload`.
 
     The process has `bad_ids`, `gathers` (the times that `Sharded.full()` joined pieces), and
     `gathered_bytes`.
@@ -31,8 +31,8 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
     if model is None:
         return process_counters()
     served = served_model(model)
-    tally, links = served.tally, served.deployment.links
-    version, lag = _version(served)
+    tally, links = served.tally, served.snapshot.links
+    version, lag, is_replaced = _standing(served.snapshot)
     return {
         "lookups": tally.latencies()[0][-1],
         "ids": tally.ids,
@@ -42,7 +42,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
         "replicas_up": sum(len(rank.up()) for rank in links.ranks.values()) if links else 0,
         "version": version,
         "lag": lag,
-        "replaced": int(served.deployment.follower.is_replaced),
+        "replaced": int(is_replaced),
     }
 
 
@@ -61,37 +61,38 @@ class _Collector(Collector):
     def collect(self) -> Iterator[Metric]:
         if (served := self._served()) is None:
             return
-        tally, deployment = served.tally, served.deployment
+        tally, snapshot = served.tally, served.snapshot
+        version, lag, is_replaced = _standing(snapshot)
         yield from lookup_metrics(tally)
-        yield from version_metrics(*_version(served))
+        yield from version_metrics(version, lag)
         yield GaugeMetricFamily(
             "shardplan_checkpoint_replaced",
-            "1 if the followed folder has a new checkpoint, which awaits a reload.",
-            deployment.follower.is_replaced,
+            "1 if the followed folder has gone on in a way that awaits a reload.",
+            is_replaced,
         )
         bad_ids = CounterMetricFamily(
             "shardplan_bad_ids", "Ids out of range, let through.", labels=["module", "table"]
         )
-        for module, table in deployment.plan.request.model.tables():
+        for module, table in snapshot.plan.request.model.tables():
             bad_ids.add_metric([module.path, table.name], tally.bad_ids[module.path, table.name])
         by_rank = ["device_group", "rank"]
         errors = CounterMetricFamily(
             "shardplan_rank_errors", "Requests that a remote rank failed.", labels=by_rank
         )
         up = GaugeMetricFamily("shardplan_replicas_up", "Workers that serve.", labels=by_rank)
-        for place, rank in deployment.links.ranks.items() if deployment.links else ():
+        for place, rank in snapshot.links.ranks.items() if snapshot.links else ():
             errors.add_metric(list(map(str, place)), tally.rank_errors[place])
             up.add_metric(list(map(str, place)), len(rank.up()))
         yield from (bad_ids, errors, up)
         yield _by_group(
             "shardplan_group_id_share",
             "The share of recent ids whose rows a device group holds, from a sample.",
-            recent_shares(deployment),
+            recent_shares(snapshot),
         )
         yield _by_group(
             "shardplan_group_id_share_planned",
             "The share of the ids that the plan expects a device group to get.",
-            planned_shares(deployment.plan),
+            planned_shares(snapshot.plan),
         )
 
 
@@ -102,12 +103,13 @@ def _by_group(name: str, meaning: str, shares: dict[str, float]) -> Metric:
     return gauge
 
 
-def _version(served: ServedModel) -> tuple[int, int]:
-    """The version served, and its lag."""
-    follower = served.deployment.follower
-    version, published = follower.version.number, follower.published
-    if (checkpoint := follower.checkpoint) and not served.follows:
-        path = file_in(checkpoint.folder)
-        with suppress(WeightsError), closing(newest_file(path, checkpoint.lineage)) as file:
-            published = max(checkpoint.newest(), file.version.number)
-    return version, max(published - version, 0)
+def _standing(snapshot: Snapshot) -> tuple[int, int, bool]:
+    """The version served, its lag, and whether only a `reload` takes it further."""
+    version, follower = max(snapshot.replica.version.number, 0), snapshot.follower
+    if follower is None:
+        return version, 0, False
+    current = follower.published
+    if not snapshot.options.follows:
+        with suppress(WeightsError):
+            current = open_log(follower.log.storage.root).head().catalog.current.number
+    return version, max(current - version, 0), follower.is_replaced

@@ -19,7 +19,10 @@ from shardplan_torch._torchrec.steps import state_of
 class ModuleWeights(WeightSource):
     """Rows from collections, by module path. Float ones are quantized as they are read."""
 
-    def __init__(self, collections: Mapping[str, nn.Module]) -> None:
+    def __init__(
+        self, collections: Mapping[str, nn.Module], dense: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        self._dense = dense or {}
         modules: Mapping[str, Any] = collections
         # Taken now, so that a `reload` cannot change their order between two reads.
         self._sharded = {p: m.engine.rows for p, m in modules.items() if is_sharded(m)}
@@ -58,6 +61,9 @@ class ModuleWeights(WeightSource):
         sharded = self._sharded.get(module_path)
         return sharded.orders.get(table) if sharded else None
 
+    def dense(self) -> dict[str, StateTensor]:
+        return {key: StateTensor.of(x) for key, x in self._dense.items() if not x.is_meta}
+
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         state = state_of(module_path, self._collections[module_path])
         for name, tensor in state.items():
@@ -66,9 +72,4 @@ class ModuleWeights(WeightSource):
                     f"{name!r} of module {module_path!r} is on the meta device, so it has no "
                     "values. Use a model with its weights, or give weights=, a checkpoint"
                 )
-        return {name: _in_memory(tensor) for name, tensor in state.items()}
-
-
-def _in_memory(tensor: torch.Tensor) -> StateTensor:
-    rows = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
-    return StateTensor(tensor.dtype, tuple(tensor.shape), lambda start, stop: rows[start:stop])
+        return {name: StateTensor.of(tensor) for name, tensor in state.items()}

@@ -5,8 +5,8 @@ from math import sqrt
 
 import torch
 
-from shardplan._schema import BITS, DataType, Table, scale_bias_bytes
-from shardplan_torch._rows.quantize import FLOAT_DTYPES, quantize_rows
+from shardplan._schema import DataType, Table
+from shardplan_torch._rows.quantize import decoded, quantize_rows
 from shardplan_torch._sources.source import WeightSource, chunks
 
 # A larger table is measured on this many runs of rows, spread evenly over it.
@@ -30,16 +30,6 @@ def relative_errors(
         total += float(values.norm()) ** 2
         for kind in squares:
             squares[kind] += (
-                float((_decoded(quantize_rows(values, kind), kind) - values).norm()) ** 2
+                float((decoded(quantize_rows(values, kind), kind) - values).norm()) ** 2
             )
     return {kind: sqrt(square / total) if total else 0.0 for kind, square in squares.items()}
-
-
-def _decoded(rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
-    if data_type in FLOAT_DTYPES:
-        return rows.view(FLOAT_DTYPES[data_type]).float()
-    header = scale_bias_bytes(data_type)
-    values: torch.Tensor = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(
-        torch.cat([rows[:, header:], rows[:, :header]], dim=1), BITS[data_type]
-    )
-    return values

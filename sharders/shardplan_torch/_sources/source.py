@@ -4,16 +4,18 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from rich import progress
 from rich.console import Console
 
 from shardplan import WeightsError
-from shardplan._schema import Module, Shard, Table
-from shardplan_torch._fused.row_order import Orders, RowOrder, id_at, stored_rows
+from shardplan._schema import Module, Shard, Table, row_bytes
+from shardplan_torch._fused.row_order import Orders, RowOrder, id_at, rising_rows
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._rows.quantize import copy_columns, cuda_fault
 from shardplan_torch._transfer import HOST
@@ -21,16 +23,28 @@ from shardplan_torch._transfer import HOST
 # Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
 _CHUNK_BYTES = 2 << 20
 
+# Rows that are this close are quicker to read together.
+_GAP_BYTES = 256 << 10
+
 Advance = Callable[[int], None]  # adds bytes to a progress bar
+#: A table's module path and name, or None and the key of a dense tensor.
+Key = tuple[str | None, str]
+#: Each group of tables and dense tensors that are one tensor in the model.
+Ties = list[list[Key]]
 
 
 class StateTensor(NamedTuple):
-    """One tensor of the state of a module's steps, which is read a part at a time."""
+    """A tensor of a module's state or of the dense layers, which is read a part at a time."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     #: A run of its first dimension, or the bytes of that, on any device. A scalar is one row.
     read: Callable[[int, int], torch.Tensor]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "StateTensor":
+        rows = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
+        return cls(tensor.dtype, tuple(tensor.shape), lambda start, stop: rows[start:stop])
 
     @property
     def size_bytes(self) -> int:
@@ -57,8 +71,8 @@ class StateTensor(NamedTuple):
 class WeightSource(ABC):
     """Something that gives any run of a table's rows, quantized to the plan's type."""
 
-    #: The saved checkpoint that its rows come from, if another process can open the same.
-    lineage: str | None = None
+    #: Whether another process can make the very same rows, as workers must.
+    is_shared = False
 
     @abstractmethod
     def check(self, module: Module) -> None:
@@ -80,16 +94,27 @@ class WeightSource(ABC):
         return {name: order for name, order in found.items() if order is not None}
 
     def read_ids(self, module_path: str, table: Table, ids: Array) -> torch.Tensor:
-        """The whole rows of a few ids, on the host."""
-        rows = stored_rows(self.order(module_path, table.name), ids).tolist()
-        return torch.cat([self.read(module_path, table, row, row + 1).cpu() for row in rows])
+        """The whole rows of some rising ids, on the host."""
+        rows, rising = rising_rows(self.order(module_path, table.name), ids)
+        found = np.empty((len(ids), row_bytes(table.data_type, table.embedding_dim, "cpu")), "u1")
+        places, near = np.arange(len(ids))[rising], max(1, _GAP_BYTES // (4 * table.embedding_dim))
+        cuts = (np.flatnonzero(np.diff(rows // near)) + 1).tolist()
+        for first, last in pairwise([0, *cuts, len(ids)] if len(ids) else []):
+            own = rows[first:last]
+            run = self.read(module_path, table, int(own[0]), int(own[-1]) + 1)
+            found[places[first:last]] = run.cpu().numpy()[own - own[0]]
+        return torch.from_numpy(found)
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         """By name, what it has for the steps in front of a module's lookup. Reads no values."""
         return {}
 
-    def close(self) -> None:  # noqa: B027
-        """Closes the source's file, if it has one."""
+    def dense(self) -> dict[str, StateTensor]:
+        """By key, the rest of the model, as far as it has that. Reads no values."""
+        return {}
+
+    def ties(self) -> Ties:
+        return []
 
     def fill(
         self,

@@ -24,6 +24,15 @@ RAW_IDS, ROWS, IDENTITIES = (
 )
 
 
+def id_map_in(state: Callable[[str], torch.Tensor | None], table: str) -> list[torch.Tensor]:
+    """A table's id map, from its module's state by name. Equal maps give equal tensors."""
+    raw_ids, rows, identities = (state(f"{table}.{name}") for name in (RAW_IDS, ROWS, IDENTITIES))
+    if raw_ids is None or rows is None:
+        return [] if identities is None else [identities]
+    order = raw_ids.argsort(stable=True)
+    return [raw_ids[order], rows[order]]
+
+
 class Remap(Step):
     """A step that maps the raw ids of one table's features to its rows."""
 

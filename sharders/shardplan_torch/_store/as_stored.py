@@ -1,31 +1,35 @@
 """What a request's `model` takes from the weights that it is to be served from."""
 
-from collections.abc import Mapping
-
-from torch import nn
+from collections.abc import Container
 
 from shardplan._schema import Model, Module
+from shardplan_torch._rows.quantize import FLOAT_DTYPES
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._steps.steps import state_bytes
-from shardplan_torch._store.checkpoint import Checkpoint
-from shardplan_torch._torchrec.collections import is_float
+from shardplan_torch._store.folder_weights import FolderWeights
 from shardplan_torch._torchrec.describe import with_fields
 
 
-def with_stored_types(
-    spec: Model, modules: Mapping[str, nn.Module], typed: set[int], source: WeightSource
-) -> Model:
-    """Float tables take their types from our own checkpoint, but for those that are `typed`."""
-    if not isinstance(source, Checkpoint):
+def with_stored_types(spec: Model, settled: Container[int], folder: Model | None) -> Model:
+    """Float tables take the types that they have in a folder, but for those that are `settled`."""
+    if folder is None:
         return spec
-    stored = {(m.path, t.name): t.data_type for m, t in source.file.model().tables()}
+    stored = {
+        (module.path, table.name, table.embedding_dim): table.data_type
+        for module, table in folder.tables()
+    }
     fields = (
-        {"data_type": stored.get((module.path, table.name), table.data_type)}
-        if is_float(modules[module.path]) and index not in typed
+        {"data_type": stored.get((module.path, table.name, table.embedding_dim), table.data_type)}
+        if table.data_type in FLOAT_DTYPES and index not in settled
         else {}
         for index, (module, table) in enumerate(spec.tables())
     )
     return with_fields(spec, fields)
+
+
+def model_in(source: WeightSource) -> Model | None:
+    """The tables of a source that is our own folder."""
+    return source.file.model if isinstance(source, FolderWeights) else None
 
 
 def as_stored(module: Module, source: WeightSource) -> Module:

@@ -1,6 +1,5 @@
 """`shardplan describe` and `shardplan convert`: a checkpoint's tables, with no model code."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,14 +7,14 @@ from shardplan import InvalidRequestError, WeightsError
 from shardplan._schema import BITS, DataType, Model, Table, row_bytes
 from shardplan_torch._sources.quantization_error import relative_errors, sampled_rows
 from shardplan_torch._sources.source import WeightSource, progress_bar
-from shardplan_torch._sources.training.formats import is_training_checkpoint, open_state
+from shardplan_torch._sources.training.formats import open_state
 from shardplan_torch._sources.training.inventory import take_inventory
 from shardplan_torch._sources.training.source import TrainingWeights
-from shardplan_torch._store.as_stored import as_stored
-from shardplan_torch._store.checkpoint import Checkpoint
-from shardplan_torch._store.save import check_source
-from shardplan_torch._store.write import write_checkpoint
-from shardplan_torch._torchrec.describe import with_data_types
+from shardplan_torch._store.as_stored import as_stored, with_stored_types
+from shardplan_torch._store.folder import Folder, is_ours
+from shardplan_torch._store.opening import open_folder, present_model
+from shardplan_torch._store.save import UNTOLD, SaveOptions, check_source, save_checkpoint
+from shardplan_torch._torchrec.describe import data_types_by_index, with_data_types
 
 #: The types whose error is measured for every table, beside its own.
 ALTERNATIVES = DataType.INT8, DataType.INT4
@@ -30,45 +29,50 @@ class Tables(NamedTuple):
 
 
 def open_tables(
-    path: str | os.PathLike[str],
+    path: Folder,
     data_types: Mapping[str, str],
     prefix: str | None = None,
     paths: Sequence[str] = (),
     model: Model | None = None,
+    over: Folder | None = None,
 ) -> Tables:
-    """The tables of `model`, or else those that the checkpoint's keys show."""
+    """The tables of `model`, or else those that the checkpoint's keys show. Those that are given
+    no type take the one that they have in the folder that they are to be saved `over`."""
     source: WeightSource
-    guesses = []
-    if not is_training_checkpoint(path):
+    guesses, present = [], None if model or over is None else present_model(over)
+    if is_ours(path):
         if prefix is not None or paths:
             raise InvalidRequestError.at("", "--prefix and --path are for training checkpoints")
-        source = Checkpoint(path)
+        source = own = open_folder(path, "convert")
         if model is None:
-            model = source.file.model()
+            model = own.file.model
             guesses = ["This format does not record kinds, so each module is an `embedding_bag`."]
     elif model is None:
         model, state, guesses = take_inventory(open_state(path), prefix, paths)
         source = TrainingWeights(state, model.modules)
     else:
         source = TrainingWeights(open_state(path).under(prefix or ""), model.modules)
-    model = with_data_types(model, data_types)
+    told = data_types_by_index(model, data_types)
+    model = with_stored_types(with_data_types(model, data_types), told, present)
     for module in model.modules:
         source.check(module)
     modules = tuple(as_stored(module, source) for module in model.modules)
     return Tables(Model(modules=modules), source, guesses)
 
 
-def convert(tables: Tables, folder: str | os.PathLike[str]) -> list[dict[DataType, float]]:
-    """Writes our checkpoint. Gives each table's relative error by type, where it can be known."""
+def convert(
+    tables: Tables, folder: Folder, options: SaveOptions = UNTOLD
+) -> tuple[int, list[dict[DataType, float]]]:
+    """Writes our checkpoint. Gives its version, and each table's relative error by type, where that
+    can be known."""
     model, source, _ = tables
     check_source(source, model, folder)
-    errors = []
+    version, errors = save_checkpoint(folder, model, source, options), []
     with progress_bar("Measuring errors", sum(_sample_bytes(t) for _, t in model.tables())) as done:
         for module, table in model.tables():
             errors.append(_errors(source, module.path, table))
             done(_sample_bytes(table))
-    write_checkpoint(folder, model, source)
-    return errors
+    return version, errors
 
 
 def _sample_bytes(table: Table) -> int:
@@ -80,5 +84,5 @@ def _errors(source: WeightSource, module_path: str, table: Table) -> dict[DataTy
     kinds = [k for k in (table.data_type, *ALTERNATIVES) if table.embedding_dim * BITS[k] % 8 == 0]
     try:
         return relative_errors(source, module_path, table, kinds)
-    except WeightsError:  # it is quantized already, or has a fault that the writing will report
+    except WeightsError:  # it is quantized already
         return {}

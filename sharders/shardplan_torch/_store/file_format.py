@@ -1,9 +1,8 @@
-"""The checkpoint's layout: one safetensors file, whose header is enough to check it.
+"""The layout of a weights file: safetensors, with a header that is enough to check it.
 
-Each table is one tensor: F32 or F16 values, or U8 whole rows. The tensor `checksums` has a
-CRC-32 for every block of every table, so that a slice is verified without reading the rest.
-The state of modules' steps follows the tables, as U8 tensors with checksums of the same kind.
-So are the maps of the tables that have an order, which come before the tables.
+Each table is one tensor: F32 or F16 values, or U8 whole rows. The maps of the tables that have an
+order come before them, and all other tensors after them, as U8. The last is `checksums`, a CRC-32
+for every block of each, so that a slice is verified without reading the rest.
 
 The file is written and read here, not by the safetensors library, which holds every tensor in
 memory to save and maps the file to load, so that the pages read count against the process.
@@ -11,39 +10,26 @@ memory to save and maps the file to load, so that the pages read count against t
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from math import prod
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from shardplan import WeightsError
 from shardplan._schema import DataType, Model, row_bytes
 from shardplan_torch._fused.row_order import Curve, RowOrder
+from shardplan_torch._sources.source import Ties
+from shardplan_torch._sources.training.safetensors import LENGTH_BYTES
 
-FILE_NAME = "weights.safetensors"
 FORMAT = "shardplan-weights"
-# Format 2 has an order of rows, or changes beside it, which a reader of format 1 would miss. It is
-# used only then. Format 3 has state, and may have those too.
-FORMAT_VERSION = 3
+#: Before 4 a folder had one weights file, whose checksums came first.
+FORMAT_VERSION = 4
 BLOCK_BYTES = 64 << 10
 CHECKSUM_BYTES = 4
-LENGTH_BYTES = 8
+#: The state of a module's steps; dense layers; which rows were published; the versions folded in.
+KINDS = STATE, DENSE, LEDGER, HISTORY = "state", "dense", "ledger", "history"
 _FLOAT_CODES = {DataType.FP32: "F32", DataType.FP16: "F16"}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-
-
-class Version(NamedTuple):
-    """One state of a checkpoint. Copies of a folder that went different ways differ in `digest`."""
-
-    number: int
-    digest: str
-
-
-#: That of weights which are not a checkpoint's.
-UNVERSIONED = Version(0, "0" * 64)
 
 
 class StoredTable(NamedTuple):
@@ -68,12 +54,13 @@ class StoredTable(NamedTuple):
 
 
 class StoredState(NamedTuple):
-    """A tensor of a module's state, as the checkpoint's header lists it."""
+    """A tensor that is no table, as the checkpoint's header lists it."""
 
-    module: str
+    module: str | None  # None for a dense tensor, for its ledger and for the history
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+    kind: str  # one of `KINDS`
 
     @property
     def row_bytes(self) -> int:
@@ -84,7 +71,8 @@ class StoredState(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.name!r} of module {self.module!r}"
+        where = "" if self.module is None else f" of module {self.module!r}"
+        return f"{self.kind} {self.name!r}{where}"
 
 
 class StoredOrder(NamedTuple):
@@ -119,7 +107,7 @@ _Stored = TypeVar("_Stored", bound=Stored, covariant=True)
 
 
 class Extent(NamedTuple, Generic[_Stored]):
-    """Where the checksums and the rows of a table, or of state, start after the header."""
+    """Where a tensor starts after the header, and where its checksums start among all."""
 
     table: _Stored
     checksums: int
@@ -128,13 +116,6 @@ class Extent(NamedTuple, Generic[_Stored]):
     @property
     def stop(self) -> int:
         return self.start + self.table.size_bytes
-
-
-def file_in(folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        raise WeightsError(f"a checkpoint's folder must be a path, not {type(folder).__name__}")
-    path = Path(folder)
-    return path if path.name == FILE_NAME else path / FILE_NAME
 
 
 def stored_tables(model: Model) -> list[StoredTable]:
@@ -147,24 +128,22 @@ def stored_tables(model: Model) -> list[StoredTable]:
     return sorted(tables, key=lambda t: (order.get(t.data_type, 2), t.module, t.name))
 
 
-def lay_out(stored: Sequence[Stored]) -> list[Extent[Stored]]:
+class Layout(NamedTuple):
+    """Where everything is in a file, after its header."""
+
+    extents: list[Extent[Stored]]
+    checksums: range
+
+
+def lay_out(stored: Sequence[Stored], format_version: int = FORMAT_VERSION) -> Layout:
     extents = []
-    blocks = [-(-item.size_bytes // BLOCK_BYTES) for item in stored]
-    checksums, start = 0, CHECKSUM_BYTES * sum(blocks)
-    for item, count in zip(stored, blocks, strict=True):
+    sizes = [CHECKSUM_BYTES * -(-item.size_bytes // BLOCK_BYTES) for item in stored]
+    checksums, start = 0, sum(sizes) if format_version < 4 else 0
+    for item, size in zip(stored, sizes, strict=True):
         extents.append(Extent(item, checksums, start))
-        checksums += CHECKSUM_BYTES * count
-        start += item.size_bytes
-    return extents
-
-
-def encode_contents(stored: Sequence[Stored]) -> dict[str, str]:
-    """The header's list of tables, and those of state and of orders if there are any."""
-    tables = [[*t[:4], t.data_type.name] for t in stored if isinstance(t, StoredTable)]
-    state = [[*s[:2], str(s.dtype), s.shape] for s in stored if isinstance(s, StoredState)]
-    orders = [order for order in stored if isinstance(order, StoredOrder)]
-    lists: dict[str, Any] = {"tables": tables, "state": state, "orders": orders}
-    return {key: json.dumps(items) for key, items in lists.items() if items}
+        checksums, start = checksums + size, start + item.size_bytes
+    first = 0 if format_version < 4 else start
+    return Layout(extents, range(first, first + checksums))
 
 
 def decode_contents(metadata: Mapping[str, str]) -> list[Stored]:
@@ -172,36 +151,38 @@ def decode_contents(metadata: Mapping[str, str]) -> list[Stored]:
         StoredTable(module, name, int(rows), int(columns), DataType[data_type])
         for module, name, rows, columns, data_type in json.loads(metadata["tables"])
     ]
-    state = [
-        StoredState(module, name, _DTYPES[dtype], tuple(map(int, shape)))
-        for module, name, dtype, shape in json.loads(metadata.get("state", "[]"))
+    others = [
+        StoredState(module, name, _DTYPES[dtype], tuple(map(int, shape)), kind)
+        for kind in KINDS
+        for module, name, dtype, shape in json.loads(metadata.get(kind, "[]"))
     ]
     orders = [
         StoredOrder(module, name, int(places), int(bits), tuple(map(tuple, curve)))
         for module, name, places, bits, curve in json.loads(metadata.get("orders", "[]"))
     ]
-    return [*orders, *tables, *state]
+    return [*orders, *tables, *others]
 
 
-def digest_of(stored: Sequence[Stored], checksums: bytes) -> str:
+def decode_ties(metadata: Mapping[str, str]) -> Ties:
+    return [[(module, name) for module, name in x] for x in json.loads(metadata.get("ties", "[]"))]
+
+
+def digest_of(header: bytes | bytearray, checksums: bytes | bytearray) -> str:
     """Equal for equal weights, whenever and from whichever plan they were saved."""
-    return hashlib.sha256(
-        "".join(encode_contents(stored).values()).encode() + checksums
-    ).hexdigest()
+    return hashlib.sha256(header + checksums).hexdigest()
 
 
 def tensor_index(extents: Sequence[Extent[Stored]]) -> dict[str, Any]:
-    """The header's entries as safetensors defines them."""
-    end = extents[0].start
-    index = {"checksums": _entry("U32", [end // CHECKSUM_BYTES], 0, end)}
+    """The header's entries as safetensors defines them, but for `checksums`."""
+    index = {}
     ordered = {x.table[:2] for x in extents if isinstance(x.table, StoredOrder)}
     for extent in extents:
         table = extent.table
         if not isinstance(table, StoredTable):
             # As bytes, since it follows rows of any width, and so may not be aligned.
-            entry = _entry("U8", [table.size_bytes], extent.start, extent.stop)
-            kind = "state" if isinstance(table, StoredState) else "order"
-            index[f"{kind}:{table.module}:{table.name}"] = entry
+            kind = table.kind if isinstance(table, StoredState) else "order"
+            key = ":".join(part for part in (kind, table.module, table.name) if part is not None)
+            index[key] = _entry("U8", [table.size_bytes], extent.start, extent.stop)
             continue
         code = _FLOAT_CODES.get(table.data_type, "U8")
         shape = [table.rows, table.row_bytes if code == "U8" else table.columns]
@@ -213,21 +194,21 @@ def tensor_index(extents: Sequence[Extent[Stored]]) -> dict[str, Any]:
     return index
 
 
-def encode_header(
-    extents: Sequence[Extent[Stored]], digest: str, lineage: str, version: Version, changed: bool
-) -> bytes:
-    contents = encode_contents([extent.table for extent in extents])
-    number = 3 if "state" in contents else 2 if changed or "orders" in contents else 1
-    metadata = {
-        "format": FORMAT,
-        "format_version": str(number),
-        "digest": digest,
-        "lineage": lineage,
-        "version": str(version.number),
-        "version_digest": version.digest,
-        **contents,
-    }
-    text = json.dumps({"__metadata__": metadata, **tensor_index(extents)}).encode()
+def encode_header(stored: Sequence[Stored], ties: Ties) -> bytes:
+    """With nothing stored, it is the whole of a folder's marker."""
+    lists: dict[str, list[Any]] = {"tables": [], "orders": [], **{kind: [] for kind in KINDS}}
+    for item in stored:
+        if isinstance(item, StoredState):
+            lists[item.kind].append([*item[:2], str(item.dtype), item.shape])
+        else:
+            lists["tables" if isinstance(item, StoredTable) else "orders"].append(item)
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+    metadata |= {key: json.dumps(x) for key, x in (*lists.items(), ("ties", ties)) if x}
+    extents, checksums = lay_out(stored)
+    index = tensor_index(extents)
+    if stored:
+        index["checksums"] = _entry("U8", [len(checksums)], checksums.start, checksums.stop)
+    text = json.dumps({"__metadata__": metadata, **index}).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(LENGTH_BYTES, "little") + text
 

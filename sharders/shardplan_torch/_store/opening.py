@@ -1,23 +1,71 @@
 """From a `weights` argument to the source that reads it."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from shardplan._schema import Module
+from shardplan import WeightsError
+from shardplan._schema import Model, Module, Shard
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._sources.training.formats import is_training_checkpoint, open_state
+from shardplan_torch._sources.training.formats import open_state
 from shardplan_torch._sources.training.source import TrainingWeights
-from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.folder import Folder, check_ours, is_ours, open_log, path_of, root_of
+from shardplan_torch._store.folder_weights import FolderWeights, open_version
+from shardplan_torch._store.log import Head, Log
+from shardplan_torch._store.weights_file import WeightsFile
 
-#: The path of our checkpoint or of a trainer's, or a state dict.
+#: The path of our folder or of a trainer's checkpoint, or a state dict.
 Weights = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def open_weights(weights: Weights | WeightSource, modules: Iterable[Module] = ()) -> WeightSource:
+def open_weights(
+    weights: Weights | WeightSource, modules: Iterable[Module] = (), version: int | None = None
+) -> WeightSource:
     """`modules` are all that will be read. Together they tell a training checkpoint's prefix."""
     if isinstance(weights, WeightSource):
         return weights
-    if isinstance(weights, Mapping) or is_training_checkpoint(weights):
-        return TrainingWeights(open_state(weights), modules)
-    return Checkpoint(weights)
+    if isinstance(weights, str | os.PathLike) and (is_ours(weights) or version is not None):
+        return open_folder(weights, "version", version)
+    return TrainingWeights(open_state(weights), modules)
+
+
+def open_folder(folder: Folder, user: str, version: int | None = None) -> FolderWeights:
+    """`user` is what needs our own format, for the error if it is another."""
+    check_ours(folder, user)
+    try:
+        return open_version(open_log(root_of(folder)), path_of(folder), version)
+    except WeightsError:  # it may have been moved on from an older format in the middle of that
+        return open_version(open_log(root_of(folder)), path_of(folder), version)
+
+
+def current_file(log: Log, head: Head) -> WeightsFile:
+    """That of the current checkpoint, which has its tables' shapes and types."""
+    if head.catalog.current.number < 0:
+        raise WeightsError(head.damage or f"{log.storage.root} has no current checkpoint")
+    file = head.catalog.checkpoint_of(head.catalog.current.number).file
+    return WeightsFile(log.storage, file.name, file.digest)
+
+
+def present_model(folder: Folder) -> Model | None:
+    """The tables that a folder has now, if it has any that can be read."""
+    with suppress(WeightsError):
+        log = open_log(root_of(folder))
+        return current_file(log, log.head()).model
+    return None
+
+
+@contextmanager
+def naming_tables(disk_shards: Sequence[Shard]) -> Iterator[None]:
+    """Around opening a checkpoint: an error also says which tables cannot do without its file."""
+    try:
+        yield
+    except WeightsError as error:
+        if not disk_shards:
+            raise
+        first, count = disk_shards[0], len({(shard.module, shard.table) for shard in disk_shards})
+        more = f", and {count - 1:,} more," if count > 1 else ""
+        raise WeightsError(
+            f"table {first.table!r} of module {first.module!r}{more} cannot be served from disk: "
+            f"{error}"
+        ) from None

@@ -1,87 +1,234 @@
-"""`save_weights`: a model's tables as a checkpoint."""
+"""Adds a checkpoint to a folder, and makes a staged one current."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, get_args
 
-from torch import nn
+import numpy as np
 
-from shardplan import WeightsError
+from shardplan import InvalidRequestError, WeightsError
+from shardplan._documents.write import sync_folder
 from shardplan._schema import Model
-from shardplan_torch._arguments import OnBadId, check_on_bad_id
-from shardplan_torch._sources.from_modules import ModuleWeights
-from shardplan_torch._sources.order.ranking import Ranking
-from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._sources.step_state import find_state, steps_from
+from shardplan_torch._arguments import checked_number
+from shardplan_torch._sources.order.reordered import NewOrders
+from shardplan_torch._sources.source import Key, Ties, WeightSource
 from shardplan_torch._sources.training.source import TrainingWeights
-from shardplan_torch._store.as_stored import with_stored_types
-from shardplan_torch._store.file_format import file_in
-from shardplan_torch._store.opening import Weights, open_weights
-from shardplan_torch._store.write import write_checkpoint
-from shardplan_torch._torchrec.collections import is_sharded
-from shardplan_torch._torchrec.describe import tables_of
-from shardplan_torch._torchrec.samples import measure
-from shardplan_torch._torchrec.steps import steps_of
+from shardplan_torch._store import commits
+from shardplan_torch._store.bookmark import Bookmark
+from shardplan_torch._store.carrying import Ledgers, carried, lacking, only
+from shardplan_torch._store.catalog import UNVERSIONED, Catalog, Checkpoint, File, Published
+from shardplan_torch._store.entry import VERSION, Body
+from shardplan_torch._store.file_format import DENSE, LEDGER
+from shardplan_torch._store.folder import (
+    Folder,
+    check_ours,
+    is_ours,
+    log_to_write,
+    open_log,
+    path_of,
+    root_of,
+)
+from shardplan_torch._store.folder_weights import FolderWeights, has_landed, open_version, reopened
+from shardplan_torch._store.log import Head, Log, Proposal
+from shardplan_torch._store.retention import check_not_doomed
+from shardplan_torch._store.storage import MARKER, Storage
+from shardplan_torch._store.upkeep import tidy
+from shardplan_torch._store.weights_file import DamagedMarkerError, WeightsFile
+from shardplan_torch._store.write import drafted
 
 
-def save_weights(
-    model: nn.Module,
-    folder: str | os.PathLike[str],
-    weights: Weights | None = None,
-    samples: object = None,
-    *,
-    data_type: str | Mapping[str, str] | None = None,
-    paths: Iterable[str] | None = None,
-    on_bad_id: OnBadId = "raise",
-) -> None:
-    """Writes the model's embedding tables to `folder`, as a checkpoint that fits any plan.
+class SaveOptions(NamedTuple):
+    """As `save_weights` takes them."""
 
-    The state of managed collision and of feature processors goes with them. The model may be
-    float, quantized or sharded. `weights` is as in `shard`: it is read in place of the model's
-    tables, which may then be on the meta device. A checkpoint that is already there is replaced
-    in one step, or not at all. If it is also the source, what is published meanwhile is kept.
+    step: int | None = None
+    published: Published | None = None
+    stage: bool = False
 
-    With `samples`, each table that gains by it has its hottest rows stored first. Without them, the
-    rows stay in the source's order. `samples`, `data_type`, `paths` and `on_bad_id` are as in
-    `describe`.
-    """
-    check_on_bad_id(on_bad_id)
-    spec, modules, typed = tables_of(model, data_type, paths)
-    source = ModuleWeights(modules) if weights is None else open_weights(weights, spec.modules)
-    if weights is None and _follow(modules.values(), file_in(folder).parent):
-        # It may have changes that the model has not applied yet. If one is damaged, this mends it.
-        with suppress(WeightsError):
-            source, weights = open_weights(folder), folder
-    with closing(source):
-        spec = with_stored_types(spec, modules, typed, source)
-        check_source(source, spec, folder)
-        for path, module in modules.items():
-            find_state(path, steps_of(path, module), source)
-        orders = None
-        if samples is not None:
-            ranking = Ranking([table.num_embeddings for _, table in spec.tables()])
-            steps = {} if weights is None else steps_from(source, modules)
-            measure(spec, modules, steps, samples, on_bad_id, ranking.add)
-            names = [(module.path, table.name) for module, table in spec.tables()]
-            orders = dict(zip(names, ranking.orders(), strict=True))
-            del ranking, steps
-        write_checkpoint(folder, spec, source, orders=orders)
+    def checked(self) -> "SaveOptions":
+        if self.published not in (None, *get_args(Published)):
+            problem = f'is "keep" or "drop", not {self.published!r}'
+            raise InvalidRequestError.at("published", problem)
+        return SaveOptions(checked_number(self.step, "step"), self.published, bool(self.stage))
 
 
-def _follow(modules: Iterable[Any], folder: Path) -> bool:
-    return all(is_sharded(m) and m.engine.host.follows_checkpoint_in(folder) for m in modules)
+UNTOLD = SaveOptions()
 
 
-def check_source(source: WeightSource, spec: Model, folder: str | os.PathLike[str]) -> None:
+class Origin(NamedTuple):
+    """The version of a folder that a source has, or was loaded from."""
+
+    bookmark: Bookmark
+    follows: bool  # the source stands for the folder, and not for one moment of it
+
+
+def check_source(source: WeightSource, spec: Model, folder: Folder) -> None:
     """Raises unless the source has these tables, and writing to `folder` would leave it intact."""
-    target = file_in(folder)
     origin = source.state.path if isinstance(source, TrainingWeights) else None
-    if origin and any(p.exists() and p.samefile(origin) for p in (target, target.parent)):
+    targets = path_of(folder), path_of(folder) / MARKER
+    if origin and any(path.exists() and path.samefile(origin) for path in targets):
         raise WeightsError(
             f"writing to {folder} would replace or hide the training checkpoint {origin}. "
             "Choose another folder"
         )
     for module in spec.modules:
         source.check(module)
+
+
+def save_checkpoint(
+    folder: Folder,
+    model: Model,
+    source: WeightSource,
+    options: SaveOptions = UNTOLD,
+    ties: Ties | None = None,
+    orders: NewOrders | None = None,
+    origin: Origin | None = None,
+) -> int:
+    """Writes these tables with their state and the source's dense layers, and gives the version."""
+    exists, root = is_ours(path_of(folder)), root_of(folder)
+    origin = Origin(source, True) if isinstance(source, FolderWeights) else origin
+    dense = source.dense()
+    if origin and not dense and origin.bookmark.file.tensors(DENSE):
+        with suppress(WeightsError):  # a model that is only tables has those of its version
+            dense = reopened(origin.bookmark).dense()
+    own = origin if origin and origin.bookmark.log.storage.root == root else None
+    inherited = own.bookmark.checkpoint.step if own and own.follows else None
+    new = Checkpoint(
+        version=UNVERSIONED,
+        file=File(MARKER, ""),
+        step=inherited if options.step is None else options.step,
+        saved_at="",
+        is_staged=options.stage,
+        published=options.published,
+        origin=own.bookmark.version if own else None,
+        carries=bool(own and own.follows),
+    )
+    succession = _Succession(path_of(folder), new, own.bookmark if own else None, source)
+    tables: set[Key] = {(module.path, table.name) for module, table in model.tables()}
+    kept = tables.union((None, key) for key in dense)
+    held = {key: x for key, x in succession.check(root).items() if key in kept} if exists else {}
+    ties = [[x for x in tie if x[0] is None or x in tables] for tie in ties or source.ties()]
+    log = _log_for_drafts(root)
+    with drafted(log, model, source, dense, ties, {LEDGER: held}, orders) as (file, opened):
+
+        def propose(head: Head) -> Proposal | None:
+            if file.name in head.catalog.files():
+                return None
+            try:
+                check_not_doomed(log, head, file.name)
+                rows = (Body(), 0) if options.stage else succession.carried(log, head, opened)
+            except WeightsError:
+                log.storage.delete(file.name)
+                raise
+            saved_at = datetime.now(UTC).isoformat(timespec="seconds")
+            return commits.save(head, replace(new, file=file, saved_at=saved_at), *rows)
+
+        catalog = log_to_write(root).commit(propose, has_landed=partial(has_landed, log)).catalog
+    with suppress(WeightsError):  # the save has been made, and the next one tries again
+        tidy(log)
+    return next(each.version.number for each in catalog.checkpoints if each.file == file)
+
+
+def promote(folder: Folder, number: int | None, published: Published | None) -> Catalog:
+    """Makes a staged checkpoint current: by default the newest, as its save was told to."""
+    check_ours(folder, "promote")
+    log = open_log(root_of(folder))
+    staged = _staged(log.head().catalog, number)
+    file = open_version(log, path_of(folder), staged.version.number).file
+    new = replace(staged, is_staged=False, published=published or staged.published)
+    succession = _Succession(path_of(folder), new, None, None)
+
+    def propose(head: Head) -> Proposal:
+        _staged(head.catalog, staged.version.number)
+        return commits.promotion(head, staged, *succession.carried(log, head, file))
+
+    catalog = log.commit(propose, has_landed=partial(has_landed, log)).catalog
+    with suppress(WeightsError):
+        tidy(log)
+    return catalog
+
+
+class _Succession:
+    """Works out what a new checkpoint takes over from whichever version is current."""
+
+    def __init__(
+        self, path: Path, new: Checkpoint, origin: Bookmark | None, source: WeightSource | None
+    ) -> None:
+        self._path, self._new, self._origin = path, new, origin
+        self._is_the_folder = isinstance(source, Bookmark) and origin is source
+        listed = [new.origin] if new.origin else []
+        self._history = origin.history() if origin else np.array(listed, np.int64).reshape(-1, 2)
+
+    def check(self, root: Path) -> Ledgers:
+        """Refuses at once what the commit would refuse. It gives the ledger of the published rows
+        that the source has, since those go on counting as published."""
+        current, common, origin = None, None, self._origin
+        with suppress(DamagedMarkerError):
+            log = open_log(root)
+            current, common = self._current(log, log.head())
+        if current and not self._new.is_staged:
+            lacking(current, self._new, common)
+        with suppress(WeightsError):  # a damaged change, whose rows the source has
+            if current and common is not None:
+                return only(current.ledgers(), lambda lines: lines[:, VERSION] <= common)
+            if origin and not current:  # which could not be read just now
+                return (origin if isinstance(origin, FolderWeights) else reopened(origin)).ledgers()
+        return {}
+
+    def carried(self, log: Log, head: Head, file: WeightsFile) -> tuple[Body, int]:
+        current, common = self._current(log, head)
+        if current is None:
+            return Body(), 0
+        return carried(current, lacking(current, self._new, common), file)
+
+    def _current(self, log: Log, head: Head) -> tuple[FolderWeights | None, int | None]:
+        """The current version if it matters, and the last that it shares with the source."""
+        new, origin, number = self._new, self._origin, head.catalog.current.number
+        is_unread = new.is_staged or new.published == "drop"
+        if number < 0 or (is_unread and not origin):
+            return None, None
+        try:
+            current = open_version(log, self._path, number, head)
+        except WeightsError as error:
+            own = head.catalog.checkpoint_of(number).version
+            has_all = (
+                origin and origin.checkpoint.version == own and origin.version.number >= number
+            )
+            # If the log has moved on, a commit on this head is lost, and is proposed again.
+            if is_unread or has_all or log.head().position > head.position:
+                return None, None
+            raise WeightsError(
+                f"cannot tell which published rows this would drop: {error}. With "
+                'published="drop", or --published drop, it goes ahead without them'
+            ) from None
+        common = current.last_in_common(self._history)
+        if self._is_the_folder and origin and common != origin.version.number and not new.is_staged:
+            raise WeightsError(
+                f"{log.storage.root} is left as it was: while it was being saved from itself, it "
+                "was rolled back, or another checkpoint was saved there"
+            )
+        return current, common
+
+
+def _log_for_drafts(root: Path) -> Log:
+    """A folder gets its marker, or is moved on from an older format, only at the commit."""
+    try:
+        if not root.is_dir():
+            root.mkdir(parents=True, exist_ok=True)
+            sync_folder(root.parent)
+    except OSError as error:
+        raise WeightsError(f"cannot write the checkpoint {root}: {error.strerror}") from None
+    is_foreign = os.path.lexists(root / MARKER) and not is_ours(root)
+    return log_to_write(root) if is_foreign else Log(Storage(root))  # the first refuses it
+
+
+def _staged(catalog: Catalog, number: int | None) -> Checkpoint:
+    staged = {each.version.number: each for each in catalog.checkpoints if each.is_staged}
+    if not staged:
+        raise WeightsError("no checkpoint is staged. `shardplan convert --stage` saves one")
+    if number is not None and number not in staged:
+        raise WeightsError(f"version {number} is no staged checkpoint. These are: {list(staged)}")
+    return staged[max(staged) if number is None else number]

@@ -1,13 +1,9 @@
-"""Reads slices of a checkpoint's weights file, and verifies every block that it reads."""
+"""Reads slices of a weights file, and verifies every block that it reads."""
 
 import json
-import os
-import re
-import weakref
 import zlib
 from collections import defaultdict
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,57 +14,79 @@ from shardplan._schema import Model, Table
 from shardplan_torch._fused.id_map import Array, IdMap
 from shardplan_torch._fused.row_order import RowOrder
 from shardplan_torch._rows.quantize import FLOAT_DTYPES
-from shardplan_torch._sources.source import StateTensor
-from shardplan_torch._store import file_format, folder, stamp
+from shardplan_torch._sources.source import Key, StateTensor
+from shardplan_torch._sources.training.safetensors import LENGTH_BYTES
+from shardplan_torch._store import file_format
 from shardplan_torch._store.file_format import (
     BLOCK_BYTES,
     CHECKSUM_BYTES,
-    LENGTH_BYTES,
+    DENSE,
+    FORMAT_VERSION,
+    HISTORY,
+    KINDS,
     Extent,
+    Layout,
     Stored,
     StoredOrder,
     StoredState,
     StoredTable,
-    Version,
 )
+from shardplan_torch._store.storage import MARKER, OpenFile, Storage
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
 _PART_BYTES = 32 * BLOCK_BYTES
-_FORMAT_1 = re.compile(rb'"format_version": *"(1)"')
 
 
 class WeightsFile:
-    """An open weights file, which has the rows of one `version` of a `lineage`.
+    """An open weights file. It stays readable while this object lives, whatever retention does.
 
-    It is held open, so that a checkpoint saved over it meanwhile is never mixed in.
+    `digest` is what the catalog says of it, which is checked before any values are read.
     """
 
-    digest: str  # of its own content
-    lineage: str
-    version: Version
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor = _held(path)
-        self._closer = weakref.finalize(self, _close, self.descriptor, os.getpid())
-        try:
-            self.data_start, header = self._read_header()
-            extents = self._parse(header)
-            self._check_size(extents)
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, storage: Storage, name: str, digest: str | None) -> None:
+        self.storage, self.name, self.digest = storage, name, digest
+        self.opened = storage.open(name)
+        self._header, self.metadata, index = read_header(self.opened)
+        self.data_start = len(self._header)
+        self._layout = self._parse(index)
+        self._check_size()
         self._extents: dict[tuple[str, str], Extent[StoredTable]] = {}
-        self._state: list[Extent[StoredState]] = []
+        self._others: dict[str, dict[Key, Extent[StoredState]]] = {kind: {} for kind in KINDS}
         self._orders: dict[tuple[str, str], Extent[StoredOrder]] = {}
-        for stored, *place in extents:
+        self._mapped_orders: dict[tuple[str, str], RowOrder | None] = {}
+        for stored, *place in self._layout.extents:
             if isinstance(stored, StoredTable):
                 self._extents[stored.module, stored.name] = Extent(stored, *place)
             elif isinstance(stored, StoredOrder):
                 self._orders[stored.module, stored.name] = Extent(stored, *place)
             else:
-                self._state.append(Extent(stored, *place))
+                self._others[stored.kind][stored.module, stored.name] = Extent(stored, *place)
 
+    @cached_property
+    def tables(self) -> dict[Key, Table]:
+        return {(module.path, table.name): table for module, table in self.model.tables()}
+
+    @cached_property
+    def history(self) -> Array:
+        """The number and the digest of each version that a compaction folded into it."""
+        found = self.tensors(HISTORY).get((None, ""))
+        return found.whole().numpy() if found else np.empty((0, 2), np.int64)
+
+    @cached_property
+    def checksums(self) -> bytearray:
+        where = self._layout.checksums
+        checksums = self._read_bytes(self.data_start + where.start, len(where), "its checksums")
+        if int(self.metadata["format_version"]) < 4:
+            own = self.metadata["digest"]
+        else:
+            own = file_format.digest_of(self._header, checksums)
+        if self.digest not in (None, own):
+            raise self._error(
+                "is damaged: its header or its checksums are not those that were saved"
+            )
+        return checksums
+
+    @cached_property
     def model(self) -> Model:
         """Its tables' names, shapes and types. The rest is made up."""
         modules = defaultdict(list)
@@ -84,6 +102,13 @@ class WeightsFile:
 
     def order(self, module_path: str, table: str, in_place: bool) -> RowOrder | None:
         """As `WeightSource.order`. Its map is verified either way."""
+        if not in_place:
+            return self._read_order(module_path, table, False)
+        if (module_path, table) not in self._mapped_orders:
+            self._mapped_orders[module_path, table] = self._read_order(module_path, table, True)
+        return self._mapped_orders[module_path, table]
+
+    def _read_order(self, module_path: str, table: str, in_place: bool) -> RowOrder | None:
         if (extent := self._orders.get((module_path, table))) is None:
             return None
         stored = extent.table
@@ -99,29 +124,27 @@ class WeightsFile:
             raise self._error(f"is damaged: {stored} points outside the table")
         return RowOrder(moved, stored.curve)
 
-    def step_state(self, module_path: str) -> dict[str, StateTensor]:
+    def tables_tied_to(self, key: Key) -> list[Key]:
+        """This table, if the file has it, and those that share its tensor."""
+        tie = next((tie for tie in self.ties if key in tie), [key])
+        return [each for each in tie if each in self.tables and key[0] is not None]
+
+    def tensors(self, kind: str) -> dict[Key, StateTensor]:
+        """Those of one of the `KINDS`."""
         return {
-            x.table.name: StateTensor(x.table.dtype, x.table.shape, partial(self._read_rows, x))
-            for x in self._state
-            if x.table.module == module_path
+            key: StateTensor(x.table.dtype, x.table.shape, partial(self._read_rows, x))
+            for key, x in self._others[kind].items()
         }
 
-    def mark_as_changed(self) -> None:
-        """Gives the file format 2, by writing one byte in place, which no reader minds."""
-        if found := _FORMAT_1.search(self._read_bytes(0, self.data_start, "its header")):
-            verified = stamp.has_stamp(self.descriptor)
-            with self.path.open("r+b", buffering=0) as file:
-                os.pwrite(file.fileno(), b"2", found.start(1))
-                os.fsync(file.fileno())
-                if verified:
-                    stamp.stamp_written(file.fileno())
-
-    def close(self) -> None:
-        self._closer()
-        self.descriptor = -1
+    def as_dense(self, key: Key, data: Array) -> StateTensor:
+        """One of its dense tensors, from the one row of bytes that was published for it."""
+        stored = self._others[DENSE][key].table
+        return StateTensor.of(
+            torch.from_numpy(data.flatten()).view(stored.dtype).view(stored.shape)
+        )
 
     def _error(self, problem: str) -> WeightsError:
-        return WeightsError(f"the checkpoint {self.path} {problem}")
+        return _error(self.opened, problem)
 
     def extent(self, module_path: str, table: Table) -> Extent[StoredTable]:
         extent = self._extents.get((module_path, table.name))
@@ -143,52 +166,32 @@ class WeightsFile:
             )
         return extent
 
-    def _read_header(self) -> tuple[int, Any]:
-        length = int.from_bytes(self._read_bytes(0, LENGTH_BYTES, "its header"), "little")
-        if length > _MAX_HEADER_BYTES:
-            raise self._error("is not a safetensors file")
-        text = self._read_bytes(LENGTH_BYTES, length, "its header")
+    def _parse(self, index: dict[str, Any]) -> Layout:
         try:
-            return LENGTH_BYTES + length, json.loads(text)
-        except (ValueError, RecursionError):
-            raise self._error("is not a safetensors file, or its header is damaged") from None
-
-    def _parse(self, header: Any) -> list[Extent[Stored]]:
-        metadata = header.pop("__metadata__", None) if isinstance(header, dict) else None
-        if not isinstance(metadata, dict) or metadata.get("format") != file_format.FORMAT:
-            raise self._error("was not written by save_weights")
-        try:
-            version = int(metadata["format_version"])
-            if version > file_format.FORMAT_VERSION:
-                raise self._error(
-                    f"has format version {version}, which is newer than this shardplan reads "
-                    f"({file_format.FORMAT_VERSION}). Upgrade shardplan"
-                )
-            extents = file_format.lay_out(file_format.decode_contents(metadata))
-            self.digest = str(metadata["digest"])
-            self.lineage = metadata.get("lineage", self.digest)
-            number = int(metadata.get("version", 0))
-            self.version = Version(number, metadata.get("version_digest", self.digest))
-            named = re.fullmatch("[0-9a-f]{128}", self.lineage + self.version.digest)
-            if named and number >= 0 and header == file_format.tensor_index(extents):
-                return extents
+            stored = file_format.decode_contents(self.metadata)
+            self.ties = file_format.decode_ties(self.metadata)
+            layout = file_format.lay_out(stored, int(self.metadata["format_version"]))
+            where = index.pop("checksums")["data_offsets"]
+            if (range(*where), index) == (layout.checksums, file_format.tensor_index(layout[0])):
+                return layout
         except (LookupError, TypeError, ValueError, OverflowError):
             pass
         raise self._error("has a damaged header")
 
-    def _check_size(self, extents: list[Extent[Stored]]) -> None:
-        size = os.fstat(self.descriptor).st_size
-        cut = [extent.table for extent in extents if self.data_start + extent.stop > size]
-        if cut:
+    def _check_size(self) -> None:
+        extents, checksums = self._layout
+        whole, size = self.data_start + max(extents[-1].stop, checksums.stop), self.opened.size
+        if size < whole:
+            cut = [str(x.table) for x in extents if self.data_start + x.stop > size]
+            cut = cut or ["its checksums"]
             more = f" and {len(cut) - 1} more" if len(cut) > 1 else ""
             raise self._error(
-                f"is truncated: it has {size:,} of {self.data_start + extents[-1].stop:,} "
-                f"bytes, which cuts off {cut[0]}{more}"
+                f"is truncated: it has {size:,} of {whole:,} bytes, which cuts off {cut[0]}{more}"
             )
 
     def _mapped(self, extent: Extent[Stored]) -> Array:
         try:
-            with open(self.descriptor, "rb", closefd=False) as file:
+            with open(self.opened.descriptor, "rb", closefd=False) as file:
                 start = self.data_start + extent.start
                 return np.asarray(np.memmap(file, np.uint8, "c", start, extent.table.size_bytes))
         except (OSError, ValueError) as error:
@@ -201,50 +204,63 @@ class WeightsFile:
     def _read_verified(self, extent: Extent[Stored], start: int, stop: int) -> torch.Tensor:
         table = extent.table
         first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
-        checksums = self._read_bytes(
-            self.data_start + extent.checksums + CHECKSUM_BYTES * first,
-            CHECKSUM_BYTES * (last - first),
-            str(table),
-        )
+        at = extent.checksums + CHECKSUM_BYTES * first
+        checksums = np.frombuffer(self.checksums, "<u4", last - first, at)
         begin, end = first * BLOCK_BYTES, min(last * BLOCK_BYTES, table.size_bytes)
         data = self._read_bytes(self.data_start + extent.start + begin, end - begin, str(table))
         view = memoryview(data)
-        for block, expected in enumerate(np.frombuffer(checksums, dtype="<u4")):
+        for block, expected in enumerate(checksums):
             if zlib.crc32(view[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]) != expected:
                 row = (begin + block * BLOCK_BYTES) // table.row_bytes
                 raise self._error(f"is damaged: {table} fails its checksum near row {row:,}")
         return torch.frombuffer(data, dtype=torch.uint8)[start - begin : stop - begin]
 
     def _read_bytes(self, offset: int, size: int, what: str) -> bytearray:
-        data = bytearray(size)
-        done = 0
-        while done < size:
-            try:
-                count = os.preadv(self.descriptor, [memoryview(data)[done:]], offset + done)
-            except OSError as error:
-                raise self._error(f"cannot be read at {what}: {error.strerror}") from None
-            if not count:
-                raise self._error(f"is truncated within {what}")
-            done += count
-        return data
+        return _read_bytes(self.opened, offset, size, what)
 
 
-def _held(path: Path) -> int:
-    while True:
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            raise WeightsError(
-                f"cannot open the checkpoint {path}: {error.strerror}. "
-                "save_weights(model, folder) writes one"
-            ) from None
-        folder.hold(descriptor)
-        if folder.is_at(descriptor, path):
-            return descriptor
-        os.close(descriptor)  # it was replaced before it was held, and its changes may be gone
+def read_header(file: OpenFile) -> tuple[bytearray, dict[str, str], dict[str, Any]]:
+    """The bytes, the metadata and the tensors of a header of ours, of a format that is known."""
+    length = int.from_bytes(_read_bytes(file, 0, LENGTH_BYTES, "its header"), "little")
+    if length > _MAX_HEADER_BYTES:
+        raise _error(file, "is not a safetensors file")
+    data = _read_bytes(file, 0, LENGTH_BYTES + length, "its header")
+    try:
+        index = json.loads(data[LENGTH_BYTES:])
+    except (ValueError, RecursionError):
+        raise _error(file, "is not a safetensors file, or its header is damaged") from None
+    metadata = index.pop("__metadata__", None) if isinstance(index, dict) else None
+    if not isinstance(metadata, dict) or metadata.get("format") != file_format.FORMAT:
+        raise ForeignFileError(f"the checkpoint {file.path} was not written by save_weights")
+    if not (version := str(metadata.get("format_version"))).isdecimal():
+        raise _error(file, "has a damaged header")
+    if int(version) > FORMAT_VERSION:
+        raise WeightsError(
+            f"the checkpoint {file.path} has format version {version}, which is newer than this "
+            f"shardplan reads ({FORMAT_VERSION}). Upgrade shardplan"
+        )
+    return data, metadata, index
 
 
-def _close(descriptor: int, opener: int) -> None:
-    if os.getpid() == opener:  # a forked child shares its parent's lock
-        folder.release(descriptor)
-    os.close(descriptor)
+class ForeignFileError(WeightsError):
+    """A safetensors file is another program's."""
+
+
+class DamagedMarkerError(WeightsError):
+    """A folder's marker, or the weights file of an older format, is not what it should be."""
+
+
+def _error(file: OpenFile, problem: str) -> WeightsError:
+    kind = DamagedMarkerError if file.path.name == MARKER else WeightsError
+    return kind(f"the checkpoint {file.path} {problem}")
+
+
+def _read_bytes(file: OpenFile, offset: int, size: int, what: str) -> bytearray:
+    try:
+        data = file.read(offset, size)
+    except OSError as error:
+        problem = f"cannot be read at {what}: {error.strerror}"
+        raise WeightsError(f"the checkpoint {file.path} {problem}") from None
+    if len(data) < size:
+        raise _error(file, f"is truncated within {what}")
+    return data

@@ -1,119 +1,79 @@
-"""Writes a checkpoint in chunks, and puts it in place in one step."""
+"""Writes a weights file from first byte to last, a few MiB at a time."""
 
-import os
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from shardplan import RankDownError, WeightsError
-from shardplan._documents.write import replacing
 from shardplan._schema import Model, Table
+from shardplan_torch._fused.id_map import Array
 from shardplan_torch._sources.order.reordered import NewOrders, Reordered
-from shardplan_torch._sources.source import Advance, WeightSource, chunks, progress_bar
-from shardplan_torch._store import file_format
-from shardplan_torch._store.carry_over import carry_over
-from shardplan_torch._store.checkpoint import Checkpoint
-from shardplan_torch._store.file_format import Stored, StoredOrder, StoredState, Version
-from shardplan_torch._store.folder import changes_in, hold, locked, published, set_aside, unused
-from shardplan_torch._store.stamp import stamp_written
+from shardplan_torch._sources.source import (
+    Key,
+    StateTensor,
+    Ties,
+    WeightSource,
+    chunks,
+    progress_bar,
+)
+from shardplan_torch._store import file_format, verified
+from shardplan_torch._store.catalog import File
+from shardplan_torch._store.file_format import DENSE, STATE, Stored, StoredOrder, StoredState
+from shardplan_torch._store.leases import Claim, Lease
+from shardplan_torch._store.log import Log
 from shardplan_torch._store.weights_file import WeightsFile
 
-
-class _OvertakenError(Exception):
-    """Another writer has put a newer file in place."""
+_Contents = dict[Stored, Iterator[torch.Tensor]]
 
 
-def write_checkpoint(
-    folder: str | os.PathLike[str],
+@contextmanager
+def drafted(
+    log: Log,
     model: Model,
     source: WeightSource,
-    continues: tuple[str, Version] | None = None,
+    dense: Mapping[str, StateTensor],
+    ties: Ties,
+    records: Mapping[str, Mapping[Key, Array]],
     orders: NewOrders | None = None,
-) -> None:
-    """Writes these tables and their modules' state, each read once in order, and closes `source`.
+) -> Iterator[tuple[File, WeightsFile]]:
+    """A new weights file, which a lease keeps until the caller has committed it.
 
-    The file starts a new lineage, unless it `continues` one at some version. It is then dropped if
-    the folder has moved on meanwhile. Rows keep the source's order, unless `orders` are given.
+    `records` are ledgers and the history, by kind. Rows keep the source's order, unless `orders`
+    are given.
     """
-    target = file_format.file_in(folder)
+    storage, name = log.storage, f"weights/{secrets.token_hex(8)}.safetensors"
+    rows = source if orders is None else Reordered(source, orders, storage.root)
+    contents = _tables(model, rows)
+    others: dict[str, dict[Key, StateTensor]] = {
+        STATE: {
+            (m.path, k): x for m in model.modules for k, x in source.step_state(m.path).items()
+        },
+        DENSE: {(None, key): tensor for key, tensor in dense.items()},
+    }
+    for kind, arrays in records.items():
+        others[kind] = {key: StateTensor.of(torch.from_numpy(x)) for key, x in arrays.items()}
+    for kind in file_format.KINDS:
+        for key, tensor in sorted(others.get(kind, {}).items(), key=lambda item: str(item[0])):
+            contents[StoredState(*key, tensor.dtype, tensor.shape, kind)] = tensor.parts()
+    header, checksums = file_format.encode_header(list(contents), ties), bytearray()
+    (lease := Lease(storage)).hold(Claim(files=(name,)))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(_OvertakenError), closing(source):
-            _replace(target, model, source, continues, orders)
-    except RankDownError:
-        raise
-    except OSError as error:
-        raise WeightsError(f"cannot write the checkpoint {target}: {error.strerror}") from None
-    tidy(target)
+        storage.write(name, _bytes_of(header, contents, checksums))
+        file = File(name, file_format.digest_of(header, checksums))
+        opened = WeightsFile(storage, name, file.digest)
+        verified.note(opened, verified.settled_status(opened.opened.descriptor))
+        yield file, opened
+    finally:
+        lease.release()
 
 
-def tidy(target: Path) -> None:
-    """Removes what no process needs from around a weights file. The next writer tries again."""
-    with suppress(OSError, WeightsError):
-        with locked(target.parent), closing(WeightsFile(target)) as file:
-            folded = unused(target.parent, file.lineage, file.version.number)
-        for path in folded:
-            path.unlink(missing_ok=True)
-
-
-def _replace(
-    target: Path,
-    model: Model,
-    source: WeightSource,
-    continues: tuple[str, Version] | None,
-    orders: NewOrders | None,
-) -> None:
-    rows = source if orders is None else Reordered(source, orders, target.parent)
-    contents = _contents(model, rows)
-    stored = list(contents)
-    extents, folder = file_format.lay_out(stored), target.parent
-    # The header and checksums come first but are known last. Their size is known now.
-    digest = file_format.digest_of(stored, b"")
-    lineage, version = continues or (digest, Version(0, digest))
-    header_bytes = len(file_format.encode_header(extents, digest, lineage, version, False))
-    with ExitStack() as lock, ExitStack() as drafted:
-        with suppress(OSError):  # so that no other writer finds the draft before it is held
-            lock.enter_context(locked(target.parent))
-        file = drafted.enter_context(replacing(target))
-        hold(file.fileno())
-        lock.close()
-        file.seek(header_bytes + extents[0].start)
-        checksums = _write_contents(file, contents)
-        digest = file_format.digest_of(stored, checksums)
-        file.flush()
-        os.fsync(file.fileno())  # now, since publishers wait while the folder is locked
-        with suppress(OSError):  # where there are no locks, nothing can be published either
-            lock.enter_context(locked(folder))
-        lineage, version = continues or (_new_lineage(folder, digest), Version(0, digest))
-        if not continues and isinstance(source, Checkpoint) and source.folder == folder.resolve():
-            carry_over(source, model, lineage, version)
-        with suppress(WeightsError), closing(WeightsFile(target)) as old:
-            if continues and (old.lineage != lineage or old.version.number >= version.number):
-                raise _OvertakenError
-            set_aside(folder, old.lineage, old.version.number)
-        changed = max(published(folder, lineage), default=0) > version.number
-        file.seek(0)
-        file.write(file_format.encode_header(extents, digest, lineage, version, changed))
-        file.write(checksums)
-        file.flush()
-        stamp_written(file.fileno())
-
-
-def _new_lineage(folder: Path, digest: str) -> str:
-    """The digest, unless these very weights have been published to here before."""
-    return secrets.token_hex(32) if changes_in(folder, digest).exists() else digest
-
-
-def _contents(model: Model, source: WeightSource) -> dict[Stored, Iterator[torch.Tensor]]:
-    """What the file is to have, in its order, each with its parts, which are not read yet."""
+def _tables(model: Model, source: WeightSource) -> _Contents:
+    """The orders and the tables in the file's order, each with its parts, not yet read."""
     tables = {(module.path, table.name): table for module, table in model.tables()}
-    contents: dict[Stored, Iterator[torch.Tensor]] = {}
+    contents: _Contents = {}
     for key in sorted(tables):
         if order := source.order(*key):
             entries, homes = order.moved
@@ -123,9 +83,6 @@ def _contents(model: Model, source: WeightSource) -> dict[Stored, Iterator[torch
             )
     for stored in file_format.stored_tables(model):
         contents[stored] = _rows(source, stored.module, tables[stored.module, stored.name])
-    for path in sorted(module.path for module in model.modules):
-        for name, tensor in sorted(source.step_state(path).items()):
-            contents[StoredState(path, name, tensor.dtype, tensor.shape)] = tensor.parts()
     return contents
 
 
@@ -134,27 +91,31 @@ def _rows(source: WeightSource, module_path: str, table: Table) -> Iterator[torc
         yield source.read(module_path, table, start, stop)
 
 
-def _write_contents(file: BinaryIO, contents: dict[Stored, Iterator[torch.Tensor]]) -> bytes:
-    checksums = bytearray()
+def _bytes_of(
+    header: bytes, contents: _Contents, checksums: bytearray
+) -> Iterator[bytes | memoryview]:
+    """The whole file. It fills in `checksums` on the way."""
+    yield header
     with progress_bar("Saving weights", sum(stored.size_bytes for stored in contents)) as advance:
         for parts in contents.values():
             data = (part.cpu().contiguous().numpy().data.cast("B") for part in parts)
-            checksums += _write_blocks(file, data, advance)
-    return bytes(checksums)
+            for chunk in _summed(data, checksums):
+                yield chunk
+                advance(len(chunk))
+    yield bytes(checksums)
 
 
-def _write_blocks(file: BinaryIO, data: Iterable[memoryview], advance: Advance) -> bytes:
-    """Writes one table and returns its blocks' checksums. A block may span chunks."""
-    checksums: list[int] = []
+def _summed(data: Iterable[memoryview], checksums: bytearray) -> Iterator[memoryview]:
+    """Passes one tensor's chunks on, and adds its blocks' checksums. A block may span chunks."""
+    own: list[int] = []
     room = 0
     for chunk in data:
-        file.write(chunk)
-        advance(len(chunk))
+        yield chunk
         while chunk:
             if not room:
-                checksums.append(0)
+                own.append(0)
                 room = file_format.BLOCK_BYTES
             part, chunk = chunk[:room], chunk[room:]
-            checksums[-1] = zlib.crc32(part, checksums[-1])
+            own[-1] = zlib.crc32(part, own[-1])
             room -= len(part)
-    return b"".join(crc.to_bytes(file_format.CHECKSUM_BYTES, "little") for crc in checksums)
+    checksums += np.array(own, "<u4").tobytes()

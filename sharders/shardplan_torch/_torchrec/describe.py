@@ -27,7 +27,8 @@ _LARGE_BYTES = 16 << 20
 def tables_of(
     model: nn.Module, data_type: str | Mapping[str, str] | None, paths: Iterable[str] | None
 ) -> tuple[Model, dict[str, nn.Module], set[int]]:
-    """The tables, their modules by path, and which tables `data_type` names. See `describe`."""
+    """The tables, their modules by path, and which tables' types are settled, since `data_type`
+    names them or their modules are quantized. See `describe`."""
     chosen = find_collections(model) if paths is None else _at_paths(model, paths)
     if not chosen:
         raise ModelError(
@@ -38,12 +39,13 @@ def tables_of(
     typed = with_data_types(spec, data_type)
     _check_types_kept(spec, typed, chosen)
     _warn_of_large(model, chosen)
-    return typed, chosen, set(_data_types(spec, data_type))
+    fixed = {i for i, (module, _) in enumerate(spec.tables()) if not is_float(chosen[module.path])}
+    return typed, chosen, fixed.union(data_types_by_index(spec, data_type))
 
 
 def with_data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> Model:
     """The same tables, with one type for all, or with types by table name or glob."""
-    chosen = _data_types(spec, data_type)
+    chosen = data_types_by_index(spec, data_type)
     indices = range(len(spec.tables()))
     return with_fields(spec, ({"data_type": chosen[i]} if i in chosen else {} for i in indices))
 
@@ -54,7 +56,9 @@ def _at_paths(model: nn.Module, paths: Iterable[str]) -> dict[str, nn.Module]:
     return {path: module for path, module in found.items() if not is_empty(module)}
 
 
-def _data_types(spec: Model, data_type: str | Mapping[str, str] | None) -> dict[int, object]:
+def data_types_by_index(
+    spec: Model, data_type: str | Mapping[str, str] | None
+) -> dict[int, object]:
     if data_type is None:
         return {}
     if isinstance(data_type, Mapping):

@@ -8,9 +8,9 @@ from shardplan._schema import Module, Table
 _SHOWN = 10
 
 
-def refuse_mismatch(planned: Module, found: Module, is_float: bool) -> None:
+def refuse_mismatch(planned: Module, found: Module, is_float: bool, any_rows: bool = False) -> None:
     """Raises with the differences. A float module's types may differ: it takes the plan's."""
-    differences = list(_differences(planned, found, is_float))
+    differences = list(_differences(planned, found, is_float, any_rows))
     if not differences:
         return
     lines = [f"the plan does not match module {planned.path!r}:", *differences[:_SHOWN]]
@@ -19,9 +19,9 @@ def refuse_mismatch(planned: Module, found: Module, is_float: bool) -> None:
     raise ModelError("\n  ".join(lines) + "\nPlan again from describe(model).")
 
 
-def _differences(planned: Module, found: Module, is_float: bool) -> Iterator[str]:
+def _differences(planned: Module, found: Module, is_float: bool, any_rows: bool) -> Iterator[str]:
     module_fields = ["kind", "is_weighted"]
-    fields = ["num_embeddings", "embedding_dim", "feature_names"]
+    fields = ["num_embeddings", "embedding_dim", "feature_names"][any_rows:]
     if planned.pooled and found.pooled:
         fields.append("pooling")
     if not is_float:

@@ -234,7 +234,7 @@ def test_each_of_several_modules_gets_its_own_tables_back(tmp_path):
 
 def test_an_export_of_a_newer_format_says_so(saved, monkeypatch):
     monkeypatch.setattr("shardplan_torch._export.load.FORMAT_VERSION", 0)
-    with pytest.raises(ShardplanError, match="has format 1, from a newer shardplan"):
+    with pytest.raises(ShardplanError, match="has format 3, from a newer shardplan"):
         load_exported(saved / "model.pt2", plan_for(dlrm(), PLACEMENTS), saved / "weights")
 
 

@@ -158,9 +158,10 @@ def test_threads_with_their_own_key_orders_and_sizes(pair):
 
 
 @pytest.mark.parametrize("pooled", [True, False])
-@pytest.mark.parametrize("data_type", ["FP32", "FP16"])
-def test_a_bad_id_in_a_table_of_one_column_spoils_no_later_row(pooled, data_type):
-    model, oracle = sharded(pooled, [b.Table("a", 9, 1, data_type)], {"a": b.table_wise(0)}, "zero")
+@pytest.mark.parametrize(("data_type", "cuda"), [("FP32", False), ("FP16", False), ("FP32", True)])
+def test_a_bad_id_in_a_table_of_one_column_spoils_no_later_row(pooled, data_type, cuda):
+    tables = [b.Table("a", 9, 1, data_type)]
+    model, oracle = sharded(pooled, tables, {"a": b.table_wise(0)}, "zero", cuda)
     batch = b.make_batch({"a": [[2], [-1], [4]]})
     oracle.check(model(batch), batch)
 

@@ -86,12 +86,12 @@ def test_a_name_that_two_modules_share_needs_its_path():
 
 def test_neither_the_checkpoint_nor_earlier_answers_change(tmp_path):
     save_weights(b.collection(TABLES), tmp_path)
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")}
     model = sharded(weights=tmp_path)
     earlier = model(EVERY_ROW).values()
     update_rows(model, "a", range(10), torch.zeros(10, 16))
     assert not model(EVERY_ROW)["a"].any()
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")} == files
     assert torch.equal(sharded(weights=tmp_path)(EVERY_ROW).values(), earlier)
 
 

@@ -14,7 +14,14 @@ from shardplan_torch._fused.id_map import IdMap
 from shardplan_torch._fused.row_order import RowOrder
 from shardplan_torch._sources.from_modules import ModuleWeights
 from shardplan_torch._sources.order import ranking
-from tests.support.builders import Table, collection, digest_of, float_collection, make_batch
+from tests.support.builders import (
+    Table,
+    collection,
+    digest_of,
+    float_collection,
+    make_batch,
+    weights_file,
+)
 from tests.support.hot_rows import (
     ROWS,
     TABLES,
@@ -54,7 +61,7 @@ def error_of(spec, shares):
 
 
 def metadata_of(folder):
-    with safe_open(folder / "weights.safetensors", "pt") as file:
+    with safe_open(weights_file(folder), "pt") as file:
         return file.metadata()
 
 
@@ -119,12 +126,10 @@ def test_a_table_that_gains_nothing_is_left_alone(tmp_path, rows, kind, size):
     save_weights(model, tmp_path / "plain")
     save_weights(model, tmp_path / "sampled", samples=samples)
     assert metadata_of(tmp_path / "sampled") == metadata_of(tmp_path / "plain")
-    assert metadata_of(tmp_path / "plain")["format_version"] == "1"
     assert describe(model, samples, tmp_path / "sampled") == describe(model, samples)
 
 
-def test_an_ordered_file_is_of_format_2_and_the_same_from_any_source(folder, tmp_path):
-    assert metadata_of(folder)["format_version"] == "2"
+def test_an_ordered_file_is_the_same_from_any_source(folder, tmp_path):
     save_ordered(tmp_path / "other", kind=drifted)
     torch.save(float_collection(TABLES).state_dict(), tmp_path / "trained.pt")
     for number, weights in enumerate([tmp_path / "other", tmp_path / "trained.pt"]):
@@ -133,7 +138,7 @@ def test_an_ordered_file_is_of_format_2_and_the_same_from_any_source(folder, tmp
     save_ordered(tmp_path / "served", load(tmp_path / "other"))
     save_weights(load(folder), tmp_path / "kept")
     assert digest_of(tmp_path / "served") == digest_of(tmp_path / "kept") == digest_of(folder)
-    assert [path.name for path in folder.iterdir()] == ["weights.safetensors"]
+    assert len(list(folder.glob("weights/*"))) == 1
 
 
 def test_uniform_samples_undo_an_order(folder, tmp_path):
@@ -183,7 +188,7 @@ def test_bad_samples_write_nothing(tmp_path):
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_a_damaged_map_is_named(folder, mmap):
-    content = bytearray((file := folder / "weights.safetensors").read_bytes())
+    content = bytearray((file := weights_file(folder)).read_bytes())
     start = 8 + int.from_bytes(content[:8], "little")
     content[start + json.loads(content[8:start])["order::rows"]["data_offsets"][0]] ^= 1
     file.write_bytes(content)

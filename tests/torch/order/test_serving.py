@@ -19,9 +19,8 @@ from shardplan_torch import (
     save_weights,
     shard,
     update_rows,
-    workers,
 )
-from shardplan_torch._store.compact import compact
+from shardplan_torch._store.upkeep import compact
 from tests.support.builders import (
     MIXED_TOPOLOGY,
     collection,
@@ -34,7 +33,7 @@ from tests.support.builders import (
     row_wise,
     table_wise,
 )
-from tests.support.cluster import Cluster, farm, topology, wait_until
+from tests.support.cluster import Cluster, farm, topology
 from tests.support.hot_rows import (
     PLACEMENTS,
     ROWS,
@@ -94,7 +93,7 @@ def test_published_rows_are_followed_loaded_compacted_and_converted(folder, orac
     del each
     curves = describe(on_meta(), weights=folder)
     with busy(partial(assert_serves, model, oracle)):
-        assert compact(folder).kept_files == 0
+        assert not compact(folder).is_held_back
     reaches(model, publish_to_all(folder, oracle, 1))
     reload(model, plan_for(on_meta(), OTHER))
     with pytest.raises(SystemExit, match="0"):
@@ -253,15 +252,8 @@ def test_shared_workers_follow_and_move_to_a_new_order(cluster, folder, oracle):
     assert counters(model)["errors"] == 0
 
 
-def test_missed_rows_are_ids(cluster, folder, oracle, tmp_path):
-    model, ids = cluster.start_all().shard(), some_ids(0)
-    update(model, oracle, "whole", [HOTTEST, 0])
-    update(model, Oracle(collection(TABLES)), "columns", ids)
-    cluster.restart(1)
-    wait_until(model, "up", "behind")
-    assert workers(model).missed_rows()[":columns"].equal(ids.sort().values)
-    assert workers(model).accept_loss()[":columns"].equal(ids.sort().values)
-    assert_serves(model, oracle)
+def test_rows_are_read_and_saved_from_workers_by_their_ids(cluster, folder, oracle, tmp_path):
+    model = cluster.start_all().shard()
     assert (
         model.read_rows("rows", 0, 99)
         .view(torch.float32)

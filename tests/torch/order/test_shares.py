@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from benchmarks.traffic import zipf
 from shardplan_torch import metrics, reload, shard
 from shardplan_torch._bench.traffic import draw_batches
-from shardplan_torch._serving import deployment
+from shardplan_torch._serving import snapshot
 from tests.support import ROOT
 from tests.support.builders import (
     Table,
@@ -94,7 +94,7 @@ def test_bench_draws_the_ids_of_hot_rows(folder):
 
 
 def test_large_maps_that_the_plan_does_not_count_are_worth_a_warning(folder, monkeypatch, recwarn):
-    monkeypatch.setattr(deployment, "_UNCOUNTED_BYTES", 1000)
+    monkeypatch.setattr(snapshot, "_UNCOUNTED_BYTES", 1000)
     served(folder)
     assert not [warning for warning in recwarn if "hot rows" in str(warning.message)]
     with pytest.warns(RuntimeWarning, match="hot rows of module '' first, with maps of"):

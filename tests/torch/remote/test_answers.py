@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardplan import Request, ShardplanError, make_plan
-from shardplan_torch import describe, save_weights, shard, update_rows
+from shardplan_torch import describe, publish_rows, save_weights, shard, update_rows
 from tests.support.builders import (
     Table,
     collection,
@@ -22,7 +22,8 @@ from tests.support.builders import (
 )
 from tests.support.cluster import Cluster, farm, states, topology
 from tests.support.oracle import Oracle, assert_identical, tensors
-from tests.support.remote_models import TABLES, check, cluster_of, update
+from tests.support.publishing import publish, reaches
+from tests.support.remote_models import TABLES, check, cluster_of
 
 
 def all_local(layout):
@@ -58,7 +59,7 @@ def test_random_plans_give_the_answers_of_the_oracle_and_of_one_process(tmp_path
     options = {"output": "sharded" if seed % 2 else "gathered", "emulate": True}
     local = shard(build(), plan_for(build(), placements, all_local(layout)), **options)
     with Cluster(tmp_path, build, plan_for(build(), placements, layout)) as cluster:
-        model = cluster.start_all("--emulate").shard(**options)
+        model = cluster.start_all("--emulate").shard(**options, follow=True)
         for path, source in build().items():
             for size, dtype in [(9, torch.int64), (1, torch.int32), (0, torch.int64)]:
                 batch = random_batch(tables[path], size, seed, shuffle=True, dtype=dtype)
@@ -66,8 +67,8 @@ def test_random_plans_give_the_answers_of_the_oracle_and_of_one_process(tmp_path
             for table in tables[path]:
                 ids = [rng.randrange(table.rows) for _ in range(30)]
                 values = torch.rand(30, table.dim)
-                for either in (model, local):
-                    update_rows(either, f"{path}:{table.name}", ids, values)
+                update_rows(local, f"{path}:{table.name}", ids, values)
+                reaches(model, publish_rows(cluster.weights, f"{path}:{table.name}", ids, values))
             batch = random_batch(tables[path], 20, seed)
             found, expected = tensors(model[path](batch)), tensors(local[path](batch))
             torch.testing.assert_close(found, expected)
@@ -94,16 +95,16 @@ def test_a_plan_of_the_planner_with_every_group_remote_answers_on_the_cpu(tmp_pa
         check(model, Oracle(build()), tables=tables)
 
 
-def test_threads_get_their_own_answers_and_never_half_an_update(running):
-    model = running.shard()
+def test_threads_get_their_own_answers_and_never_half_a_change(running):
     every_row = make_batch({table.name: [[0], [30], [99]] for table in TABLES})
     for table in ("rows", "columns", "copies"):
-        update_rows(model, table, [0, 30, 99], torch.zeros(3, 16))
+        publish_rows(running.weights, table, [0, 30, 99], torch.zeros(3, 16))
+    model = running.shard(follow=True)
 
     def write():
         for step in range(60):
             table = ("rows", "columns", "copies")[step % 3]
-            update_rows(model, table, [0, 30, 99], torch.full((3, 16), float(step)))
+            publish_rows(running.weights, table, [0, 30, 99], torch.full((3, 16), float(step)))
 
     def read(thread):
         for step in range(25):
@@ -118,11 +119,10 @@ def test_threads_get_their_own_answers_and_never_half_an_update(running):
             done.result()
 
 
-def test_requests_and_updates_larger_than_one_message(tmp_path):
+def test_requests_larger_than_one_message(tmp_path):
     tables = [Table("wide", rows=150_000, data_type="FP32")]
     with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}) as cluster:
         model = cluster.start_all().shard()
-        update(model, cluster.oracle, "wide", torch.arange(150_000))
         check(model, cluster.oracle, tables=tables)
         long = make_batch({"wide": [[7] * 1024] * 1100})
         expected = cluster.oracle.weights["wide"][7].float().expand(1100, 16) * 1024
@@ -140,9 +140,9 @@ def test_a_call_beyond_the_limit_is_the_callers_error(tmp_path):
 
 
 def test_save_weights_fetches_the_workers_rows(running, tmp_path):
-    model = running.shard()
+    model = running.shard(follow=True)
     for table in TABLES:
-        update(model, running.oracle, table.name, [3, 25, 77])
+        reaches(model, publish(running.weights, running.oracle, table.name, [3, 25, 77]))
     running.workers[2].kill()
     save_weights(model, tmp_path / "updated")
     plan = plan_for(running.build(), {table.name: table_wise(0) for table in TABLES})

@@ -9,19 +9,14 @@ import pytest
 import torch
 
 from shardplan import ShardplanError
-from shardplan_torch import update_rows, workers
+from shardplan_torch import counters, update_rows, workers
 from tests.support.builders import Table, data_parallel, make_batch, random_batch, table_wise
 from tests.support.cluster import farm, states, wait_until
-from tests.support.oracle import Oracle
-from tests.support.remote_models import TABLES, check, cluster_of, look_up, update
+from tests.support.remote_models import TABLES, check, cluster_of, look_up
 from tests.support.server import wait_for
 
 SERVING = "serving the launcher"
 NEVER = 3600  # a timeout that a test would not live to see
-
-
-def missed(model):
-    return {table: ids.tolist() for table, ids in workers(model).missed_rows().items()}
 
 
 def test_a_killed_worker_is_named_without_a_timeout_and_its_replacement_joins(running):
@@ -112,115 +107,35 @@ def test_a_copied_table_is_served_until_its_last_copy_is_gone(tmp_path, pooled):
         check(model, cluster.oracle, tables=tables)
 
 
-def test_a_hung_copy_is_done_without_and_not_used_while_it_lacks_an_update(running):
+def test_a_hung_copy_is_done_without_and_rejoins(running):
     model = running.shard(timeout=3)
     running.workers[2].hang()
     check(model, running.oracle)
-    update(model, running.oracle, "copies", list(range(100)))
     running.workers[2].resume()
-    wait_until(model, "up", "up", "behind")
-    check(model, running.oracle)
-    update(model, running.oracle, "copies", list(range(100)), seed=1)
-    assert states(model) == ["up"] * 3
+    wait_until(model, "up", "up", "up")
     check(model, running.oracle)
 
 
-def test_a_restarted_worker_is_refused_until_its_updates_are_replayed(running):
+def test_a_worker_takes_no_update_and_no_other_rank_is_changed(running):
     model = running.shard()
-    update(model, running.oracle, "rows", [5, 25, 26, 70])
-    update(model, running.oracle, "columns", [9])
-    running.restart(1)
-    wait_until(model, "up", "behind", "up")
-    assert missed(model) == {":rows": [25, 26], ":columns": [9]}
-    for table, ids, left in [("rows", [25], 3), ("columns", [9], 2), ("rows", [26, 27], 1)]:
-        with pytest.raises(ShardplanError, match=rf"rank 1 .* missed updates of {left} row"):
-            check(model, running.oracle)
-        update(model, running.oracle, table, ids, seed=left)
-    assert missed(model) == {}
+    with pytest.raises(ShardplanError, match=r"'rows' has a shard in a worker.*publish_rows"):
+        update_rows(model, "rows", list(range(100)), torch.ones(100, 16))
     check(model, running.oracle, size=400)
 
 
-def test_accepting_a_loss_sets_those_rows_back_on_every_rank(running):
-    model, expected = running.shard(), Oracle(running.build())
-    for table, ids in [("rows", [25]), ("columns", [9]), ("copies", list(range(50)))]:
-        update(model, running.oracle, table, ids)
-    update(model, expected, "rows", [5, 70])
-    update(model, expected, "whole", [1])
-    running.restart(1)
-    wait_until(model, "up", "behind", "up")
-    assert set(workers(model).accept_loss()) == {":rows", ":columns", ":copies"}
-    check(model, expected, size=400)
-    running.restart(1).says(SERVING)
-    wait_until(model, "up", "up", "up")
-    check(model, expected, size=400)
-
-
-def test_a_worker_that_only_lost_its_link_keeps_its_updates(running):
-    model = running.shard(timeout=3)
-    update(model, running.oracle, "whole", list(range(100)))
-    running.workers[0].hang()
-    wait_for(lambda: states(model)[0] == "down")
-    running.workers[0].resume()
-    wait_until(model, "up", "up", "up")
+def test_a_second_worker_at_a_rendezvous_is_a_replica(running):
+    model, first = running.shard(), running.workers[0]
+    running.start(0).says(SERVING)
+    wait_for(lambda: counters(model)["replicas_up"] == 4)
+    first.kill()
     check(model, running.oracle)
 
 
-def test_an_update_for_a_rank_that_is_down_changes_nothing(running):
-    model = running.shard()
-    running.workers[1].kill()
-    with pytest.raises(ShardplanError, match="rank 1 of device group 'farm' is down"):
-        update_rows(model, "rows", list(range(100)), torch.ones(100, 16))
-    running.start(1)
-    wait_until(model, "up", "up", "up")
-    check(model, running.oracle)
-
-
-def test_an_update_that_a_rank_dies_in_is_reported_and_owed(running):
-    model = running.shard()
-    running.workers[2].hang()
-    with ThreadPoolExecutor(2) as threads:
-        # The lookup waits for the hung copy, and the update, past its checks, for the lookup.
-        lookup = threads.submit(model, random_batch(TABLES, 8))
-        wait_for(
-            lambda: any("owner=0" not in repr(lock) for lock in model.engine.host.gate._readers)
-        )
-        writing = threads.submit(update, model, running.oracle, "columns", [4, 5])
-        wait_for(lambda: "owner=0" not in repr(model.engine.host.gate._entrance))
-        running.workers[0].kill()
-        running.workers[2].resume()
-        with pytest.raises(ShardplanError, match=r"rank 0 .* missed this update"):
-            writing.result()
-        lookup.exception()
-    running.start(0)
-    wait_until(model, "behind", "up", "up")
-    assert missed(model) == {":columns": [4, 5]}
-
-
-def test_a_second_worker_stands_by_and_the_first_cannot_return_with_old_rows(running):
-    model, first = running.shard(timeout=3), running.workers[0]
-    update(model, running.oracle, "whole", [1])
-    second = running.start(0)
-    second.says("loaded")
-    first.hang()
-    wait_until(model, "behind", "up", "up")
-    update(model, running.oracle, "whole", [1], seed=1)
-    first.resume()
-    second.kill()
-    first.says(SERVING, times=2)
-    wait_until(model, "behind", "up", "up")
-    assert missed(model) == {":whole": [1]}
-
-
-def test_a_restarted_launcher_finds_the_workers_and_starts_from_the_checkpoint(running):
-    launcher = running.launcher()
-    for table in TABLES:
-        launcher.call(update, running.oracle, table.name, list(range(100)))
-    batch = random_batch(TABLES, 8)
-    updated = launcher.call(look_up, batch)
-    assert not torch.equal(updated["whole"], running.oracle(batch)["whole"])
+def test_a_restarted_launcher_finds_the_workers(running):
+    launcher, batch = running.launcher(), random_batch(TABLES, 8)
+    running.oracle.check(launcher.call(look_up, batch), batch)
     launcher.kill()
     check(running.shard(), running.oracle)
-    assert all("back to the checkpoint's" in worker.log() for worker in running.workers.values())
 
 
 def test_idle_workers_outlast_the_timeout_and_end_cleanly(running):

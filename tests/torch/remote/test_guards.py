@@ -15,7 +15,6 @@ from shardplan_torch._remote.wire import (
     Header,
     Kind,
     pack,
-    short_digest,
     tag_of,
 )
 from tests.support.builders import Table, table_wise
@@ -38,9 +37,7 @@ def refusal(model, kind, payload, edit=None, **announced):
     (rank,) = model.engine.ranks.values()
     link, request = rank.replicas.callers[0].link, pack([np.asarray(array) for array in payload])
     sizes = len(payload), len(request) - HEADER.size, 0, 0
-    header = Header(
-        MAGIC, next(NUMBERS), 0, kind, *sizes, 0, short_digest(rank.replicas.version[1])
-    )
+    header = Header(MAGIC, next(NUMBERS), 0, kind, *sizes, *rank.replicas.version)
     HEADER.pack_into(request, 0, *header._replace(**announced))
     if edit:
         position, value = edit
@@ -57,10 +54,6 @@ def lookup(ids=(1, 2), offsets=(0, 1, 2), weights=(), kernel=0, **options):
     return Kind.LOOKUP, arrays, {"answer_bytes": 128} | options
 
 
-def write(rows, size, shard=0):
-    return Kind.WRITE, [[shard], rows, np.zeros(size, np.uint8)], {}
-
-
 BAD_REQUESTS = {
     "not one of shardplan's": lookup(magic=1),
     "header is not one": (99, [], {}),
@@ -70,7 +63,7 @@ BAD_REQUESTS = {
     "the answer has 128 bytes, and the header announced 64": lookup(answer_bytes=64),
     "cannot have 1000 arrays": (Kind.PING, [], {"arrays": 1000}),
     "cannot have 9 answers": lookup(answers=9, version=5),
-    "other changes up to version 0": lookup(digest=1),
+    "the answer has 8192 bytes": (Kind.OFFER, [], {"answer_bytes": 8}),
     "no type of array has the code 9": lookup(edit=(0, 9)),
     "length 1000 does not fit": lookup(edit=(3, 1000)),
     "length -1 does not fit": lookup(edit=(3, -1)),
@@ -91,10 +84,7 @@ BAD_REQUESTS = {
     "do not rise from 0": lookup(offsets=[1, 1, 2]),
     "do not rise": lookup(offsets=[0, 1, 5]),
     "1 weights do not go with 2 ids": lookup(weights=[1]),
-    "id 1000 is out of range": write([0, 1000], 128),
-    "id -1 is out of range": write([0, -1], 128),
-    "63 bytes are not 1 rows": write([0], 63),
-    "no kernel or shard 2": write([0], 64, shard=2),
+    "no kernel or shard 2": (Kind.READ, [[2], [0, 1]], {}),
     "has no rows [5, 500]": (Kind.READ, [[0], [5, 500]], {}),
 }
 

@@ -9,12 +9,10 @@ from unittest import mock
 import httpx
 import numpy as np
 import pytest
-import torch
 
-from shardplan import InvalidRequestError, ModelError, RankDownError
-from shardplan_torch import counters, reload, update_rows, workers
+from shardplan import InvalidRequestError, RankDownError
+from shardplan_torch import counters, reload, workers
 from shardplan_torch._ranks.protocol import Job
-from shardplan_torch._remote.wire import Kind
 from tests.support.builders import Table, plan_for, table_wise
 from tests.support.cluster import farm, health, metric, states, topology
 from tests.support.publishing import publish, reaches
@@ -56,16 +54,6 @@ def test_a_launcher_that_hangs_or_dies_harms_no_other(fleet):
     others[0].call(check, fleet.oracle)
     assert others[0].finish() == 0
     assert counters(model)["rank_errors"] == 0
-
-
-def test_it_takes_no_writes(fleet):
-    model = fleet.connect(fleet.fleet)
-    with pytest.raises(ModelError, match="publish_rows"):
-        update_rows(model, "rows", [30], torch.ones(1, 16))
-    rank = model.engine.ranks["farm", 0].replicas
-    with pytest.raises(RankDownError, match="a listening worker takes no writes"):
-        rank.callers[0].start(rank.version, Kind.WRITE).collect()
-    check(model, fleet.oracle)
 
 
 def test_a_plan_with_the_same_placement_is_served_and_another_is_named(fleet):

@@ -1,6 +1,7 @@
 """How workers and launchers find each other, and whom they refuse."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +13,8 @@ import pytest
 
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, workers
-from tests.support.builders import collection, digest_of, plan_for, random_batch, table_wise
+from shardplan_torch._store.opening import open_weights
+from tests.support.builders import collection, plan_for, random_batch, table_wise
 from tests.support.cluster import FORKS, farm, states, topology
 from tests.support.remote_models import MIXED, TABLES, check, cluster_of
 from tests.support.server import wait_for
@@ -74,10 +76,12 @@ def test_a_worker_of_another_plan_or_other_weights_is_refused_with_both_named(cl
         names = cluster.plan.id, other_plan(cluster).id
         worker = cluster.start(1, plan_file=cluster.folder / "other.json")
     else:
-        names = [digest_of(x) for x in (cluster.weights, other_weights(cluster))]
+        names = [f"of {open_weights(x).version}" for x in (cluster.weights, other_weights(cluster))]
         worker = cluster.start(1, weights=cluster.folder / "other")
     message = f"the worker has {differs} {names[1]} and the launcher has {differs} {names[0]}"
-    with pytest.raises(ShardplanError, match=f"rank 1 of device group 'farm'.*{message}"):
+    with pytest.raises(
+        ShardplanError, match=f"rank 1 of device group 'farm'.*{re.escape(message)}"
+    ):
         cluster.shard()
     assert worker.exit_status() == 1
     assert message in worker.log()

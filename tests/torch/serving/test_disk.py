@@ -28,6 +28,7 @@ from tests.support.builders import (
     random_tables,
     row_wise,
     table_wise,
+    weights_file,
 )
 from tests.support.oracle import assert_identical
 from tests.support.publishing import assert_alike_after_updates, compact, mappings_of, reaches
@@ -147,7 +148,7 @@ def test_a_file_that_cannot_serve_names_the_table(folder, tmp_path):
             on_disk(folder)
         assert "table 'a'" in str(caught.value)
 
-    with (path := folder / "weights.safetensors").open("r+b", buffering=0) as file:
+    with (path := weights_file(folder)).open("r+b", buffering=0) as file:
         file.seek(SIZE_BYTES // 2)
         file.write(bytes(64))
         refused("fails its checksum")
@@ -159,8 +160,8 @@ def test_a_file_that_cannot_serve_names_the_table(folder, tmp_path):
         file.truncate(0)
         refused("is truncated")
     path.unlink()
-    refused("It is empty")
-    folder.rmdir()
+    refused("No such file")
+    shutil.rmtree(folder)
     refused("does not exist")
 
 

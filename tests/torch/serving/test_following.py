@@ -22,30 +22,23 @@ from tests.support.publishing import (
     publish,
     reaches,
     rows_of,
+    weights_files,
     whole_and_rising,
 )
 from tests.support.remote_models import TABLES, busy, check, load, local_plan
 from tests.support.server import wait_for
 
 
-def files_in(folder):
-    return [path.name for path in folder.rglob("*") if path.is_file()]
-
-
 @pytest.mark.parametrize("mmap", [False, True])
 def test_it_applies_what_is_published_through_compactions(folder, oracle, mmap):
-    model, still, before = (
-        load(folder, follow=True, mmap=mmap),
-        load(folder),
-        Oracle(collection(TABLES)),
-    )
+    model, still = load(folder, follow=True, mmap=mmap), load(folder)
     for seed, table in enumerate(TABLES * 3):
         reaches(model, publish(folder, oracle, table.name, [seed, 25, 99], seed))
         check(model, oracle, size=200)
         if seed % 4 == 3:
-            assert compact(folder).kept_files == 0
-    assert files_in(folder) == ["weights.safetensors"]
-    check(still, before)
+            assert not compact(folder).is_held_back
+    assert (len(weights_files(folder)), len(changes_in(folder))) == (2, 1)
+    check(still, Oracle(collection(TABLES)))
     assert [counters(still)[name] for name in ("version", "lag")] == [0, 12]
 
 
@@ -70,28 +63,26 @@ def test_it_stays_behind_a_damaged_change_until_that_is_restored(folder, oracle,
     for seed in range(3):
         publish(folder, oracle, "rows", [seed], seed)
     first, second, third = (copy / path.relative_to(folder) for path in changes_in(folder))
-    first.parent.mkdir()
     first.write_bytes(changes_in(folder)[0].read_bytes()[:-1])
     shutil.copy(changes_in(folder)[2], third)
-    wait_for(lambda: counters(model)["lag"] == 3)
-    assert f"staying at version 0: change 1 of the checkpoint, {first}, is damaged" in caplog.text
+    wait_for(lambda: counters(model)["lag"] == 3 and f"{first} is damaged" in caplog.text)
     check(model, before, size=200)
     shutil.copy(changes_in(folder)[0], first)
-    wait_for(lambda: f"{second}, is missing" in caplog.text)
+    wait_for(lambda: f"{second} is missing" in caplog.text)
     assert counters(model)["version"] == 1
     shutil.copy(changes_in(folder)[1], second)
     reaches(model, 3)
     check(model, oracle, size=200)
 
 
-def test_a_copy_of_the_folder_that_skipped_changes_is_loaded_anew(folder, oracle, tmp_path):
+def test_a_copy_of_the_folder_that_skipped_changes_is_caught_up_with(folder, oracle, tmp_path):
     shutil.copytree(folder, copy := tmp_path / "copy")
     model = load(copy, follow=True)
-    publish(folder, oracle, "rows", [1])
+    for seed in range(3):
+        publish(folder, oracle, "rows", [seed], seed)
     compact(folder)
-    shutil.copy(folder / "weights.safetensors", copy / "arriving")
-    (copy / "arriving").replace(copy / "weights.safetensors")
-    reaches(model, 1)
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    reaches(model, 3)
     check(model, oracle, size=200)
 
 
@@ -102,9 +93,10 @@ def test_a_row_that_the_plans_type_cannot_hold_stops_it_until_it_is_mended(tmp_p
     plan = plan_for(source, {"a": table_wise(0)}, data_type="INT8")
     model = shard(source, plan, weights=tmp_path, follow=True)
     publish_rows(tmp_path, "a", [4], torch.full((1, 16), 1e9))
-    wait_for(lambda: "change 1 cannot be applied: the new row for id 4" in caplog.text)
+    wait_for(
+        lambda: "version 1 cannot be served under this plan: the new row for id 4" in caplog.text
+    )
     publish_rows(tmp_path, "a", [4], torch.ones(1, 16))
-    compact(tmp_path)
     reaches(model, 2)
     assert rows_of(model, tables, "a")[4].tolist() == [1] * 16
 
@@ -124,7 +116,7 @@ def test_a_published_padding_row_is_not_served(tmp_path, caplog):
 def test_a_new_checkpoint_in_the_folder_waits_for_a_reload(folder, oracle, caplog):
     model, new = load(folder, follow=True), Oracle(collection(TABLES, seed=1))
     reaches(model, publish(folder, oracle, "rows", [1]))
-    save_weights(collection(TABLES, seed=1), folder)
+    save_weights(collection(TABLES, seed=1), folder, published="drop")
     for seed in range(2):
         publish(folder, new, "rows", [2 + seed], seed)
     wait_for(lambda: "has a new checkpoint" in caplog.text)
@@ -132,8 +124,6 @@ def test_a_new_checkpoint_in_the_folder_waits_for_a_reload(folder, oracle, caplo
     reload(model, weights=folder)
     reaches(model, publish(folder, new, "whole", [7]))
     check(model, new, size=200)
-    compact(folder)
-    assert files_in(folder) == ["weights.safetensors"]
 
 
 def test_a_link_that_comes_to_point_at_another_folder_is_a_new_checkpoint(folder, oracle, tmp_path):
@@ -182,7 +172,7 @@ def test_dropping_the_model_ends_its_thread(folder):
     gc.collect()
     before = set(threading.enumerate())
     model = load(folder, follow=True)
-    (thread,) = set(threading.enumerate()) - before
+    (thread,) = (x for x in set(threading.enumerate()) - before if "owner" in x.name)
     del model
     wait_for(lambda: not thread.is_alive())
 
@@ -197,5 +187,5 @@ def test_it_takes_no_other_writes_and_needs_our_format(folder, tmp_path):
             shard(collection(TABLES), local_plan(), **{option: True})
         with pytest.raises(WeightsError, match=f"{option} needs a checkpoint .*{command}"):
             load(trained, **{option: True})
-    with pytest.raises(WeightsError, match=f"publish_rows needs a checkpoint .*{command}"):
+    with pytest.raises(WeightsError, match=f"publishing needs a checkpoint .*{command}"):
         publish_rows(trained, "rows", [0], torch.ones(1, 16))

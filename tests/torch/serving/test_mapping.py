@@ -22,6 +22,7 @@ from tests.support.builders import (
     random_tables,
     row_wise,
     table_wise,
+    weights_file,
 )
 from tests.support.oracle import assert_identical
 from tests.support.publishing import assert_alike_after_updates, compact, mappings_of, reaches
@@ -83,7 +84,7 @@ def test_a_file_is_read_only_until_it_is_known_to_be_whole(folder, tmp_path):
 
 
 def test_a_file_that_was_changed_in_place_is_verified_again(folder):
-    with (folder / "weights.safetensors").open("r+b") as file:
+    with (weights_file(folder)).open("r+b") as file:
         file.seek(SIZE_BYTES // 2)
         file.write(bytes(64))
     with pytest.raises(WeightsError, match=r"table 'a'.* fails its checksum"):

@@ -21,6 +21,7 @@ from tests.support.builders import (
     random_placements,
     random_tables,
     table_wise,
+    weights_file,
 )
 from tests.support.oracle import Oracle, assert_identical
 from tests.support.publishing import publish
@@ -139,8 +140,8 @@ def test_a_compiled_model_goes_on(tmp_path, pooled, output):
 def test_after_an_error_the_old_goes_on(folder, oracle, tmp_path):
     model = load(folder, follow=True)
     save_weights(collection(TABLES, seed=1), damaged := tmp_path / "damaged")
-    file = damaged / "weights.safetensors"
-    file.write_bytes(file.read_bytes()[:-9] + bytes(9))
+    file = weights_file(damaged)
+    file.write_bytes(file.read_bytes()[:-99] + bytes(9) + file.read_bytes()[-90:])
     halves = collection(TABLES, output_dtype=torch.float16)
     nested = nn.ModuleDict({"m": collection(TABLES)})
     for arguments, error, message in [

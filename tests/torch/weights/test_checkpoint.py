@@ -12,7 +12,7 @@ from torch import nn
 
 from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, update_rows
-from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.opening import open_weights
 from tests.support import builders
 from tests.support.builders import (
     MIXED_TOPOLOGY,
@@ -26,8 +26,10 @@ from tests.support.builders import (
     random_batch,
     row_wise,
     table_wise,
+    weights_file,
 )
 from tests.support.oracle import Oracle
+from tests.support.publishing import files_in
 
 TABLES = [Table("a", 3000, 64), Table("b", 2000, 32, "INT4"), Table("c", 10, 16, "FP16")]
 PLACEMENTS = {"a": row_wise(0, 1, 2), "b": column_wise(3, 0), "c": table_wise(1)}
@@ -54,13 +56,14 @@ def stored_bytes(module):
 @pytest.fixture
 def file(tmp_path):
     save_weights(collection(TABLES), tmp_path)
-    return tmp_path / "weights.safetensors"
+    return weights_file(tmp_path)
 
 
-def test_saving_again_keeps_the_files_mode(file):
-    file.chmod(0o600)
-    save_weights(collection(TABLES, seed=1), file.parent)
-    assert file.stat().st_mode & 0o777 == 0o600
+def test_new_files_take_the_mode_of_the_folders_marker(file, tmp_path):
+    before = files_in(tmp_path)
+    (tmp_path / "weights.safetensors").chmod(0o600)
+    save_weights(collection(TABLES, seed=1), tmp_path)
+    assert {path.stat().st_mode & 0o777 for path in files_in(tmp_path) - before} == {0o600}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -107,16 +110,16 @@ def test_rows_of_an_odd_number_of_bytes_are_quantized_too(data_type, dim):
 
 def test_a_checkpoint_replaces_the_model_s_own_weights(file):
     other, batch = collection(TABLES, seed=1), random_batch(TABLES, 8)
-    sharded = shard(other, plan_for(other, PLACEMENTS), weights=file.parent)
+    sharded = shard(other, plan_for(other, PLACEMENTS), weights=file.parents[1])
     Oracle(collection(TABLES)).check(sharded(batch), batch)
 
 
 def test_updated_rows_are_saved_and_change_the_digest(file, tmp_path):
-    model, before = load(file.parent), file.read_bytes()
+    model, before = load(file.parents[1]), file.read_bytes()
     update_rows(model, "a", torch.tensor([2500]), torch.full((1, 64), 3.0))
     save_weights(model, tmp_path / "new")
     assert file.read_bytes() == before
-    assert digest_of(tmp_path / "new") != digest_of(file.parent)
+    assert digest_of(tmp_path / "new") != digest_of(file.parents[1])
     batch = make_batch({"a": [[2500]], "b": [[]], "c": [[]]})
     assert load(tmp_path / "new")(batch)["a"].tolist() == [[3.0] * 64]
 
@@ -124,8 +127,8 @@ def test_updated_rows_are_saved_and_change_the_digest(file, tmp_path):
 def test_the_safetensors_library_reads_it(tmp_path):
     model = nn.ModuleDict({"m": float_collection(TABLES)})
     save_weights(model, tmp_path, data_type={"a": "INT8", "c": "FP16"})
-    with safe_open(tmp_path / "weights.safetensors", "pt") as opened:
-        assert opened.metadata()["format_version"] == "1"
+    with safe_open(weights_file(tmp_path), "pt") as opened:
+        assert opened.metadata()["format_version"] == "4"
         assert opened.get_tensor("m.a.weight").shape == (3000, 68)
         assert opened.get_tensor("m.b.weight").equal(model.m.embedding_bags["b"].weight)
         assert opened.get_tensor("m.c.weight").equal(model.m.embedding_bags["c"].weight.half())
@@ -138,7 +141,7 @@ def test_only_the_slice_is_read_and_nothing_is_mapped(tmp_path):
     ((_, table),) = plan.request.model.tables()
     # Only a worker loads less than a whole table, so this goes to the reader itself.
     process, out = psutil.Process(), torch.empty(10_000, 132, dtype=torch.uint8)
-    before, source = process.io_counters().read_chars, Checkpoint(tmp_path)
+    before, source = process.io_counters().read_chars, open_weights(tmp_path)
     source.fill(table, plan.groups[0].shards[1], "cpu", out)
     assert out.numel() <= process.io_counters().read_chars - before < 1.3 * out.numel()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
@@ -155,7 +158,7 @@ def test_only_the_slice_is_read_and_nothing_is_mapped(tmp_path):
 )
 def test_a_mismatched_checkpoint_is_refused_naming_the_table(file, tables, message):
     with pytest.raises(ShardplanError, match=message):
-        load(file.parent, tables)
+        load(file.parents[1], tables)
 
 
 def zero_a_page(data):
@@ -165,7 +168,9 @@ def zero_a_page(data):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-1], "truncated.* cuts off table 'b' of module ''$"),
+        (lambda data: data[:-99], "truncated.* cuts off table 'b' of module ''$"),
+        (lambda data: data[:-1], "truncated.* cuts off its checksums"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "its checksums are not those that were"),
         (lambda data: data[:100_000], "truncated.* cuts off table 'a' of module '' and 1 more"),
         (lambda data: data[:100], "truncated within its header"),
         (lambda data: b"", "truncated within its header"),
@@ -174,8 +179,8 @@ def zero_a_page(data):
         (lambda data: data.replace(b'": {', b'"; {', 1), "header is damaged"),
         (lambda data: data.replace(b"3000, 64", b"3001, 64"), "damaged header"),
         (lambda data: data.replace(b"INT4", b"INT5"), "damaged header"),
-        (lambda data: data.replace(b"shardplan-", b"otherplan-"), "has no table 'a'"),
-        (lambda data: data.replace(b'n": "1"', b'n": "9"'), "version 9, which is newer.*Upgrade"),
+        (lambda data: data.replace(b"shardplan-", b"otherplan-"), "not written by save_weights"),
+        (lambda data: data.replace(b'n": "4"', b'n": "9"'), "version 9, which is newer.*Upgrade"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_and_the_model_is_left_as_it_was(file, damage, message):
@@ -183,9 +188,9 @@ def test_a_damaged_checkpoint_is_refused_and_the_model_is_left_as_it_was(file, d
     source = collection(TABLES)
     model = nn.Sequential(source)
     with pytest.raises(ShardplanError, match=message):
-        load(file.parent)
+        load(file.parents[1])
     with pytest.raises(ShardplanError):
-        shard(model, plan_for(model, PLACEMENTS), weights=file.parent)
+        shard(model, plan_for(model, PLACEMENTS), weights=file.parents[1])
     assert model[0] is source
 
 
@@ -206,11 +211,11 @@ def test_a_save_that_fails_leaves_the_old_checkpoint_and_nothing_else(file, monk
     def fail(_):
         raise failure
 
-    before = file.read_bytes()
+    before, files = file.read_bytes(), files_in(file.parents[1])
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(ShardplanError if isinstance(failure, OSError) else KeyboardInterrupt):
-        save_weights(collection(TABLES, seed=1), file.parent)
-    assert list(file.parent.iterdir()) == [file]
+        save_weights(collection(TABLES, seed=1), file.parents[1])
+    assert files_in(file.parents[1]) == files
     assert file.read_bytes() == before
 
 
@@ -219,9 +224,9 @@ def test_progress_is_shown_on_a_terminal_only(file, monkeypatch, capsys):
         def isatty(self):
             return True
 
-    load(file.parent)
+    load(file.parents[1])
     assert capsys.readouterr() == ("", "")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    load(file.parent)
+    load(file.parents[1])
     assert "Loading weights" in terminal.getvalue()

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def model():
+    torch.manual_seed(0)
     bags = float_collection([Table("user_id", 300, 32), Table("user_age", 9), Table("item", 50)])
     history = float_collection([Table("item", 40, 8)], pooled=False)
     tower = nn.ModuleDict({"history": history, "top": nn.Linear(4, 1, bias=False)})
@@ -71,7 +72,7 @@ def test_convert_writes_what_save_weights_does_and_reports_the_errors(run, sourc
     types = {"*": "INT8", "user_*": "INT4", "user_age": "FP32", "tower.history:*": "FP16"}
     options = [f"--data-type={key}={name}".replace("=*=", "=") for key, name in types.items()]
     status, out, errors = run("convert", source, "ours", *options)
-    assert (status, errors.splitlines()[-1]) == (0, "Saved 4 tables to ours")
+    assert (status, errors.splitlines()[-1]) == (0, "Saved 4 tables to ours, as version 0")
     save_weights(model(), "direct", data_type=types)
     assert digest_of(Path("ours")) == digest_of(Path("direct"))
 

@@ -44,7 +44,7 @@ def test_every_way_of_quantizing_refuses_the_row(data_type, value, tmp_path):
     ):
         with pytest.raises(WeightsError, match=message):
             quantize()
-    assert not list((tmp_path / "quantized").iterdir())
+    assert not [path for path in (tmp_path / "quantized").rglob("*") if path.is_file()]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from tests.support.builders import (
     make_batch,
     plan_for,
     table_wise,
+    weights_file,
 )
 from tests.support.sharded_models import PLACEMENTS
 from tests.support.step_models import (
@@ -120,14 +121,13 @@ def test_what_two_ranks_trained_is_converted_planned_and_served(run, tmp_path):
         torch.testing.assert_close(model(*step_trainer.batch()), expected)
 
 
-def test_the_digest_covers_the_state_and_older_readers_refuse_the_file(tmp_path):
+def test_the_digest_covers_the_state(tmp_path):
     source = managed_collision()
     save_weights(source, tmp_path / "before")
     source.train()(raw_batch(50))  # it learns more ids, and no row changes
     save_weights(source, tmp_path / "after")
     assert digest_of(tmp_path / "before") != digest_of(tmp_path / "after")
-    with safe_open(tmp_path / "after" / "weights.safetensors", "pt") as opened:
-        assert opened.metadata()["format_version"] == "3"
+    with safe_open(weights_file(tmp_path / "after"), "pt") as opened:
         stored = opened.get_tensor("state::whole._mch_sorted_raw_ids").clone().view(torch.int64)
     remaps = source._managed_collision_collection._managed_collision_modules
     assert stored.equal(remaps["whole"]._mch_sorted_raw_ids)
@@ -156,11 +156,14 @@ def test_state_of_many_blocks_is_verified(tmp_path):
     save_weights(source, tmp_path)
     batch = make_batch({"t": [[n] for n in range(0, 2_200_000, 9001)]})
     assert_same(shard(build(), plan, weights=tmp_path)(batch), source(batch))
-    file = tmp_path / "weights.safetensors"
+    file = weights_file(tmp_path)
     content = file.read_bytes()
     for damaged, message in (
-        (content[:-1] + b"?", "damaged: 't._mch_sorted_raw_ids' of module '' fails its checksum"),
-        (content[:-1], "truncated.*'t._mch_sorted_raw_ids'"),
+        (
+            content[:-999] + b"?" + content[-998:],
+            "damaged: state 't._mch_sorted_raw_ids' of module '' fails its checksum",
+        ),
+        (content[:-999], "truncated.*'t._mch_sorted_raw_ids'"),
     ):
         file.write_bytes(damaged)
         with pytest.raises(WeightsError, match=message):

@@ -444,7 +444,9 @@ def test_dense_layers_keep_their_ties_and_dtypes(plan, state):
 def test_dense_layers_load_whole_or_not_at_all(plan, state, tmp_path):
     model = shard(whole_model(), plan)
     zeros = {key: value * 0 for key, value in state.items()}
-    save_weights(model, tmp_path)
+    save_weights(
+        whole_model().to("meta"), tmp_path, {k: state[k] for k in state if "dense" not in k}
+    )
     for weights, message in [
         (zeros | {"dense.1.bias": torch.ones(3)}, r"'dense.1.bias' as 3 float32, .* is \(2,\)"),
         ({k: v for k, v in zeros.items() if k != "dense.1.bias"}, r"has no 'dense\.1\.bias'"),

@@ -12,12 +12,11 @@ import torch
 from shardplan import BatchError, RankDownError
 from shardplan._schema import RankId, format_bytes
 from shardplan_torch._fused.slots import Array
-from shardplan_torch._ranks.protocol import OutdatedError
 from shardplan_torch._remote import wire
 from shardplan_torch._remote.handshake import Offer
 from shardplan_torch._remote.link import Link, cause_of
 from shardplan_torch._remote.wire import HEADER, RECEIPT, Kind, Outcome
-from shardplan_torch._store.file_format import Version
+from shardplan_torch._store.catalog import Version
 from shardplan_torch._transfer import HOST
 
 # The shape and type of an answer that is expected.
@@ -32,11 +31,11 @@ class Caller:
         self.failure: str | None = None
         self.ended = Event()
         self.received = 0
-        # What the worker's last receipt said:
-        self.oldest = self.newest = 0
+        self.offered: set[Version] = set()  # the later versions that the worker last had
+        # What the worker's receipts have said:
+        self.serves: Version | None = None  # the last of the launcher's versions that it had
         self.fault = ""  # why it reads no more changes
         self.is_draining = False
-        self.reluctance = 0  # 1: it is draining. 2: it did not have the launcher's version
         self._limit_bytes = offer.limit_bytes
         self._lock = Lock()
         self._sent = 0
@@ -59,7 +58,7 @@ class Caller:
         request = wire.pack(arrays)
         each = [rows * columns * dtype.itemsize for (rows, columns), dtype in specs]
         answer_bytes = sum(each)
-        asked = len(each) - each.count(0), version.number, wire.short_digest(version.digest)
+        asked = len(each) - each.count(0), *version
         sizes = len(request) - HEADER.size, answer_bytes
         if max(sizes) > self._limit_bytes:
             raise BatchError(
@@ -87,9 +86,7 @@ class Caller:
                 self._under_way.popleft()
             self._under_way.append((number, transfers))
         deadline = monotonic() + self.timeout_s
-        return Call(
-            self, version.number, (number, answer_bytes), transfers, answers, receipt, deadline
-        )
+        return Call(self, version, (number, answer_bytes), transfers, answers, receipt, deadline)
 
     def fail(self, reason: str) -> RankDownError:
         """The first reason is kept: the others follow from it."""
@@ -110,7 +107,7 @@ class Call(NamedTuple):
     """A request that has been sent, and the buffers that its answers and receipt arrive in."""
 
     caller: Caller
-    version: int
+    version: Version
     expected: tuple[int, int]  # what the receipt must say: the request's number, the bytes answered
     transfers: list[Any]
     answers: list[torch.Tensor]
@@ -126,7 +123,7 @@ class Call(NamedTuple):
             late = "imeout" in str(error) or "Timed out" in str(error)
             reason = f"it did not answer within {caller.timeout_s:g} s" if late else _lost(error)
             raise caller.fail(reason) from None
-        number, size, outcome, oldest, newest, draining, said = RECEIPT.unpack(self.receipt)
+        number, size, outcome, has_version, draining, said = RECEIPT.unpack(self.receipt)
         text = said.rstrip(b"\0").decode(errors="replace") if said[0] else ""
         if outcome == Outcome.REFUSED:
             raise caller.fail(f"it refused a request: {text!r}")
@@ -134,27 +131,19 @@ class Call(NamedTuple):
             raise caller.fail("its answer was not the one asked for")
         self.transfers.clear()
         if number > caller.received:
-            caller.received, caller.oldest, caller.newest = number, oldest, newest
-            caller.fault = text
-            caller.is_draining = bool(draining)
-            caller.reluctance = draining if oldest <= self.version <= newest else 2
+            caller.received, caller.fault, caller.is_draining = number, text, bool(draining)
+            if caller.serves is None or self.version >= caller.serves:
+                caller.serves = self.version if has_version else None
         if outcome:
-            raise _other_version(caller, self.version, oldest, newest)
+            raise RankDownError(*caller.place, behind(self.version, text))
         return self.answers
 
 
-def behind(version: int, newest: int, fault: str) -> str:
+def behind(version: Version, fault: str) -> str:
     return (
-        f"the launcher serves version {version} of the checkpoint, and its worker is behind at "
-        f"version {newest}: {fault or 'its folder has no more'}"
+        f"the launcher serves version {version.number}, and its worker is behind: "
+        f"{fault or 'its folder does not have that yet'}"
     )
-
-
-def _other_version(caller: Caller, version: int, oldest: int, newest: int) -> RankDownError:
-    if version > newest:
-        return RankDownError(*caller.place, behind(version, newest, caller.fault))
-    reason = f"the launcher serves version {version}, and its worker has none before {oldest}"
-    return OutdatedError(*caller.place, reason)
 
 
 def _lost(error: RuntimeError) -> str:

@@ -1,4 +1,4 @@
-"""A launcher's links to the workers of one plan and lineage: admitting, watching, closing them."""
+"""A launcher's links to the workers of one plan and checkpoint: admitting and watching them."""
 
 import logging
 import uuid
@@ -9,6 +9,8 @@ from time import monotonic, sleep
 from typing import NamedTuple
 from weakref import ref
 
+import torch
+
 from shardplan import RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._layout import RankLayout
@@ -16,18 +18,21 @@ from shardplan_torch._remote.handshake import SHARDPLAN, Demand, Handshake, Offe
 from shardplan_torch._remote.launcher.calls import Caller
 from shardplan_torch._remote.launcher.replicas import Replicas
 from shardplan_torch._remote.link import HANDSHAKE, LAUNCHER, cause_of
-from shardplan_torch._remote.wire import Kind
-from shardplan_torch._store.file_format import UNVERSIONED, Version
+from shardplan_torch._remote.wire import MOST_OFFERED, Kind
+from shardplan_torch._replica.choose_version import choose_version
+from shardplan_torch._store.bookmark import Bookmark
+from shardplan_torch._store.catalog import UNVERSIONED, Version
 
 _LOG = logging.getLogger("shardplan.remote")
 _HEARTBEAT_S = 0.25
 _POLL_S = 0.01
+_ASKS = 6  # before a launcher goes on without a replica that lags
 
 
 class LinkSettings(NamedTuple):
     """What all links of one launcher share."""
 
-    follows: bool  # if not, it may write rows, and so takes one worker for each rank
+    follows: bool  # if not, it stays at its version
     bind: str | None
     timeout_s: float
     errors: dict[RankId, int]  # of calls, by rank
@@ -50,25 +55,26 @@ class Links:
         self,
         plan_id: str,
         layouts: Sequence[RankLayout],
-        lineage: str,
-        version: Version,
+        bookmark: Bookmark | None,
         settings: LinkSettings,
     ) -> None:
-        self.lineage, self.closed = lineage, Event()
+        self.closed, self.settings = Event(), settings
+        self._checkpoint = bookmark.checkpoint.version if bookmark else UNVERSIONED
+        self._asked_for = version = bookmark.version if bookmark else UNVERSIONED
         self.ranks = {x.place: Replicas(x, version, settings.errors) for x in layouts}
         #: Whether some worker's first handshake is still to come.
         self.is_searching: Callable[[], bool] = lambda: False
         #: Why no worker will come for a rank, if that is known.
         self.why_unserved: Callable[[Replicas], str | None] = lambda _: None
-        self._plan_id, self._settings = plan_id, settings
+        self._plan_id = plan_id
         self._name = uuid.uuid4().hex
         self._lock = Lock()
         self._joining: list[Offer] = []
         self._admitting: set[Thread] = set()
         self._watchers: list[Thread] = []
 
-    def serve_all(self, layouts: Sequence[RankLayout]) -> bool:
-        """Whether these are its very ranks."""
+    def are_for(self, layouts: Sequence[RankLayout]) -> bool:
+        """Whether the links are open, and to ranks with exactly these layouts."""
         own = {rank.fingerprint for rank in self.ranks.values()}
         return not self.closed.is_set() and own == {layout.fingerprint for layout in layouts}
 
@@ -81,7 +87,7 @@ class Links:
             return False
         held = [caller.worker for caller in self.ranks[_place(offer)].connected()]
         held += [other.worker for other in self._joining if _place(other) == _place(offer)]
-        return offer.worker not in held if self._settings.follows else not held
+        return offer.worker not in held
 
     def admit(self, handshake: Handshake, offer: Offer, peer: str) -> Admission:
         """The rest of a handshake. It waits while the worker loads the weights."""
@@ -102,34 +108,35 @@ class Links:
                 if needed:
                     self._joining.remove(offer)
 
+    def agree_on(self, own: Sequence[Version]) -> Version | None:
+        """Asks the workers what they have, and gives the last of these versions to move to.
+
+        It waits a moment for all replicas, so that calls can go on being spread over them.
+        """
+        own = own[:MOST_OFFERED]
+        for _ in range(1 if own[-1] == self._asked_for else _ASKS):
+            callers = self._ask_for_offers()
+            if all(own[-1] in caller.offered or caller.fault for caller in callers):
+                break
+            sleep(_POLL_S / 2)
+        self._asked_for = own[-1]
+        # Calls do without a rank that has only copies, and that is down.
+        ranks = (rank for rank in self.ranks.values() if rank.is_needed or rank.connected())
+        return choose_version(own, [[x.offered for x in rank.connected()] for rank in ranks])
+
     def serve(self, version: Version) -> None:
-        """Between lookups: the version that the next ones ask for."""
+        """Between calls: the version that the next ones ask for."""
         for rank in self.ranks.values():
             rank.version = version
+            for caller in rank.callers:
+                caller.serves = version if version in caller.offered else caller.serves
 
-    def newest(self) -> float:
-        """The last version that every rank has a worker for."""
-        return min(rank.newest() for rank in self.ranks.values())
-
-    def oldest(self) -> int:
-        """The first version that all connected workers still have."""
-        return max((x.oldest for rank in self.ranks.values() for x in rank.connected()), default=0)
-
-    def insist(self, reach: int) -> None:
-        """The launcher cannot get past version `reach`. Workers that have are asked to go back."""
-        for rank in self.ranks.values():
-            for caller in rank.connected():
-                if caller.oldest > reach:
-                    rank.insisted = rank.version
-                    caller.fail(f"it had no version before {caller.oldest}, and is asked again")
-
-    def wait(self, timeout_s: float, caught_up: bool = False) -> None:
+    def wait(self, timeout_s: float) -> None:
         """Returns when every rank has a worker, and raises as soon as one never will."""
         deadline = monotonic() + timeout_s
         while True:
             is_searching = self.is_searching()
-            ranks = self.ranks.values()
-            absent = [rank for rank in ranks if not rank.connected() or (caught_up and rank.lag())]
+            absent = [rank for rank in self.ranks.values() if not rank.serving()]
             late = monotonic() > deadline
             if not absent and (late or not is_searching):
                 return
@@ -140,8 +147,7 @@ class Links:
                     raise RankDownError(*rank.place, cause)
             if late:
                 others = f". {len(absent)} ranks in all have no worker" if len(absent) > 1 else ""
-                cause = absent[0].lag() or absent[0].down().reason
-                reason = f"{cause}, after a wait of {timeout_s:g} s{others}"
+                reason = f"{absent[0].down().reason}, after a wait of {timeout_s:g} s{others}"
                 raise RankDownError(*absent[0].place, reason)
             sleep(_POLL_S)
 
@@ -159,9 +165,24 @@ class Links:
         for watcher in set(self._watchers) - {current_thread()}:
             watcher.join(max(deadline - monotonic(), 0))
 
+    def _ask_for_offers(self) -> list[Caller]:
+        """Gives those that have answered."""
+        calls, answered = [], []
+        for rank in self.ranks.values():
+            for caller in rank.connected():
+                with suppress(RankDownError):
+                    spec = (MOST_OFFERED, 2), torch.int64
+                    calls.append(caller.start(rank.version, Kind.OFFER, (), [spec]))
+        for call in calls:
+            with suppress(RankDownError):
+                offered = call.collect()[0].numpy()
+                call.caller.offered = set(map(Version._make, offered[offered[:, 0] >= 0].tolist()))
+                answered.append(call.caller)
+        return answered
+
     def _hopeless(self, rank: Replicas) -> str | None:
         if connected := rank.connected():
-            return rank.lag() if all(caller.fault for caller in connected) else None
+            return rank.down().reason if all(caller.fault for caller in connected) else None
         return rank.refusal or self.why_unserved(rank)
 
     def _admit(self, handshake: Handshake, offer: Offer, peer: str, needed: bool) -> Admission:
@@ -172,14 +193,11 @@ class Links:
                 shardplan=SHARDPLAN,
                 plan=self._plan_id,
                 layout=rank.fingerprint if rank else "",
-                lineage=self.lineage,
-                version=version.number,
-                digest=version.digest,
-                follows=self._settings.follows,
-                insists=rank is not None and rank.insisted == rank.version,
+                checkpoint=self._checkpoint,
+                version=version,
+                follows=self.settings.follows,
                 needed=needed,
                 launcher=self._name,
-                history=rank.history if rank else "",
             )
         )
         reply = handshake.receive(Reply)
@@ -193,21 +211,18 @@ class Links:
             return Admission(_place(offer), refusal=reply.reason)
         if rank is None or not needed or reply.state != "ready":
             return Admission(_place(offer))
-        link = handshake.link(LAUNCHER, self._settings.bind)
-        caller = Caller(link, rank.place, offer, self._settings.timeout_s)
+        link = handshake.link(LAUNCHER, self.settings.bind)
+        caller = Caller(link, rank.place, offer, self.settings.timeout_s)
         caller.start(rank.version, Kind.PING).collect()
-        with rank.missed.adopting(has_rows=reply.history == rank.history), self._lock:
-            rank.history, rank.refusal = reply.history, None
+        with self._lock:
+            rank.refusal = None
             rank.callers += (caller,)
             watcher = Thread(target=self._watch, args=(rank, caller, peer), daemon=True)
             watcher.start()
             self._watchers = [watcher, *(x for x in self._watchers if x.is_alive())]
         if self.closed.is_set():
             caller.fail(rank.absence)
-        if rank.missed.behind:
-            _LOG.warning("%s is connected, but %s", rank.place, rank.missed.reason())
-        else:
-            _LOG.info("%s is up at %s", rank.place, peer)
+        _LOG.info("%s is up at %s", rank.place, peer)
         return Admission(rank.place, ref(caller), caller.ended)
 
     def _note_refusal(self, rank: Replicas, reason: str) -> None:

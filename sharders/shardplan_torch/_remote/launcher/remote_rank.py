@@ -1,20 +1,16 @@
-"""A rank that workers serve, as the launcher's lookups and updates see it."""
+"""A rank that workers serve, as the launcher's lookups see it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from shardplan import RankDownError
 from shardplan_torch._fused.slots import NO_WEIGHTS, Array
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._ranks.protocol import Job, Pending, RowWrite
+from shardplan_torch._ranks.protocol import Job, Pending
 from shardplan_torch._remote.launcher.replicas import Replicas
 from shardplan_torch._remote.wire import Kind
 from shardplan_torch._transfer import HOST
-
-# An update is sent in chunks, so that its size meets neither the limit nor the timeout.
-_WRITE_BYTES = 4 << 20
 
 
 class RemoteRank:
@@ -39,29 +35,13 @@ class RemoteRank:
             arrays += ids, offsets, NO_WEIGHTS if weights is None else weights
         return self.replicas.call(Kind.LOOKUP, arrays, specs)
 
-    def write_rows(self, writes: Sequence[RowWrite]) -> None:
-        """Only for a model that does not follow, which has one worker for each rank."""
-        if not writes:
-            self.replicas.call(Kind.PING, (), ()).collect()
-            return
-        with self.replicas.missed.writing(writes) as arrived:
-            try:
-                for shard, rows, data in _chunks(writes):
-                    arrays = [np.array([shard], np.int64), rows.numpy(), data.numpy()]
-                    self.replicas.call(Kind.WRITE, arrays, ()).collect()
-                    arrived(shard, rows.numpy())
-            except RankDownError as error:
-                reason = f"{error.reason}. It missed this update, which the other ranks took"
-                raise RankDownError(*self.layout.place, reason) from None
-
-    def read_rows(self, shard: int, start: int, stop: int) -> torch.Tensor:
-        arrays = [np.array([shard], np.int64), np.array([start, stop], np.int64)]
-        spec = (stop - start, self.layout.shards[shard].row_bytes), torch.uint8
-        return self.replicas.call(Kind.READ, arrays, [spec]).collect()[0]
-
-
-def _chunks(writes: Sequence[RowWrite]) -> Iterator[RowWrite]:
-    for shard, rows, data in writes:
-        step = max(1, _WRITE_BYTES // (data.shape[1] + rows.itemsize))
-        for first in range(0, len(rows), step):
-            yield RowWrite(shard, rows[first : first + step], data[first : first + step])
+    def take_rows(self, shard: int, rows: Array) -> Array:
+        """A worker gives only runs of rows."""
+        width, rising = self.layout.shards[shard].row_bytes, rows.argsort()
+        taken = np.empty((len(rows), width), np.uint8)
+        for run in np.split(rising, np.flatnonzero(np.diff(rows[rising]) > 1) + 1):
+            start, stop = int(rows[run[0]]), int(rows[run[-1]]) + 1
+            arrays = [np.array([shard], np.int64), np.array([start, stop], np.int64)]
+            call = self.replicas.call(Kind.READ, arrays, [((stop - start, width), torch.uint8)])
+            taken[run] = call.collect()[0].numpy()
+        return taken

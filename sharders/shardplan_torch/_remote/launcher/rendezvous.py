@@ -21,6 +21,7 @@ class Rendezvous:
             listener = bound_rendezvous(address, bind)
         self._address = Address(*listener.getsockname()[:2])
         self._links: list[Links] = []
+        self.is_closed = False
         self._acceptor = Acceptor(listener, self._attend)
         self._acceptor.start()
 
@@ -30,6 +31,7 @@ class Rendezvous:
         self._links = [links, *(x for x in self._links if not x.closed.is_set())]
 
     def close(self) -> None:
+        self.is_closed = True
         self._acceptor.close()
 
     def _attend(self, connection: socket.socket) -> None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from itertools import count
-from math import inf
 
 import torch
 
@@ -11,11 +10,9 @@ from shardplan import ModelError, RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._ranks.protocol import OutdatedError
 from shardplan_torch._remote.launcher.calls import AnswerSpec, Call, Caller, behind
-from shardplan_torch._remote.launcher.missed import MissedRows
 from shardplan_torch._remote.wire import Kind
-from shardplan_torch._store.file_format import Version
+from shardplan_torch._store.catalog import Version
 
 
 class Replicas:
@@ -27,10 +24,9 @@ class Replicas:
         self.callers: tuple[Caller, ...] = ()
         self.absence = ""  # why it has no link
         self.refusal: str | None = None  # a mismatch with its last worker, which no wait mends
-        self.missed = MissedRows(layout)
-        self.history = ""
-        self.insisted: Version | None = None  # a version that the launcher could not get past
-        self._stuck_at = inf
+        self.is_needed = any(
+            not kernel.copies for kernel in layout.kernels
+        )  # no other has its rows
         self.redial: Callable[[Callable[[], bool]], None] = lambda _: None
         self.errors = errors
         self._turns = count()
@@ -39,24 +35,13 @@ class Replicas:
     def connected(self) -> list[Caller]:
         return [caller for caller in self.callers if caller.failure is None]
 
+    def serving(self) -> list[Caller]:
+        """Those that have the launcher's version."""
+        return [caller for caller in self.connected() if caller.serves == self.version]
+
     def up(self) -> list[Caller]:
-        """Those that can be expected to answer a lookup."""
-        return [] if self.missed.behind else [c for c in self.connected() if not c.reluctance]
-
-    def newest(self) -> float:
-        """The last version that it can serve. Stuck workers that are lost come back stuck."""
-        if not (connected := self.connected()):
-            return self._stuck_at
-        newest = max(caller.newest for caller in connected)
-        self._stuck_at = newest if all(caller.fault for caller in connected) else inf
-        return newest
-
-    def lag(self) -> str | None:
-        """Why none of its workers has the launcher's version yet."""
-        connected = self.connected()
-        if not connected or any(caller.newest >= self.version.number for caller in connected):
-            return None
-        return behind(self.version.number, connected[0].newest, connected[0].fault)
+        """Those that can be expected to answer the next lookup."""
+        return [caller for caller in self.serving() if not caller.is_draining]
 
     def call(self, kind: Kind, arrays: Sequence[Array], specs: Sequence[AnswerSpec]) -> "Retried":
         if os.getpid() != self._pid:
@@ -73,9 +58,14 @@ class Replicas:
         if len(callers) < 2:
             return callers[0] if callers else None
         turn = next(self._turns) % len(callers)
-        return min(callers[turn:] + callers[:turn], key=lambda c: (c.reluctance, c.waiting))
+        return min(callers[turn:] + callers[:turn], key=self._reluctance)
+
+    def _reluctance(self, caller: Caller) -> tuple[bool, bool, int]:
+        return caller.serves != self.version, caller.is_draining, caller.waiting
 
     def down(self) -> RankDownError:
+        if (connected := self.connected()) and not self.serving():
+            return RankDownError(*self.place, behind(self.version, connected[0].fault))
         failures = [caller.failure for caller in self.callers if caller.failure]
         return RankDownError(*self.place, self.refusal or next(iter(failures), self.absence))
 
@@ -104,10 +94,7 @@ class Retried:
 
     def _start(self, error: RankDownError | None) -> Call:
         replicas = self._replicas
-        while caller := replicas.choose(self._tried) or self._redialled(error):
-            # In this order: what a new worker lacks is counted before its link is shown.
-            if self._request[0] in (Kind.LOOKUP, Kind.READ) and replicas.missed.behind:
-                raise RankDownError(*replicas.place, replicas.missed.reason())
+        while caller := replicas.choose(self._tried) or self._redialled():
             self._tried.append(caller)
             try:
                 return caller.start(replicas.version, *self._request)
@@ -118,9 +105,9 @@ class Retried:
             replicas.errors[replicas.place] += 1
         raise error if error and not replicas.refusal else replicas.down()
 
-    def _redialled(self, error: RankDownError | None) -> Caller | None:
-        """A worker may be up and not yet found. One that is only ahead is better caught up with."""
-        if self._has_redialled or isinstance(error, OutdatedError):
+    def _redialled(self) -> Caller | None:
+        """A worker may be up and not yet found."""
+        if self._has_redialled:
             return None
         self._has_redialled = True
         self._replicas.redial(lambda: self._replicas.choose(self._tried) is not None)

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from shardplan_torch._counters import lookup_metrics, version_metrics
 from shardplan_torch._remote.address import Address, bound
+from shardplan_torch._remote.worker.inventory import Loaded
 from shardplan_torch._remote.worker.worker import Worker
 
 
@@ -28,7 +29,8 @@ def serve_health(worker: Worker, address: Address) -> None:
             if path == "/metrics":
                 super().do_GET()
             elif path == "/healthz":
-                self._say(503 if fault else 200, fault or "ready")
+                ready = ", but ".join(filter(None, ["ready", _why_behind(worker)]))
+                self._say(503 if fault else 200, fault or ready)
             else:
                 self._say(404, "there are /healthz and /metrics")
 
@@ -46,11 +48,28 @@ def serve_health(worker: Worker, address: Address) -> None:
 
 
 def _why_not_ready(worker: Worker) -> str | None:
+    """One that cannot get to the folder's current version is ready while it answers rightly."""
+    inventory, sessions = worker.inventory, list(worker.inventory.sessions)
     if worker.draining.is_set():
         return "draining"
-    if not (worker.is_started and (loaded := worker.inventory.loaded)):
+    if not (worker.is_started and inventory.loaded):
         return "loading"
-    return next((f"behind: {x.follower.fault}" for x in loaded if x.follower.fault), None)
+    answers = any(inventory.find(x.version) for x in sessions) if sessions else True
+    is_whole = not all(loaded.damage for loaded in inventory.loaded)
+    return None if answers and is_whole else _why_behind(worker)
+
+
+def _why_behind(worker: Worker) -> str | None:
+    for loaded in worker.inventory.loaded:
+        if loaded.fault and not loaded.is_renewed:
+            version, lag = _standing(loaded)
+            return f"behind at version {version}, with a lag of {lag}: {loaded.fault}"
+    return None
+
+
+def _standing(loaded: Loaded) -> tuple[int, int]:
+    version = max(loaded.replica.newest.version.number, 0)
+    return version, max(loaded.follower.published - version, 0) if loaded.follower else 0
 
 
 class _Collector(Collector):
@@ -61,9 +80,8 @@ class _Collector(Collector):
         worker = self._worker
         yield from lookup_metrics(worker.tally)
         yield GaugeMetricFamily(
-            "shardplan_links", "Launchers served.", len(worker.inventory.leases)
+            "shardplan_links", "Launchers served.", len(worker.inventory.sessions)
         )
         yield GaugeMetricFamily("shardplan_ready", "As /healthz.", _why_not_ready(worker) is None)
-        for loaded in worker.inventory.loaded[-1:]:
-            newest, published = loaded.follower.newest.number, loaded.follower.published
-            yield from version_metrics(newest, max(published - newest, 0))
+        if standings := [_standing(loaded) for loaded in worker.inventory.loaded]:
+            yield from version_metrics(*min(standings, key=lambda x: (x[1], x[0])))

@@ -1,136 +1,110 @@
 """What a worker has loaded: its rank, once for each checkpoint that some launcher serves."""
 
 import logging
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from threading import Lock
-from time import monotonic
+from pathlib import Path
+from time import monotonic, sleep
 
-from shardplan import ShardplanError
+from shardplan import ShardplanError, WeightsError
 from shardplan_torch._lookup.gate import Gate
-from shardplan_torch._ranks.follower import RENEW_AGAIN_S, STEPS_BYTES, Follower
 from shardplan_torch._ranks.local import LocalRank
-from shardplan_torch._remote.handshake import Demand, refusal
+from shardplan_torch._remote.handshake import refusal
 from shardplan_torch._remote.link import Link
 from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._remote.worker.shards import Shards
+from shardplan_torch._replica.follower import FURTHEST_BACK, Follower
+from shardplan_torch._replica.owner import Owner
+from shardplan_torch._replica.replica import Replica, bookmark_of
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._store.checkpoint import Checkpoint, NotInFolderError
-from shardplan_torch._store.file_format import UNVERSIONED
-
-#: Opens the worker's folder at a lineage and a version, or at its newest.
-Opener = Callable[[str | None, int | None], WeightSource]
+from shardplan_torch._store.catalog import UNVERSIONED, Version
+from shardplan_torch._store.folder import check_ours, open_log, root_of
+from shardplan_torch._store.folder_weights import FolderWeights, open_version
+from shardplan_torch._store.leases import claims
 
 _LOG = logging.getLogger("shardplan.remote")
+_TEND_S = 0.25
 _FIRST_LAUNCHERS_S = 3.0  # in which all launchers have found a new worker
-
-
-class Loaded:
-    """The worker's shards of one lineage. A lookup holds `gate` for reading."""
-
-    def __init__(self, source: WeightSource, load: Callable[[WeightSource], LocalRank]) -> None:
-        self.lineage, self.gate = source.lineage, Gate()
-        self.follows = True  # unless its launcher stays at one version
-        self.history: str | None = None  # of the rows that a launcher has written to it
-        self._load, self._renew_at = load, 0.0
-        self.follower, self.shards = self._loaded(source)
-
-    def suits(self, demand: Demand) -> bool:
-        if self.lineage != demand.lineage or self.history not in (None, demand.history):
-            return False
-        with self.gate.updating:
-            follower = self.follower
-            if own := follower.version_at(demand.version):
-                return own.digest == demand.digest
-        return not follower.has_diverged and (
-            demand.version > follower.newest.number or not demand.is_exact
-        )
-
-    def catch_up(self, version: int) -> None:
-        if version > self.follower.newest.number:
-            with self.gate.updating:
-                if version > self.follower.newest.number:
-                    self.follower.read(version)
-
-    def follow(self, asked: list[int], mapped: bool) -> None:
-        """Reads new changes, and gives up the versions before those that launchers `asked` for."""
-        with self.gate.updating:
-            follower = self.follower
-            if self.follows:
-                follower.read()
-            last = follower.newest.number if self.follows else follower.version.number
-            oldest = min(min(asked, default=last), follower.newest.number)
-            if follower.size_bytes > STEPS_BYTES and max(asked, default=0) >= last:
-                # One launcher waits for more changes, so another that lags so far must catch up.
-                oldest = max(oldest, (follower.oldest.number + last + 1) // 2)
-            if follower.version.number < oldest:
-                with self.gate.alone():
-                    follower.move(oldest)
-            follower.forget(oldest)
-            version = follower.renewal(mapped) if self.follows else None
-        if version is not None and monotonic() > self._renew_at:
-            self._renew(version)
-
-    def _renew(self, version: int) -> None:
-        old = self.follower
-        assert old.checkpoint is not None
-        try:
-            follower, shards = self._loaded(old.checkpoint.reopened(version))
-        except ShardplanError as error:
-            _LOG.warning("cannot take up the compacted checkpoint: %s", error)
-            self._renew_at = monotonic() + RENEW_AGAIN_S
-            return
-        follower.read()
-        with self.gate.alone():
-            follower.read()
-            self.follower, self.shards = follower, shards
-        old.close()
-
-    def _loaded(self, source: WeightSource) -> tuple[Follower, Shards]:
-        try:
-            rank = self._load(source)
-        except BaseException:
-            source.close()
-            raise
-        return Follower(
-            source if isinstance(source, Checkpoint) else None, {rank.layout.place: rank}
-        ), Shards(rank)
+_CATCH_UP_S = 2.0  # for which a request waits for a version that another replica had first
+_MOST_SEEKING_S = 1.0
 
 
 @dataclass(eq=False)
-class Lease:
-    """One launcher's use of what is loaded. `version` is the last that it asked for."""
+class Session:
+    """One launcher's use of the worker. `version` is the last that it asked for."""
 
-    loaded: Loaded
     launcher: str
-    history: str
-    version: int
+    checkpoint: Version
+    version: Version
+    follows: bool
     link: Link | None = None
+    seeking_s: float = 0.0  # spent in going back to it from far ahead
+
+
+class Loaded:
+    """One replica of the worker's rank, whose owner follows the folder for its launchers."""
+
+    def __init__(self, source: WeightSource, rank: LocalRank, inventory: "Inventory") -> None:
+        self.shards, self.owner, self._inventory = Shards(rank), Owner(), inventory
+        self.replica = Replica([rank], Gate(), bookmark := bookmark_of(source))
+        self.follower = Follower(self.replica) if bookmark else None
+        self.checkpoint = self.follower.checkpoint if self.follower else UNVERSIONED
+        self.damage: str | None = None  # why its rows cannot be trusted any more
+        self.is_renewed = False  # another has taken its place
+
+    @property
+    def fault(self) -> str | None:
+        return self.damage or (self.follower and self.follower.fault) or None
+
+    def follow(self) -> None:
+        """Reads new changes, and gives up the versions before those that its launchers serve."""
+        replica, sessions = self.replica, self._inventory.sessions_at(self)
+        if self.follower is None:
+            return
+        if is_moving := not sessions or any(session.follows for session in sessions):
+            self.follower.read()
+        sessions = self._inventory.sessions_at(self)
+        needed = min((session.version for session in sessions), default=replica.newest.version)
+        if needed > replica.oldest.version and replica.has(needed) and self._inventory.may_forget():
+            with replica.gate.alone():
+                replica.forget_before(needed)
+        self.follower.hold(is_moving)
+
+    def provide(self, version: Version) -> bool:
+        """Whether it has that version now, or may come to have it by following."""
+        with self.owner.turn:
+            replica, follower = self.replica, self.follower
+            if follower and not replica.has(version):
+                follower.retry()
+                follower.read()
+            if replica.has(version) or follower is None:
+                return replica.has(version)
+            if version.number > replica.newest.version.number:
+                return not (follower.is_stopped or replica.is_full)
+            with suppress(ShardplanError):
+                return follower.rewind(version)
+        return False
 
 
 class Inventory:
-    """Loads a checkpoint when a launcher asks for it, and drops it when none uses it any more."""
+    """Loads what a launcher asks for, and drops what none uses any more. A request goes to the
+    first of `loaded` that has its version."""
 
     def __init__(
-        self, opener: Opener, load: Callable[[WeightSource], LocalRank], mapped: bool
+        self, weights: Path | WeightSource, load: Callable[[WeightSource], LocalRank]
     ) -> None:
-        self._open, self._load, self._mapped = opener, load, mapped
-        self._lock, self._loading = Lock(), Lock()
-        self.loaded: list[Loaded] = []  # the newest last
-        self.leases: list[Lease] = []
-        self._keeps_all_until = 0.0
+        self._weights, self._load, self._owner = weights, load, Owner()
+        self.loaded: list[Loaded] = []
+        self.sessions: set[Session] = set()
+        self._keeps_all_until, self._retry_at, self._said = float("inf"), 0.0, ""
 
-    def load_first(self, still_served: Iterable[str]) -> None:
-        """Loads the folder's checkpoint, and the replaced ones that launchers will ask for."""
-        errors = []
-        for lineage in [*still_served, None]:
+    def start(self) -> None:
+        """Loads the folder's current version, and those that running launchers will ask for."""
+        errors: list[ShardplanError] = []
+        for number in self._first_versions():
             try:
-                source = self._open(lineage, None)
-                if any(loaded.lineage == source.lineage for loaded in self.loaded):
-                    source.close()
-                else:
-                    self.loaded.append(Loaded(source, self._load))
+                self._add(self._open_near(number))
             except ShardplanError as error:
                 errors.append(error)
         if not self.loaded:
@@ -138,92 +112,198 @@ class Inventory:
         for failure in errors:
             _LOG.warning("one of the folder's checkpoints cannot be loaded: %s", failure)
         self._keeps_all_until = monotonic() + _FIRST_LAUNCHERS_S
+        self._owner.start(self._tend, _TEND_S)
 
-    def check(self, demand: Demand) -> None:
-        """Refuses a demand that the folder cannot meet. It loads nothing."""
-        if not any(loaded.suits(demand) for loaded in self.loaded):
-            self._source(demand).close()
+    def may_forget(self) -> bool:
+        return monotonic() > self._keeps_all_until
 
-    def lease(self, demand: Demand) -> Lease:
+    def find(self, version: Version) -> Loaded | None:
+        return next((x for x in self.loaded if x.replica.has(version) and not x.damage), None)
+
+    def find_soon(self, session: Session, version: Version) -> Loaded | None:
+        deadline = monotonic() + _CATCH_UP_S
+        while (loaded := self.find(version)) is None and monotonic() < deadline:
+            if not (main := self.main_of(session.checkpoint)) or main.fault:
+                break
+            main.owner.wake()
+            sleep(0.002)
+        return loaded
+
+    def main_of(self, checkpoint: Version) -> Loaded | None:
+        """The replica of a checkpoint that its launchers are meant to share."""
+        own = [x for x in self.loaded if x.checkpoint == checkpoint and not x.is_renewed]
+        return min(own, key=lambda x: bool(x.follower and x.follower.is_stopped), default=None)
+
+    def sessions_at(self, loaded: Loaded) -> list[Session]:
+        return [session for session in list(self.sessions) if self.find(session.version) is loaded]
+
+    def versions_after(self, session: Session) -> list[Version]:
+        """Those that it could answer that launcher at. It also has each replica look for more."""
+        found: set[Version] = set()
+        for loaded in self.loaded:
+            if loaded.checkpoint == session.checkpoint and not loaded.damage:
+                loaded.owner.wake()
+                found.update(loaded.replica.versions_after(session.version.number))
+        return sorted(found)
+
+    def check(self, session: Session) -> None:
+        """Refuses a launcher whose version the folder does not have. It loads nothing."""
+        if self.find(session.version) is None:
+            self._source_for(session)
+
+    def admit(self, session: Session) -> None:
         """It may take as long as a load."""
-        for loaded in self.loaded:
-            if loaded.lineage == demand.lineage:
-                loaded.catch_up(demand.version)
-        if (lease := self._lease(demand)) is None:
-            with self._loading:
-                lease = self._lease(demand) or self._load_for(demand)
-        return lease
-
-    def release(self, lease: Lease) -> None:
-        with self._lock:
-            self.leases = [other for other in self.leases if other is not lease]
-
-    def follow(self) -> None:
-        with self._lock:
-            if monotonic() > self._keeps_all_until:
-                # With no launcher, the last one is kept for the next.
-                self._drop_unused(but=[] if self.leases else self.loaded[-1:])
-        for loaded in self.loaded:
-            loaded.follow([x.version for x in self.leases if x.loaded is loaded], self._mapped)
-
-    def _lease(self, demand: Demand, new: Loaded | None = None) -> Lease | None:
-        with self._lock:
-            self.loaded = self.loaded if new is None else [*self.loaded, new]
-            if not (suitable := [loaded for loaded in self.loaded if loaded.suits(demand)]):
-                return None
-            loaded = max(suitable, key=lambda x: (x.history is not None, x.follower.newest.number))
-            loaded.follows = demand.follows
-            history = loaded.history or uuid.uuid4().hex
-            lease = Lease(loaded, demand.launcher, history, demand.version)
-            self.leases = [*self.leases, lease]
-            return lease
-
-    def _load_for(self, demand: Demand) -> Lease:
-        source = self._source(demand)
-        if any(x.history and x.lineage == demand.lineage for x in self.loaded):
-            _LOG.warning("setting rows that were updated earlier back to the checkpoint's")
-        with self._lock:
-            self._drop_unused(but=[])
+        self.sessions.add(session)
         try:
-            lease = self._lease(demand, Loaded(source, self._load))
-        except ShardplanError as error:
-            raise RefusedError(f"refused at the handshake: {error}") from None
-        if lease is None:
-            raise RefusedError("refused at the handshake: its folder changed during the load")
-        return lease
+            if not self._has_or_will_have(session):
+                with self._owner.turn:
+                    self._provide(session)
+        except BaseException:
+            self.sessions.discard(session)
+            raise
 
-    def _source(self, demand: Demand) -> WeightSource:
-        try:
-            source = self._open_near(demand)
-        except NotInFolderError as error:
-            if error.lineage == demand.lineage:
+    def _has_or_will_have(self, session: Session) -> bool:
+        main = self.main_of(session.checkpoint)
+        own = (x for x in (self.find(session.version), main) if x and not x.damage)
+        return any(loaded.provide(session.version) for loaded in own)
+
+    def _provide(self, session: Session) -> None:
+        if not self._has_or_will_have(session):
+            source = self._source_for(session)
+            self._drop_unused()
+            try:
+                self._add(source)
+            except ShardplanError as error:
                 raise RefusedError(f"refused at the handshake: {error}") from None
-            raise RefusedError(refusal("weights", error.lineage, demand.lineage)) from None
+
+    def _tend(self) -> None:
+        if self.may_forget() and self.sessions:  # with none, the last ones are kept for the next
+            self._drop_unused()
+        elif self.may_forget():
+            self._drop(self.loaded[:-1])
+        if (start := monotonic()) < self._retry_at:
+            return
+        try:
+            for loaded in [x for x in self.loaded if x.follower and not x.is_renewed]:
+                self._renew(loaded)
+                self._relieve(loaded)
+            for session in list(self.sessions):
+                if session.link and self.find(session.version) is None:
+                    self._provide(session)
+        except (ShardplanError, RefusedError) as error:
+            if str(error) != self._said:
+                _LOG.warning("cannot load the shards anew: %s", error)
+            self._retry_at, self._said = start + max(1, 10 * (monotonic() - start)), str(error)
+
+    def _renew(self, old: Loaded) -> None:
+        assert old.follower is not None
+        try:
+            with old.owner.turn:
+                source = old.follower.renewal()
+            if source is not None:
+                self._add(source, before=old)
+                old.is_renewed = True
+        except ShardplanError as error:
+            if old.follower.was_written_into():
+                old.damage = f"another program has written into the file that is mapped: {error}"
+            raise
+        if source is not None and old.follower.was_written_into():
+            old.damage = "another program has written into the file that is mapped"
+
+    def _relieve(self, loaded: Loaded) -> None:
+        """Gives a launcher that stays far behind a replica of its own, lest it hold others up."""
+        sessions, replica = self.sessions_at(loaded), loaded.replica
+        versions = sorted({session.version for session in sessions})
+        is_costly = any(session.seeking_s > _MOST_SEEKING_S for session in sessions)
+        if len(versions) > 1 and (
+            is_costly or (replica.is_full and versions[-1] == replica.newest.version)
+        ):
+            last = min(sessions, key=lambda session: session.version)
+            self._add(self._source_for(last))
+            with loaded.owner.turn, replica.gate.alone():
+                if replica.has(versions[1]):
+                    replica.forget_before(versions[1])
+            for session in sessions:
+                session.seeking_s = 0.0
+
+    def _add(self, source: WeightSource, before: Loaded | None = None) -> None:
+        loaded = Loaded(source, self._load(source), self)
+        if loaded.follower:
+            loaded.follower.read()
+        place = self.loaded.index(before) if before else len(self.loaded)
+        self.loaded = [*self.loaded[:place], loaded, *self.loaded[place:]]
+        loaded.owner.start(loaded.follow)
+
+    def _drop_unused(self) -> None:
+        sessions = list(self.sessions)
+        used = [self.find(x.version) for x in sessions] + [
+            self.main_of(x.checkpoint) for x in sessions
+        ]
+        self._drop([loaded for loaded in self.loaded if loaded not in used])
+
+    def _drop(self, unused: list[Loaded]) -> None:
+        self.loaded = [loaded for loaded in self.loaded if loaded not in unused]
+        for loaded in unused:
+            loaded.owner.stop()
+
+    def _first_versions(self) -> list[int | None]:
+        """None stands for the current one, which comes last."""
+        if isinstance(self._weights, WeightSource):
+            return [None]
+        check_ours(self._weights, "a worker")
+        log = open_log(root_of(self._weights))
+        catalog = log.head().catalog
+        chosen = [catalog.current.number] if catalog.current.number >= 0 else []
+        for claim in claims(log.storage):
+            if (
+                claim.has_workers
+                and claim.versions
+                and (own := catalog.versions_in(claim.versions))
+            ):
+                number, checkpoint = own[-1][-1], claim.versions.checkpoint
+                same = [x for x in chosen if catalog.run_of(x).checkpoint == checkpoint]
+                chosen += [] if any(abs(x - number) <= FURTHEST_BACK for x in same) else [number]
+        return [*(x for x in chosen if x != catalog.current.number), None]
+
+    def _open_near(self, number: int | None) -> WeightSource:
+        """If a change is damaged, it starts before that, and follows as far as it can."""
+        if isinstance(self._weights, WeightSource):
+            return self._weights
+        log = open_log(root_of(self._weights))
+        try:
+            return open_version(log, self._weights, number)
+        except WeightsError:
+            if (catalog := log.head().catalog).current.number < 0:
+                raise
+            start = catalog.recipe(catalog.current.number if number is None else number).start
+            return open_version(log, self._weights, start)
+
+    def _source_for(self, session: Session) -> WeightSource:
+        """The launcher's version, or if this copy of the folder lags, the last before it."""
+        if isinstance(self._weights, WeightSource):
+            raise RefusedError(refusal("weights", "that are made up", str(session.version)))
+        number, own = session.version.number, "of no checkpoint"
+        # Where the folder is a link that has been switched, a launcher may serve the one before.
+        roots = [
+            root_of(self._weights),
+            *(x.follower.log.storage.root for x in self.loaded if x.follower),
+        ]
+        try:
+            for log in map(open_log, dict.fromkeys(roots)):
+                catalog = log.head().catalog
+                if found := [x for x in catalog.checkpoints if x.version == session.checkpoint]:
+                    source = open_version(
+                        log, self._weights, min(number, catalog.last_of(found[0]))
+                    )
+                    return _unless_other(source, session.version)
+                if catalog.current.number >= 0:
+                    own = f"of {catalog.checkpoint_of(catalog.current.number).version}"
         except ShardplanError as error:
             raise RefusedError(f"refused at the handshake: {error}") from None
-        own = source.version if isinstance(source, Checkpoint) else UNVERSIONED
-        if source.lineage != demand.lineage:
-            differ = "weights", str(source.lineage), demand.lineage
-        elif own.number == demand.version and own.digest != demand.digest:
-            differ = f"at version {own.number} the changes", own.digest, demand.digest
-        else:
-            return source
-        source.close()
-        raise RefusedError(refusal(*differ))
+        raise RefusedError(refusal("weights", own, f"of {session.checkpoint}"))
 
-    def _open_near(self, demand: Demand) -> WeightSource:
-        """At the launcher's version. If the folder lacks that, one of the two may yet catch up."""
-        try:
-            return self._open(demand.lineage, demand.version)
-        except ShardplanError:
-            if demand.is_exact:
-                raise
-        return self._open(demand.lineage, None)
 
-    def _drop_unused(self, but: list[Loaded]) -> None:
-        used = but + [lease.loaded for lease in self.leases]
-        for loaded in self.loaded:
-            if loaded not in used:
-                with loaded.gate.updating:
-                    loaded.follower.close()
-        self.loaded = [loaded for loaded in self.loaded if loaded in used]
+def _unless_other(source: FolderWeights, version: Version) -> FolderWeights:
+    if source.version.number == version.number and source.version != version:
+        raise RefusedError(refusal("the changes up to", str(source.version), str(version)))
+    return source

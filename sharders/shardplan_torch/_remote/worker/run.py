@@ -2,8 +2,9 @@
 
 import logging
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from threading import Thread
 from time import monotonic, sleep
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from typing import NamedTuple
 from shardplan import Plan, RankDownError
 from shardplan._schema import RankId, format_bytes
 from shardplan_torch._layout import RankLayout, lay_out
-from shardplan_torch._ranks.follower import POLL_S
 from shardplan_torch._ranks.loading import load_ranks
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._remote.accepting import Acceptor
@@ -19,15 +19,16 @@ from shardplan_torch._remote.address import Address, bound, dial, own_address, p
 from shardplan_torch._remote.link import HANDSHAKE, cause_of
 from shardplan_torch._remote.wire import RefusedError
 from shardplan_torch._remote.worker.health import serve_health
-from shardplan_torch._remote.worker.inventory import Inventory, Opener
+from shardplan_torch._remote.worker.inventory import Inventory
 from shardplan_torch._remote.worker.worker import Worker
 from shardplan_torch._sources.source import WeightSource
-from shardplan_torch._store.own_format import naming_tables
+from shardplan_torch._store.opening import naming_tables
 
 _LOG = logging.getLogger("shardplan.remote")
 _REDIAL_S = 0.1
 _REDIAL_SERVING_S = 1.0
 _DRAIN_S = 10.0
+_POLL_S = 0.1
 
 
 class WorkerOptions(NamedTuple):
@@ -42,18 +43,14 @@ class WorkerOptions(NamedTuple):
 
 
 class RunningWorker:
-    """Checks the options, takes the ports, loads the shards, and then serves in threads.
-
-    `still_served` are lineages that a save has replaced in its folder, and that launchers use.
-    """
+    """Checks the options, takes the ports, loads the shards, and then serves in threads."""
 
     def __init__(
         self,
         plan: Plan,
-        opener: Opener,
+        weights: Path | WeightSource,
         place: RankId,
         options: WorkerOptions,
-        still_served: Iterable[str] = (),
     ) -> None:
         self._place, self._last_note = place, ""
         self._fatal: BaseException | None = None
@@ -65,15 +62,13 @@ class RunningWorker:
             listener = bound(parse_address(options.listen, "--listen", anywhere=True), "--listen")
             address = Address(*listener.getsockname()[:2])
         layout = lay_out(plan)[place]
-        mapped = options.mmap or layout.on_disk
-        inventory = Inventory(opener, partial(_load, plan, layout, options), mapped)
+        inventory = Inventory(weights, partial(_load, plan, layout, options))
         self._worker = worker = Worker(plan, layout, inventory, bind, listener is not None)
         if options.metrics_port is not None:
             host = address.host if listener else bind or "127.0.0.1"
             serve_health(worker, Address(host, options.metrics_port))
         with naming_tables([stored.shard for stored in layout.shards if layout.on_disk]):
-            inventory.load_first(still_served)
-        inventory.follow()
+            inventory.start()
         self._acceptor = None
         if listener is None:
             self._in_thread(partial(self._dial, address))
@@ -81,7 +76,6 @@ class RunningWorker:
             self._acceptor = Acceptor(listener, self._attend)
             self._acceptor.start()
             _LOG.info("listening at %s, with no authentication", address)
-        self._in_thread(self._follow)
         worker.is_started = True
 
     def wait(self, should_stop: Callable[[], bool]) -> None:
@@ -89,13 +83,13 @@ class RunningWorker:
         while not should_stop():
             if self._fatal is not None:
                 raise self._fatal
-            sleep(POLL_S)
+            sleep(_POLL_S)
         self._worker.draining.set()
         if self._acceptor is not None:
             self._acceptor.close()
         deadline = monotonic() + _DRAIN_S
-        while self._worker.inventory.leases and monotonic() < deadline:
-            sleep(POLL_S)
+        while self._worker.inventory.sessions and monotonic() < deadline:
+            sleep(_POLL_S)
 
     def _in_thread(self, work: Callable[[], None]) -> None:
         def run() -> None:
@@ -105,11 +99,6 @@ class RunningWorker:
                 self._fatal = error
 
         Thread(target=run, daemon=True).start()
-
-    def _follow(self) -> None:
-        while True:
-            sleep(POLL_S)
-            self._worker.inventory.follow()
 
     def _attend(self, connection: socket.socket) -> None:
         try:
@@ -133,7 +122,7 @@ class RunningWorker:
                 self._note(str(error))
             except OSError as error:
                 self._note(f"waiting for a launcher at {rendezvous}: {cause_of(error)}")
-            worker.link_ended.wait(_REDIAL_SERVING_S if worker.inventory.leases else _REDIAL_S)
+            worker.link_ended.wait(_REDIAL_SERVING_S if worker.inventory.sessions else _REDIAL_S)
 
     def _note(self, message: str) -> None:
         if message != self._last_note:

@@ -14,18 +14,28 @@ from shardplan_torch._counters import Tally
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._remote import wire
 from shardplan_torch._remote.link import Link
-from shardplan_torch._remote.wire import HEADER, RECEIPT, Header, Kind, Outcome, RefusedError
-from shardplan_torch._remote.worker.inventory import Lease
-from shardplan_torch._remote.worker.shards import Shards
+from shardplan_torch._remote.wire import (
+    HEADER,
+    MOST_OFFERED,
+    RECEIPT,
+    Header,
+    Kind,
+    Outcome,
+    RefusedError,
+)
+from shardplan_torch._remote.worker.inventory import Inventory, Loaded, Session
+from shardplan_torch._remote.worker.shards import Shards, check_size
+from shardplan_torch._store.catalog import Version
 
 _LOG = logging.getLogger("shardplan.remote")
 # With more answers than this on their way to one launcher, its next request waits.
 _WAITING_BYTES = 64 << 20
 _WAITING_REQUESTS = 1024
+# Launchers that follow the folder are no more versions apart than this.
+_NEAR = 32
 _NO_ANSWER = torch.zeros(1, dtype=torch.uint8, device="cpu")
 _ACTIONS = {
     Kind.LOOKUP.value: Shards.look_up,
-    Kind.WRITE.value: Shards.write,
     Kind.READ.value: Shards.read,
 }
 
@@ -34,7 +44,6 @@ class ServerSettings(NamedTuple):
     """What all links of one worker share."""
 
     limit_bytes: int
-    takes_writes: bool
     silence: timedelta  # an idle launcher sends heartbeats, so only a hung one keeps it up
     tally: Tally
     draining: Event
@@ -47,11 +56,13 @@ class _Sent(NamedTuple):
 
 
 class Server:
-    """Answers one link's requests from the shards that it has leased."""
+    """Answers one link's requests, each at the version that it names."""
 
-    def __init__(self, link: Link, lease: Lease, settings: ServerSettings) -> None:
-        self._link, self._lease, self._settings = link, lease, settings
-        self._loaded = lease.loaded
+    def __init__(
+        self, link: Link, session: Session, inventory: Inventory, settings: ServerSettings
+    ) -> None:
+        self._link, self._session, self._settings = link, session, settings
+        self._inventory = inventory
         self._inbox = np.empty(wire.INBOX_BYTES, np.uint8)
 
     def serve(self) -> None:
@@ -84,7 +95,8 @@ class Server:
             self._check(header)
             answers = self._act(header, wire.unpack(self._payload(header), header.arrays))
             outcome = Outcome.OTHER_VERSION if answers is None else Outcome.ANSWERED
-            text = self._loaded.follower.fault or ""
+            main = self._inventory.main_of(self._session.checkpoint)
+            text = (main and main.fault) or ""
         except (RefusedError, MemoryError) as error:
             outcome, text = Outcome.REFUSED, str(error) or "out of memory"
             _LOG.warning("refused a request: %s", text)
@@ -93,58 +105,59 @@ class Server:
         if outcome is Outcome.OTHER_VERSION:  # the link goes on, so no receive may be left waiting
             answers = [_NO_ANSWER] * header.answers
         transfers = [link.send(answer, tag) for answer in answers or () if answer.nbytes]
-        follower, draining = self._loaded.follower, self._settings.draining.is_set()
-        versions = follower.oldest.number, follower.newest.number
-        receipt = RECEIPT.pack(header.number, size, outcome, *versions, draining, text.encode())
+        has_version = self._inventory.find(Version(header.version, header.digest)) is not None
+        state = has_version, self._settings.draining.is_set(), text.encode(errors="replace")
+        receipt = RECEIPT.pack(header.number, size, outcome, *state)
         transfers.append(link.send(wire.tensor_of(bytearray(receipt)), tag + 1))
         if header.kind == Kind.LOOKUP and outcome is Outcome.ANSWERED:
             tally.looked_up(perf_counter() - start)
         return _Sent(header.number, size, transfers)
 
     def _check(self, header: Header) -> None:
-        known = header.kind in _ACTIONS or header.kind == Kind.PING
+        known = header.kind in _ACTIONS or header.kind in (Kind.PING, Kind.OFFER)
         if header.magic != wire.MAGIC or not known:
             raise RefusedError("its header is not one of shardplan's")
         limit = self._settings.limit_bytes
         for size in (header.payload_bytes, header.answer_bytes):
             if not 0 <= size <= limit:
                 raise RefusedError(f"{size} bytes are beyond the limit of {limit}")
-        if not 0 <= header.answers <= header.arrays:
+        if not 0 <= header.answers <= header.arrays + (header.kind == Kind.OFFER):
             raise RefusedError(f"{header.arrays} arrays cannot have {header.answers} answers")
-        if header.kind == Kind.WRITE and not self._settings.takes_writes:
-            raise RefusedError("a listening worker takes no writes. Use publish_rows")
 
     def _act(self, header: Header, arrays: list[Array]) -> list[torch.Tensor] | None:
         """None if the shards cannot be brought to the request's version."""
-        loaded, gate = self._loaded, self._loaded.gate
-        self._lease.version = header.version
-        loaded.catch_up(header.version)
+        session, version = self._session, Version(header.version, header.digest)
+        # A launcher never goes back on a link, but its heartbeat may be overtaken.
+        session.version = max(session.version, version)
         if header.kind == Kind.PING:
             return []
-        if header.kind != Kind.WRITE:
-            with gate.reading():
-                if loaded.follower.version.number == header.version:
-                    return self._run(header, arrays)
-        with gate.alone():
-            if loaded.follower.version_at(header.version) is None:
-                return None
-            loaded.follower.move(header.version)
-            return self._run(header, arrays)
+        if header.kind == Kind.OFFER:
+            offered = np.full((MOST_OFFERED, 2), -1, np.int64)
+            check_size(offered.nbytes, header.answer_bytes)
+            if versions := self._inventory.versions_after(session)[:MOST_OFFERED]:
+                offered[: len(versions)] = versions
+            return [torch.from_numpy(offered)]
+        while loaded := self._inventory.find_soon(session, version):
+            replica = loaded.replica
+            with replica.gate.lookups.enter():
+                if replica.version == version:
+                    return self._run(loaded, header, arrays)
+            with replica.gate.alone():
+                if replica.has(version):  # or else it has just been left to another replica
+                    return self._run(loaded, header, arrays, version)
+        return None
 
-    def _run(self, header: Header, arrays: list[Array]) -> list[torch.Tensor]:
-        loaded = self._loaded
-        # A write that the launcher gave up on must not land after those of the next link.
-        if not self._link.is_open:
-            raise RuntimeError("the launcher has given this link up")
-        if loaded.history is not None and loaded.history != self._lease.history:
-            raise RefusedError("another launcher has written to its rows")
-        if wire.short_digest(loaded.follower.version.digest) != header.digest:
-            raise RefusedError(f"its folder has other changes up to version {header.version}")
-        if header.kind == Kind.WRITE:
-            loaded.history = self._lease.history
-        elif header.kind == Kind.LOOKUP:
+    def _run(
+        self, loaded: Loaded, header: Header, arrays: list[Array], move_to: Version | None = None
+    ) -> list[torch.Tensor]:
+        if header.kind == Kind.LOOKUP:
             self._settings.tally.ids += sum(map(len, arrays[1::3]))
         try:
+            if move_to is not None:
+                start, behind = perf_counter(), loaded.replica.version.number - move_to.number
+                loaded.replica.move(move_to)
+                seeking_s = self._session.seeking_s + perf_counter() - start
+                self._session.seeking_s = seeking_s if behind > _NEAR else 0.0
             return _ACTIONS[header.kind](loaded.shards, arrays, header.answer_bytes)
         except RefusedError:
             raise

@@ -1,6 +1,6 @@
 """A worker's shards, and the checks that stand between a request and their kernels.
 
-The kernels trust their arguments, so nothing reaches them that could read or write out of bounds.
+The kernels trust their arguments, so nothing reaches them that could read out of bounds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,9 @@ import torch
 
 from shardplan_torch._fused.batch_loops import compiled_check
 from shardplan_torch._fused.slots import ZERO_ROW, Array
-from shardplan_torch._layout import KernelLayout, StoredShard
+from shardplan_torch._layout import KernelLayout
 from shardplan_torch._ranks.local import LocalRank
-from shardplan_torch._ranks.protocol import Job, RowWrite
+from shardplan_torch._ranks.protocol import Job
 from shardplan_torch._remote.wire import RefusedError
 
 
@@ -37,17 +37,8 @@ class Shards:
             rows, columns = kernel.answer_shape(len(ids), len(offsets))
             size += rows * columns * kernel.dtype.itemsize
             jobs.append(Job(index, ids, offsets, weights if len(weights) else None))
-        _check_size(size, answer_bytes)
+        check_size(size, answer_bytes)
         return self._rank.start(jobs, to_host=True).collect()
-
-    def write(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
-        _check_size(0, answer_bytes)
-        writes = [
-            _checked_write(self._layout.shards[index], rows, data)
-            for index, (rows, data) in _items(arrays, 2, len(self._layout.shards))
-        ]
-        self._rank.write_rows(writes)
-        return []
 
     def read(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
         spans, size = [], 0
@@ -61,8 +52,8 @@ class Shards:
                 raise RefusedError(f"shard {index} has no rows {span[:2].tolist()}")
             spans.append((index, *span.tolist()))
             size += int(span[1] - span[0]) * stored.row_bytes
-        _check_size(size, answer_bytes)
-        return [self._rank.read_rows(*span) for span in spans]
+        check_size(size, answer_bytes)
+        return [torch.from_numpy(self._rank.take_rows(i, np.arange(*run))) for i, *run in spans]
 
 
 def _items(arrays: list[Array], each: int, count: int) -> Iterator[tuple[int, Sequence[Array]]]:
@@ -103,17 +94,7 @@ def _check_ids(ids: Array, offsets: Array, heights: Array) -> None:
         raise RefusedError(f"id {largest[beyond][0]} is out of range")
 
 
-def _checked_write(stored: StoredShard, rows: Array, data: Array) -> RowWrite:
-    size = len(rows) * stored.row_bytes
-    if rows.dtype != np.int64 or data.dtype != np.uint8 or len(data) != size:
-        raise RefusedError(f"{data.nbytes} bytes are not {len(rows)} rows of shard {stored.index}")
-    if len(beyond := rows[(rows < 0) | (rows >= stored.shard.sizes[0])]):
-        raise RefusedError(f"id {beyond[0]} is out of range")
-    whole = torch.from_numpy(data.reshape(len(rows), stored.row_bytes))
-    return RowWrite(stored.index, torch.from_numpy(rows), whole)
-
-
-def _check_size(size: int, announced: int) -> None:
+def check_size(size: int, announced: int) -> None:
     """gloo aborts a process that is sent more than it expects."""
     if size != announced:
         raise RefusedError(f"the answer has {size} bytes, and the header announced {announced}")

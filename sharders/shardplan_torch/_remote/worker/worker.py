@@ -14,7 +14,7 @@ from shardplan_torch._layout import RankLayout
 from shardplan_torch._remote.handshake import SHARDPLAN, Demand, Handshake, Offer, Reply, refusal
 from shardplan_torch._remote.link import WORKER, Link, cause_of
 from shardplan_torch._remote.wire import RefusedError, limit_bytes
-from shardplan_torch._remote.worker.inventory import Inventory, Lease
+from shardplan_torch._remote.worker.inventory import Inventory, Session
 from shardplan_torch._remote.worker.server import Server, ServerSettings
 
 #: Each takes three threads, four files, and up to 72 MiB besides one answer.
@@ -24,7 +24,7 @@ _LOG = logging.getLogger("shardplan.remote")
 
 
 class Worker:
-    """Serves one rank to each launcher that it meets. One that `listens` takes no writes."""
+    """Serves one rank to each launcher that it meets."""
 
     def __init__(
         self, plan: Plan, layout: RankLayout, inventory: Inventory, bind: str | None, listens: bool
@@ -32,11 +32,11 @@ class Worker:
         self.inventory, self.tally, self.draining = inventory, Tally(), Event()
         self.is_started = self.has_served = False
         self.link_ended = Event()
-        self._bind, self._listens = bind, listens
+        self._bind = bind
         limit, (group, rank) = limit_bytes(plan, layout.place), layout.place
         # A hung launcher must give up its link where others want one.
         silence = timedelta(minutes=1) if listens else timedelta(days=1)
-        self._settings = ServerSettings(limit, not listens, silence, self.tally, self.draining)
+        self._settings = ServerSettings(limit, silence, self.tally, self.draining)
         self._offer = Offer(
             shardplan=SHARDPLAN,
             plan=plan.id,
@@ -55,24 +55,25 @@ class Worker:
         demand = handshake.receive(Demand)
         try:
             self._check(demand)
+            session = Session(demand.launcher, demand.checkpoint, demand.version, demand.follows)
             if not demand.needed or self.draining.is_set():
-                self.inventory.check(demand)
+                self.inventory.check(session)
                 handshake.send(Reply(state="standing by"))
                 return
-            lease = self._lease(demand, lambda: handshake.send(Reply(state="loading")))
+            self._admit(session, lambda: handshake.send(Reply(state="loading")))
         except RefusedError as error:
             handshake.send(Reply(state="refused", reason=str(error)))
             raise
         try:
-            for other in self.inventory.leases:
-                if other.launcher == lease.launcher and other.link is not None:
+            for other in list(self.inventory.sessions):
+                if other.launcher == session.launcher and other.link is not None:
                     other.link.close()
-            handshake.send(Reply(state="ready", history=lease.history))
-            lease.link = handshake.link(WORKER, self._bind)
+            handshake.send(Reply(state="ready"))
+            session.link = handshake.link(WORKER, self._bind)
             peer, own = connection.getpeername()[0], self._bind or connection.getsockname()[0]
-            Thread(target=self._serve, args=(lease.link, lease), daemon=True).start()
+            Thread(target=self._serve, args=(session.link, session), daemon=True).start()
         except BaseException:
-            self.inventory.release(lease)
+            self.inventory.sessions.discard(session)
             raise
         self.has_served = True
         _LOG.info("serving the launcher at %s from %s", peer, own)
@@ -83,39 +84,34 @@ class Worker:
         if demand.layout != self._offer.layout:
             differ = refusal("plan", self._offer.plan, demand.plan)
             raise RefusedError(f"{differ}, and the two differ on this rank")
-        if self._listens and not demand.follows:
-            raise RefusedError("refused at the handshake: the launcher does not follow the folder")
-        if len(self.inventory.leases) >= MOST_LINKS:
+        if len(self.inventory.sessions) >= MOST_LINKS:
             raise RefusedError(f"refused at the handshake: it has {MOST_LINKS} launchers already")
 
-    def _lease(self, demand: Demand, still_loading: Callable[[], None]) -> Lease:
-        lease: Future[Lease] = Future()
+    def _admit(self, session: Session, still_loading: Callable[[], None]) -> None:
+        admitted: Future[None] = Future()
 
         def load() -> None:
             try:
-                lease.set_result(self.inventory.lease(demand))
+                self.inventory.admit(session)
+                admitted.set_result(None)
             except Exception as error:
-                lease.set_exception(error)
-
-        def give_up(done: Future[Lease]) -> None:
-            if done.exception() is None:
-                self.inventory.release(done.result())
+                admitted.set_exception(error)
 
         Thread(target=load, daemon=True).start()
         try:
-            while not wait([lease], 1).done:
+            while not wait([admitted], 1).done:
                 still_loading()
         except OSError:
-            lease.add_done_callback(give_up)
+            admitted.add_done_callback(lambda _: self.inventory.sessions.discard(session))
             raise
-        return lease.result()
+        admitted.result()
 
-    def _serve(self, link: Link, lease: Lease) -> None:
+    def _serve(self, link: Link, session: Session) -> None:
         try:
-            Server(link, lease, self._settings).serve()
+            Server(link, session, self.inventory, self._settings).serve()
         except RuntimeError as error:
             _LOG.warning("the link to the launcher ended: %s", cause_of(error))
         finally:
             link.close()
-            self.inventory.release(lease)
+            self.inventory.sessions.discard(session)
             self.link_ended.set()

@@ -10,7 +10,7 @@ import torch
 from shardplan._schema import Module, Table, row_bytes
 from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
-from shardplan_torch._sources.source import StateTensor, WeightSource, chunks
+from shardplan_torch._sources.source import WeightSource, chunks
 
 _IDS_AT_ONCE = 1 << 20
 
@@ -48,9 +48,6 @@ class Reordered(WeightSource):
             rows = rows.clone()  # they may be the model's own
             rows.numpy()[targets[first:last] - start] = copied[places[first:last]]
         return rows
-
-    def step_state(self, module_path: str) -> dict[str, StateTensor]:
-        return self._source.step_state(module_path)
 
     def _gather(self, module_path: str, table: Table) -> tuple[Array, Array, Array]:
         """The rising stored rows that change, where each is among the copied rows, and those."""

@@ -10,7 +10,6 @@ from shardplan_torch._sources.training.files import File, parsing
 from shardplan_torch._sources.training.state_dict import in_memory, tensors_in
 from shardplan_torch._sources.training.tensors import SavedState, SavedTensor
 from shardplan_torch._sources.training.torch_save import read_archive
-from shardplan_torch._store import file_format
 
 _FORMATS = (
     "a folder from save_weights() or from torch.distributed.checkpoint, a safetensors file or a "
@@ -27,25 +26,9 @@ def open_state(weights: object) -> SavedState:
     path = Path(weights)
     if path.name.endswith((".metadata", ".distcp")) and path.is_file():
         path = path.parent
-    if not is_training_checkpoint(path):
-        raise WeightsError(
-            f"{path} has only tables. Give the training checkpoint that it came from"
-        )
     with parsing(path, "a checkpoint"):
         tensors = _read_folder(path) if path.is_dir() else _read_file(path)
     return SavedState(f"the checkpoint {path}", tensors, path)
-
-
-def is_training_checkpoint(weights: object) -> bool:
-    """Whether it is anything but shardplan's own. A damaged file with that name counts as ours."""
-    if not isinstance(weights, str | os.PathLike):
-        return True
-    if not os.path.isfile(own := file_format.file_in(weights)):
-        return True
-    try:
-        return safetensors.read_header(File(own)).metadata.get("format") != file_format.FORMAT
-    except WeightsError:
-        return False
 
 
 def _read_folder(folder: Path) -> dict[str, SavedTensor]:

@@ -6,7 +6,8 @@ another module, and is what makes two copies of a model, such as "model" and "em
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from shardplan import WeightsError
@@ -31,6 +32,8 @@ LIKELY_WRAPPERS = frozenset({"model", "module"})
 #: The attribute in which each kind of collection keeps its tables.
 HOLDERS = {"embedding_bag": "embedding_bags", "embedding": "embeddings"}
 _OPTIMIZER = re.compile(r"(^|_)opt(im(izers?)?)?(_|\d|$)", re.IGNORECASE)
+_OPTIMIZER_STATE = re.compile(r"(^|[._])opt[^.]*\.(\d+\.)?(state|param_groups)\.", re.IGNORECASE)
+_ALL_WRAPPERS = frozenset({"", *WRAPPERS, *LIKELY_WRAPPERS})
 _SHOWN = 6
 
 Steps = tuple[str, ...]  # a key, split at its dots
@@ -74,8 +77,34 @@ def find_keys(state: SavedState, wanted: Sequence[Wanted]) -> list[str]:
     raise _missing(state, next(lacking))
 
 
+def dense_keys(state: SavedState, modules: Mapping[str, str]) -> dict[str, str]:
+    """The keys of the model outside its sharded modules, by what each is in the model itself.
+    `modules` has the start of each sharded module's keys, by its path."""
+    path, prefix = next(iter(modules.items()))
+    root, left = prefix.split(".")[:-1], len(unwrapped(path))
+    while root and (left or (path and root[-1] in WRAPPERS)):
+        left -= root.pop() not in _ALL_WRAPPERS
+    # A model may itself have a part that is called as a wrapper is.
+    for step in reversed(list(takewhile(LIKELY_WRAPPERS.__contains__, path.split(".")))):
+        root = root[:-1] if root[-1:] == [step] else root
+    start, sharded = "".join(f"{step}." for step in root), tuple(modules.values())
+    return {
+        ".".join(steps_of(key.removeprefix(start), WRAPPERS)): key
+        for key, saved in state.tensors.items()
+        if key.startswith(start)
+        and not key.startswith(sharded)
+        and not _OPTIMIZER_STATE.search(key.removeprefix(start))
+        and not is_optimizer(tuple(saved.nesting.removeprefix(start).split(".")[:1]))
+    }
+
+
 def steps_of(key: str, ignored: Collection[str]) -> Steps:
     return tuple(step for step in key.split(".") if step not in ignored)
+
+
+def unwrapped(key: str) -> Steps:
+    """Equal for the keys that one tensor has with and without wrappers around its modules."""
+    return steps_of(key, _ALL_WRAPPERS)
 
 
 def is_optimizer(prefix: Steps) -> bool:

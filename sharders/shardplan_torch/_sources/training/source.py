@@ -7,10 +7,10 @@ import torch
 
 from shardplan._schema import DataType, Module, Table, row_bytes
 from shardplan_torch._rows.quantize import FLOAT_DTYPES, quantize_table
-from shardplan_torch._sources.source import StateTensor, WeightSource
-from shardplan_torch._sources.training.keys import Wanted, find_keys, wanted_table
+from shardplan_torch._sources.source import Key, StateTensor, Ties, WeightSource
+from shardplan_torch._sources.training.keys import Wanted, dense_keys, find_keys, wanted_table
 from shardplan_torch._sources.training.quantized import QuantizedRows
-from shardplan_torch._sources.training.step_keys import state_beside
+from shardplan_torch._sources.training.step_keys import as_state, module_prefix, state_beside
 from shardplan_torch._sources.training.tensors import SavedState
 
 FLOAT_ROWS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -33,7 +33,7 @@ class TrainingWeights(WeightSource):
         self.state = state
         self._modules = {module.path: module for module in modules}
         self._tables: dict[tuple[str, str], _Rows] = {}
-        self._table_keys: dict[str, str] = {}  # by module path: that of one of its tables
+        self._keys: dict[tuple[str, str], str] = {}
 
     def check(self, module: Module) -> None:
         if any((module.path, table.name) not in self._tables for table in module.tables):
@@ -48,7 +48,26 @@ class TrainingWeights(WeightSource):
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         self.check(self._modules[module_path])
-        return state_beside(self.state, self._table_keys[module_path])
+        table = self._modules[module_path].tables[0]
+        return state_beside(self.state, self._keys[module_path, table.name])
+
+    def dense(self) -> dict[str, StateTensor]:
+        """All else that is under the model's prefix, by its key in the model. A tensor that was on
+        the meta device, or of which one rank saved only its part, is left out."""
+        for module in self._modules.values():
+            self.check(module)
+        keys = dense_keys(self.state, {x: module_prefix(k) for (x, _), k in self._keys.items()})
+        return {
+            name: as_state(self.state.intact(key, "a dense layer"))
+            for name, key in keys.items()
+            if self.state.tensors[key].is_covered()
+        }
+
+    def ties(self) -> Ties:
+        groups: dict[object, list[Key]] = {}
+        for table, key in self._keys.items():
+            groups.setdefault(self.state.tensors[key].place or key, []).append(table)
+        return [group for group in groups.values() if len(group) > 1]
 
     def _rows(self, module_path: str, table: Table) -> _Rows:
         rows = self._tables[module_path, table.name]
@@ -63,7 +82,7 @@ class TrainingWeights(WeightSource):
         tables = [(module, table) for module in self._modules.values() for table in module.tables]
         wanted = [wanted_table(module, table) for module, table in tables]
         keys = find_keys(self.state, wanted)
-        self._table_keys = {module.path: key for (module, _), key in zip(tables, keys, strict=True)}
+        self._keys = {(m.path, t.name): key for (m, t), key in zip(tables, keys, strict=True)}
         self._tables = {
             (module.path, table.name): self._open(key, item, table.data_type)
             for (module, table), item, key in zip(tables, wanted, keys, strict=True)

@@ -48,7 +48,8 @@ def in_memory(value: Any) -> SavedTensor | None:
 def _plain(tensor: torch.Tensor) -> SavedTensor:
     if tensor.is_meta:
         return SavedTensor(tensor.dtype, tuple(tensor.shape))
-    return in_one_chunk(tensor.dtype, tensor.shape, tensor.detach().__getitem__)
+    place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return in_one_chunk(tensor.dtype, tensor.shape, tensor.detach().__getitem__, place)
 
 
 def _walk(

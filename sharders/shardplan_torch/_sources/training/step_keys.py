@@ -21,7 +21,7 @@ _PROCESSORS = re.compile(r"(?:_feature_processors|feature_processor)\.(.+)")
 def state_beside(saved: SavedState, table_key: str) -> dict[str, StateTensor]:
     """By name, the state of the module that has this table."""
     keys = _keys(saved, table_key, _COLLISIONS) | _keys(saved, table_key, _PROCESSORS)
-    return {name: _as_state(saved.intact(key, "a module's state")) for name, key in keys.items()}
+    return {name: as_state(saved.intact(key, "a module's state")) for name, key in keys.items()}
 
 
 def is_processed(saved: SavedState, table_key: str) -> bool:
@@ -29,14 +29,20 @@ def is_processed(saved: SavedState, table_key: str) -> bool:
     return bool(_keys(saved, table_key, _PROCESSORS))
 
 
+def module_prefix(table_key: str) -> str:
+    """What all keys of the module that has this table start with."""
+    table = _TABLE.search(table_key)
+    return table_key[: table.start()] if table else table_key.removesuffix("weight")
+
+
 def _keys(saved: SavedState, table_key: str, pattern: re.Pattern[str]) -> dict[str, str]:
-    if not (table := _TABLE.search(table_key)):
+    if not _TABLE.search(table_key):
         return {}
-    prefix = table_key[: table.start()]
+    prefix = module_prefix(table_key)
     found = (pattern.fullmatch(key, len(prefix)) for key in saved.tensors if key.startswith(prefix))
     return {match[1]: match.string for match in found if match}
 
 
-def _as_state(tensor: SavedTensor) -> StateTensor:
+def as_state(tensor: SavedTensor) -> StateTensor:
     read = tensor.read if tensor.shape else lambda *_: tensor.read()
     return StateTensor(tensor.dtype, tensor.shape, read)

@@ -35,18 +35,24 @@ class SavedTensor:
     nesting: str = ""
     #: 4 or 2, if TorchRec marked these bytes as packed integers of that size.
     bits: int | None = None
+    #: Where its values lie, if that is known. Tied weights have the same.
+    place: object = None
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.shape)) or "scalar"
         return f"{shape} {str(self.dtype).removeprefix('torch.')}"
+
+    def is_covered(self) -> bool:
+        """Whether its chunks fill it, with no gap and no overlap."""
+        blocks = [(chunk.offsets, chunk.sizes) for chunk in self.chunks]
+        return _corners(blocks) == _corners([((0,) * len(self.shape), self.shape)])
 
     def fault(self) -> str | None:
         """Why it cannot be read whole, if it cannot. This reads no values."""
         files = dict.fromkeys(chunk.file for chunk in self.chunks if chunk.file)
         if fault := next(filter(None, (file.fault() for file in files)), None):
             return fault
-        blocks = [(chunk.offsets, chunk.sizes) for chunk in self.chunks]
-        if _corners(blocks) == _corners([((0,) * len(self.shape), self.shape)]):
+        if self.is_covered():
             return None
         saved = sum(prod(chunk.sizes) for chunk in self.chunks)
         if saved >= prod(self.shape):
@@ -107,9 +113,11 @@ def in_one_chunk(
     dtype: torch.dtype,
     shape: Sequence[int],
     read: Callable[[Box], torch.Tensor],
+    place: object,
     file: File | None = None,
 ) -> SavedTensor:
-    return SavedTensor(dtype, tuple(shape), [Chunk((0,) * len(shape), tuple(shape), read, file)])
+    chunk = Chunk((0,) * len(shape), tuple(shape), read, file)
+    return SavedTensor(dtype, tuple(shape), [chunk], place=place)
 
 
 def of_shards(

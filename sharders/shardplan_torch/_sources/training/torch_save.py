@@ -75,7 +75,7 @@ class Archive(NamedTuple):
         view = FileTensor(self.file, start, dtype, size_of(shape), size_of(strides))
         if view.span_bytes and start + view.span_bytes > held.stop:
             raise ValueError("a tensor is larger than its storage")
-        return in_one_chunk(dtype, view.shape, view.read, self.file)
+        return in_one_chunk(dtype, view.shape, view.read, view, self.file)
 
     def _wrapper(
         self, kind: str, dtype: torch.dtype, shape: tuple[int, ...], state: Any

@@ -1,23 +1,24 @@
 """Publishing to a checkpoint's folder and compacting it, as loads see them."""
 
+import fcntl
 import os
 import random
 import shutil
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
-from safetensors import safe_open
 
 from shardplan import BatchError, ModelError, WeightsError
-from shardplan_api._cli import main
 from shardplan_torch import publish_rows, save_weights, shard, update_rows
 from tests.support.builders import (
     Table,
     collection,
     column_wise,
-    digest_of,
     float_collection,
     plan_for,
     row_wise,
@@ -25,7 +26,17 @@ from tests.support.builders import (
 )
 from tests.support.cluster import FORKS
 from tests.support.oracle import assert_identical
-from tests.support.publishing import changes_in, compact, every_row, publish_for_ever, rows_of
+from tests.support.publishing import (
+    changes_in,
+    compact,
+    every_row,
+    files_in,
+    publish_for_ever,
+    rows_of,
+    weights_files,
+)
+from tests.support.remote_models import busy
+from tests.support.server import wait_for
 
 TABLES = [Table("a", 3000, 64), Table("b", 3000, 32, "INT4"), Table("c", 3000, 16, "FP32")]
 PLACEMENTS = {"a": row_wise(0, 1, 2), "b": column_wise(3, 0), "c": table_wise(1)}
@@ -40,11 +51,6 @@ def load(folder):
 def folder(tmp_path):
     save_weights(collection(TABLES), tmp_path / "weights")
     return tmp_path / "weights"
-
-
-def format_of(folder):
-    with safe_open(folder / "weights.safetensors", "pt") as opened:
-        return opened.metadata()["format_version"]
 
 
 @pytest.mark.parametrize("build", [collection, float_collection])
@@ -64,35 +70,13 @@ def test_every_load_has_what_update_rows_would_have_written(tmp_path, build):
     assert publish_rows(tmp_path, "a", [], []) == 30
 
 
-def test_a_compaction_leaves_one_file_with_the_digest_of_its_rows(folder, tmp_path, capsys):
+def test_a_compaction_takes_no_version_and_says_what_it_folded(folder, run):
     publish_rows(folder, "a", [1], torch.ones(1, 64))
-    save_weights(load(folder), tmp_path / "saved")
-    for said in ("Folded 1 change.", "Nothing to fold."):
-        with pytest.raises(SystemExit, match="0"):
-            main(["compact", str(folder)])
-        assert capsys.readouterr().out == f"{said} The weights file is at version 1.\n"
-    assert [path.name for path in folder.rglob("*") if path.is_file()] == ["weights.safetensors"]
-    assert digest_of(folder) == digest_of(tmp_path / "saved")
-
-
-def test_the_format_is_one_that_the_release_refuses_only_while_there_are_changes(folder):
-    assert format_of(folder) == "1"
-    publish_rows(folder, "a", [1], torch.ones(1, 64))
-    assert format_of(folder) == "2"
-    compact(folder)
-    assert format_of(folder) == "1"
-
-
-@pytest.mark.parametrize("compacted", [False, True])
-def test_saving_the_same_weights_again_starts_from_version_0(folder, compacted):
-    before = load(folder)(every_row(TABLES))
-    publish_rows(folder, "a", [1], torch.ones(1, 64))
-    if compacted:
-        compact(folder)
-    save_weights(collection(TABLES), folder)
-    assert os.listdir(folder) == ["weights.safetensors"]
-    assert_identical(load(folder)(every_row(TABLES)), before)
-    assert publish_rows(folder, "a", [1], torch.ones(1, 64)) == 1
+    expected = load(folder)(every_row(TABLES))
+    for said in ("Folded 1 change", "Nothing to fold"):
+        assert run("compact", folder) == (0, f"{said}, up to version 1.\n", "")
+    assert_identical(load(folder)(every_row(TABLES)), expected)
+    assert publish_rows(folder, "a", [1], torch.ones(1, 64)) == 2
 
 
 def test_publishers_and_compactions_at_once_lose_nothing(folder):
@@ -120,42 +104,97 @@ def test_what_was_acknowledged_survives_kill_9(folder):
         served = rows_of(load(folder), TABLES, "c")[:100].unique()
         assert len(served) == 1
         assert served.item() >= values[-1]
-    (folder / ".shardplan-0.tmp").touch()  # as from a compaction killed before its first byte
     compact(folder)
-    assert [path.name for path in folder.rglob("*") if path.is_file()] == ["weights.safetensors"]
+    assert len(weights_files(folder)) == 2
+    assert not [path for path in files_in(folder) if path.suffix == ".tmp"]
 
 
-def fork_while_publishing_and_die(folder, report):
-    def fork(_):
-        if not (child := os.fork()):
-            signal.pause()
-        report.send(child)
-        os._exit(0)
-
-    os.fsync = fork
-    publish_rows(folder, "a", [1], torch.ones(1, 64))
+def publish_without_locks(folder, first):
+    fcntl.flock = lambda *_: None  # as where a lock stays on one host
+    for id_ in range(first, first + 30):
+        publish_rows(folder, "c", [id_], torch.full((1, 16), id_ + 0.0))
 
 
-def test_a_dead_publishers_forked_child_does_not_keep_the_folder_locked(folder):
+def test_three_processes_lose_nothing_where_locks_do_not_work(folder):
+    processes = [FORKS.Process(target=publish_without_locks, args=(folder, n)) for n in (0, 30, 60)]
+    for step in ("start", "join"):
+        for process in processes:
+            getattr(process, step)()
+    assert rows_of(load(folder), TABLES, "c")[:90, 0].tolist() == [*range(90)]
+    assert publish_rows(folder, "c", [], []) == 90
+
+
+def publish_and_stop_at(folder, moment, report):
+    """Stops itself just before, or just after, it has made its entry."""
+    link = os.link
+
+    def stopping(*paths):
+        os.link = link
+        os.kill(os.getpid(), signal.SIGSTOP if moment == "before" else 0)
+        link(*paths)
+        os.kill(os.getpid(), signal.SIGSTOP if moment == "after" else 0)
+
+    os.link = stopping
+    report.send(publish_rows(folder, "c", [0], torch.full((1, 16), 7.0)))
+
+
+@pytest.mark.parametrize(("moment", "version"), [("before", 6), ("after", 1)])
+def test_a_stopped_publisher_holds_nobody_up_and_lands_once(folder, moment, version):
     ours, theirs = FORKS.Pipe()
-    FORKS.Process(target=fork_while_publishing_and_die, args=(folder, theirs)).start()
-    child = ours.recv()
-    try:
-        assert publish_rows(folder, "a", [1], torch.ones(1, 64)) == 1
-    finally:
-        os.kill(child, signal.SIGKILL)
+    (process := FORKS.Process(target=publish_and_stop_at, args=(folder, moment, theirs))).start()
+    wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    for _ in range(5):
+        publish_rows(folder, "c", [1], torch.ones(1, 16))
+    compact(folder)
+    os.kill(process.pid, signal.SIGCONT)
+    assert ours.recv() == version
+    assert rows_of(load(folder), TABLES, "c")[:2, 0].tolist() == [7, 1]
+    assert publish_rows(folder, "c", [], []) == 6
+
+
+def test_a_commit_whose_reply_is_lost_is_made_once(folder, monkeypatch):
+    def link_and_fail(*paths, link=os.link):
+        link(*paths)
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(os, "link", link_and_fail)
+    assert [publish_rows(folder, "c", [0], torch.ones(1, 16)) for _ in range(2)] == [1, 2]
+
+
+def test_a_slow_writer_is_not_starved_by_a_quick_one(folder, monkeypatch):
+    def fsync(descriptor, fsync=os.fsync):
+        time.sleep(0.05 * (threading.current_thread() is threading.main_thread()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with busy(lambda: publish_rows(folder, "c", [1], torch.ones(1, 16))):
+        publish_rows(folder, "c", [0], torch.full((1, 16), 7.0))
+    assert rows_of(load(folder), TABLES, "c")[0, 0] == 7
+
+
+def test_no_committed_file_is_ever_written_to(folder):
+    def states():
+        files = [x for x in files_in(folder) if x.parent.name not in ("leases", "verified")]
+        return {path: (path.stat().st_ctime_ns, path.stat().st_ino) for path in files}
+
+    before = states()
+    publish_rows(folder, "a", [1], torch.ones(1, 64))
+    shard(float_collection(TABLES).to("meta"), PLAN, weights=folder, mmap=True)
+    compact(folder)
+    assert before.items() <= states().items()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 def test_a_compaction_by_root_leaves_the_file_to_its_owner(folder):
     publish_rows(folder, "a", [1], torch.ones(1, 64))
+    before = files_in(folder)
     os.chown(folder / "weights.safetensors", 12345, 12345)
     compact(folder)
-    assert (folder / "weights.safetensors").stat().st_uid == 12345
+    assert {path.stat().st_uid for path in files_in(folder) - before} == {12345}
 
 
 def from_another_folder(path):
-    other = path.parent.parent.with_name("other")
+    other = path.parents[2].with_name("other")
     save_weights(collection(TABLES), other)
     for _ in range(2):
         publish_rows(other, "a", [9], torch.ones(1, 64))
@@ -169,8 +208,8 @@ def from_another_folder(path):
         (lambda path: path.write_bytes(path.read_bytes().replace(b'"a"', b'"b"')), "checksum"),
         (lambda path: path.write_bytes(b""), "fails its checksum"),
         (lambda path: path.unlink(), "is missing"),
-        (lambda path: shutil.copy(changes_in(path.parent.parent)[0], path), "holds version 1"),
-        (from_another_folder, "does not follow from version 1"),
+        (lambda path: shutil.copy(changes_in(path.parents[2])[0], path), "holds entry 1"),
+        (from_another_folder, "does not follow from"),
     ],
 )
 def test_a_damaged_change_is_named_and_never_skipped(folder, damage, message):
@@ -179,7 +218,7 @@ def test_a_damaged_change_is_named_and_never_skipped(folder, damage, message):
     path = changes_in(folder)[1]
     damage(path)
     for use in (load, compact):
-        with pytest.raises(WeightsError, match=f"change 2 .*{path}, .*{message}"):
+        with pytest.raises(WeightsError, match=f"{path.parent}/0+[23] .*{message}"):
             use(folder)
 
 
@@ -195,10 +234,10 @@ def test_a_damaged_change_is_named_and_never_skipped(folder, damage, message):
     ],
 )
 def test_bad_rows_change_nothing(folder, table, ids, values, error, message):
-    before = (folder / "weights.safetensors").read_bytes()
+    before = files_in(folder)
     with pytest.raises(error, match=message):
         publish_rows(folder, table, ids, values)
-    assert [path.read_bytes() for path in folder.iterdir()] == [before]
+    assert files_in(folder) == before
 
 
 def test_a_publish_that_fails_adds_no_version(folder, monkeypatch):
@@ -208,7 +247,7 @@ def test_a_publish_that_fails_adds_no_version(folder, monkeypatch):
     publish_rows(folder, "a", [1], torch.ones(1, 64))
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fail)
-        with pytest.raises(WeightsError, match=r"cannot publish to .*No space left"):
+        with pytest.raises(WeightsError, match=r"cannot write .*No space left"):
             publish_rows(folder, "a", [2], torch.ones(1, 64))
     assert publish_rows(folder, "a", [3], torch.ones(1, 64)) == 2
     with pytest.raises(WeightsError, match="cannot open"):

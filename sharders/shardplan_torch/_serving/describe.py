@@ -1,7 +1,6 @@
 """`describe`: the `model` part of a request, read from a torch model."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from typing import Any
 
 from torch import nn
@@ -14,7 +13,7 @@ from shardplan_torch._sources.from_modules import ModuleWeights
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._sources.step_state import steps_from
 from shardplan_torch._steps.steps import Steps
-from shardplan_torch._store.as_stored import as_stored, with_stored_types
+from shardplan_torch._store.as_stored import as_stored, model_in, with_stored_types
 from shardplan_torch._store.opening import Weights, open_weights
 from shardplan_torch._torchrec.access_curve import Histogram
 from shardplan_torch._torchrec.collections import is_sharded
@@ -50,21 +49,21 @@ def describe(
             its bag's length and for no row. With "clamp" it counts for the nearest row.
     """
     check_on_bad_id(on_bad_id)
-    spec, modules, typed = tables_of(model, data_type, paths)
+    spec, modules, settled = tables_of(model, data_type, paths)
+    if weights is None and samples is None:
+        return spec
     own = ModuleWeights({path: m for path, m in modules.items() if is_sharded(m)})
-    with closing(own if weights is None else open_weights(weights, spec.modules)) as source:
-        if weights is None and samples is None:
-            return spec
-        if weights is not None:
-            spec = with_stored_types(spec, modules, typed, source)
-            for module in spec.modules:
-                source.check(module)
-        spec = _in_order(spec, own, source)
-        if samples is None:
-            return spec
-        orders = [source.order(module.path, table.name) for module, table in spec.tables()]
-        steps = {} if weights is None else steps_from(source, modules)
-        return _measured(spec, modules, steps, orders, samples, on_bad_id)
+    source = own if weights is None else open_weights(weights, spec.modules)
+    if weights is not None:
+        spec = with_stored_types(spec, settled, model_in(source))
+        for module in spec.modules:
+            source.check(module)
+    spec = _in_order(spec, own, source)
+    if samples is None:
+        return spec
+    orders = [source.order(module.path, table.name) for module, table in spec.tables()]
+    steps = {} if weights is None else steps_from(source, modules)
+    return _measured(spec, modules, steps, orders, samples, on_bad_id)
 
 
 def _in_order(spec: Model, own: WeightSource, source: WeightSource) -> Model:

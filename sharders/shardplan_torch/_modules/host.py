@@ -1,0 +1,39 @@
+"""What the modules of one `shard` call share."""
+
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any, TypeVar
+
+from shardplan import WeightsError
+from shardplan_torch._counters import UNSORTED_TIMES, Tally
+from shardplan_torch._lookup.engine import Engine
+from shardplan_torch._lookup.gate import Gate
+
+Answer = TypeVar("Answer")
+
+
+class Host:
+    """The gate, the counts, and each module's engine by its path. `ServedModel` is the rest."""
+
+    engines: Mapping[str, Engine]  # replaced as a whole, while the gate is held alone
+
+    def __init__(self) -> None:
+        self.gate, self.tally = Gate(), Tally()
+        self.damage: str | None = None  # why its rows cannot be trusted any more
+
+    def look_up(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Runs and counts a lookup, inside the gate. Only there may `work` call an engine."""
+        start = perf_counter()
+        try:
+            with self.gate.lookups.enter():
+                if self.damage:
+                    raise WeightsError(self.damage)
+                answer = work(*arguments)
+        except Exception:
+            self.tally.errors += 1
+            raise
+        # `Tally.looked_up`, less the call, which would be 1% of a small lookup.
+        (times := self.tally.times).append(perf_counter() - start)
+        if len(times) > UNSORTED_TIMES:
+            self.tally.latencies()
+        return answer

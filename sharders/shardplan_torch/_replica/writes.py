@@ -1,0 +1,56 @@
+"""Cuts a table's new rows into writes for the shards that hold them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardplan import BatchError
+from shardplan_torch._fused.row_order import RowOrder, rising_rows
+from shardplan_torch._fused.slots import Array
+from shardplan_torch._layout import StoredShard
+from shardplan_torch._ranks.local import LocalRank
+from shardplan_torch._rows.quantize import copy_columns, cuda_fault
+
+
+class Write(NamedTuple):
+    """New contents for some distinct `rows` of `rank.layout.shards[shard]`."""
+
+    rank: LocalRank
+    shard: int
+    rows: Array
+    data: Array  # uint8, padded as the shard's rows are
+
+    def apply(self) -> None:
+        self.rank.write_rows(self.shard, self.rows, self.data)
+
+    def undoing(self) -> "Write":
+        """The write that would put back what this one replaces."""
+        return self._replace(data=self.rank.take_rows(self.shard, self.rows))
+
+
+def writes_for(
+    shards: Iterable[tuple[LocalRank, StoredShard]], order: RowOrder | None, ids: Array, rows: Array
+) -> list[Write]:
+    """Whole rows at rising ids, for each of these shards."""
+    writes = []
+    places, rising = rising_rows(order, ids)
+    ids, rows = ids[rising], rows[rising]
+    for rank, stored in shards:
+        (top, left), (height, width), table = stored.shard.offsets, stored.shard.sizes, stored.table
+        first, last = places.searchsorted([top, top + height]).tolist()
+        if first == last:
+            continue
+        data, on_cuda = rows[first:last], rank.layout.compute_device == "cuda"
+        if on_cuda or width < table.embedding_dim:
+            whole = torch.from_numpy(data.copy())
+            if on_cuda and (fault := cuda_fault(whole, table.data_type)):
+                raise BatchError(
+                    f"the new row for id {ids[first + fault[0]]} of table {table.name!r} "
+                    f"of module {stored.shard.module!r} {fault[1]}"
+                )
+            data = np.empty((last - first, stored.row_bytes), np.uint8)
+            copy_columns(whole, table.data_type, left, width, torch.from_numpy(data))
+        writes.append(Write(rank, stored.index, places[first:last] - top, data))
+    return writes

@@ -1,0 +1,60 @@
+"""Holds a model's gate for all of a call, so that the call sees one version."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import skip_code
+
+from shardplan_torch._arguments import check_model
+from shardplan_torch._lookup.gate import Gate
+from shardplan_torch._modules.collections import ShardedCollection
+
+_gates: weakref.WeakKeyDictionary[nn.Module, list[Gate]] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def one_version(model: nn.Module) -> Iterator[None]:
+    """Keeps a sharded model at one version, for as long as this thread is inside the block.
+
+    A call of the model does that by itself. This is for other entry points, such as a `predict`
+    method, and for several calls that must agree. It also works as a decorator. For a model that is
+    not sharded it does nothing.
+    """
+    check_model(model)
+    if (gates := _gates.get(model)) is None:
+        sharded = (m for m in model.modules() if isinstance(m, ShardedCollection))
+        gates = _gates[model] = sorted({module.host.gate for module in sharded}, key=id)
+    with ExitStack() as held:
+        for gate in gates:
+            held.enter_context(gate.calls.enter())
+        yield
+
+
+def gate_calls(model: nn.Module, gate: Gate) -> None:
+    """Makes each call of the model hold the gate, with its hooks, outside any compiled graph."""
+    _gates.clear()
+    if isinstance(model, ShardedCollection):
+        return
+    # Weakly, so that a model that is dropped gives its memory back at once.
+    reference, earlier = weakref.ref(model), vars(model).get("_call_impl")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own: Any = reference()
+        inner = earlier or type(own)._call_impl.__get__(own)
+        if torch.compiler.is_dynamo_compiling():  # it is a part of some other function's graph
+            return inner(*args, **kwargs)
+        with gate.calls.enter():
+            return inner(*args, **kwargs)
+
+    def forward(input: Any) -> Any:
+        return nn.Sequential.forward(reference(), input)  # type: ignore[arg-type, no-untyped-call]
+
+    skip_code(call.__code__)  # torch.compile then starts its graph inside the `with`
+    vars(model)["_call_impl"] = call
+    if type(model).forward is nn.Sequential.forward:
+        # For a `forward` of its own, torch.compile would start its graph outside the call.
+        vars(model).setdefault("forward", forward)

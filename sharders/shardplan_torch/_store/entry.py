@@ -1,0 +1,117 @@
+"""An entry of the log: one file, with a header line and then the rows that it publishes.
+
+The line is the CRC-32 of its JSON in hex, a space, and the JSON. Each part after it has one table's
+rising ids as int64, and their whole rows in the checkpoint's type. The ids are the model's own, not
+stored rows. A dense tensor is a table of one row, in no module. Rows that were carried over from
+another checkpoint have two more int64 columns beside their ids, as in a ledger.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardplan_torch._fused.id_map import Array
+from shardplan_torch._sources.source import Key
+
+#: The columns of a ledger, which has a line for each published row: its id, the version that wrote
+#: it last, that change's step or `NO_STEP`, and whether it was carried over uncompared.
+ID, VERSION, STEP, SPENT = range(4)
+NO_STEP = -1
+
+
+class Rows(NamedTuple):
+    """New contents for some rows of one table."""
+
+    ids: Array  # rising
+    data: Array  # uint8, a row for each
+    marks: Array | None = None  # if they are carried over: their `STEP` and `SPENT`
+
+
+class Part(NamedTuple):
+    """Where one table's rows are in an entry."""
+
+    module: str | None
+    name: str
+    height: int
+    row_bytes: int
+    is_marked: bool
+    start: int  # after the header
+    checksum: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.height * (self.row_bytes + (24 if self.is_marked else 8))
+
+
+class Entry(NamedTuple):
+    """An entry's header, and where its body is."""
+
+    position: int
+    token: str  # which no other entry has
+    parent: str  # the token of the entry before it, or "" for the first
+    catalog_at: tuple[int, str]  # the position and the token of the last entry with a catalog
+    catalog: Any  # as JSON, or None for a change
+    version: int | None  # None for a compaction and for retention
+    digest: int  # of that version
+    base: int  # the digest of the version that its rows go on top of
+    step: int | None
+    parts: list[list[Any]]  # each with the fields of a `Part`
+    name: str = ""
+    body_at: int = 0
+    body: bytes = b""  # if it is small enough to have been read with the header
+
+
+class Body:
+    """Rows as an entry holds them. A writer that must try again encodes them only once."""
+
+    def __init__(self, rows: Mapping[Key, Rows] | None = None) -> None:
+        self.parts: list[list[Any]] = []
+        self.content: list[bytes] = []
+        start, hashed = 0, hashlib.sha256()
+        for key, (ids, data, marks) in (rows or {}).items():
+            numbers = ids if marks is None else np.concatenate([ids, marks.ravel()])
+            self.content.append(part := numbers.astype("<i8").tobytes() + data.tobytes())
+            self.parts.append([*key, *data.shape, marks is not None, start, zlib.crc32(part)])
+            start += len(part)
+            hashed.update(part)
+        hashed.update(json.dumps(self.parts).encode())
+        self._hash = hashed.hexdigest()
+
+    def digest_on(self, base: int | str) -> int:
+        """The digest of the version that these rows make of another, or of a weights file."""
+        return short_digest(hashlib.sha256(f"{base} {self._hash}".encode()).hexdigest())
+
+
+_STORED = Entry._fields[:-3]
+_stored_of = itemgetter(*_STORED)
+_decode_json = json.JSONDecoder().raw_decode
+
+
+def short_digest(hexadecimal: str) -> int:
+    return int(hexadecimal[:15], 16)
+
+
+def encode_header(entry: Entry) -> bytes:
+    text = json.dumps(dict(zip(_STORED, entry, strict=False)), separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def decode_header(name: str, data: bytes, is_whole: bool) -> Entry | None:
+    """From the first bytes of the file `name`. None if they fail their checksum."""
+    line, _, body = data.partition(b"\n")
+    if line[:8] != b"%08x" % zlib.crc32(text := line[9:]) or not text:
+        return None
+    fields, _ = _decode_json(text.decode())
+    return Entry._make((*_stored_of(fields), name, len(line) + 1, body if is_whole else b""))
+
+
+def decode_rows(part: Part, content: bytes) -> Rows:
+    count = part.height
+    numbers = np.frombuffer(content, "<i8", count * (3 if part.is_marked else 1))
+    data = np.frombuffer(content, np.uint8, offset=numbers.nbytes).reshape(count, part.row_bytes)
+    return Rows(numbers[:count], data, numbers[count:].reshape(-1, 2) if part.is_marked else None)
