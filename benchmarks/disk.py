@@ -43,7 +43,7 @@ from shardplan_torch._bench.check import _decoded
 from shardplan_torch._bench.made_up import _DISTINCT_ROWS, MadeUpWeights
 from shardplan_torch._bench.served import bytes_read
 from shardplan_torch._calibrate.disk import drop_pages
-from shardplan_torch._store.write import write_checkpoint
+from shardplan_torch._store.save import save_checkpoint
 from shardplan_torch._torchrec.stand_ins import stand_ins
 
 NAMES, DIM, ROW_BYTES, BATCH, BAG = "abcd", 128, 132, 256, 4
@@ -75,7 +75,7 @@ def plan_of(model, memory=1 << 40, constraints=()):
 @contextmanager
 def checkpoint(rows, where):
     with tempfile.TemporaryDirectory(dir=where) as folder:
-        write_checkpoint(folder, plan_of(model_of(rows)).request.model, MadeUpWeights())
+        save_checkpoint(folder, plan_of(model_of(rows)).request.model, MadeUpWeights())
         yield Path(folder)
 
 

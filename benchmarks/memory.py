@@ -23,7 +23,7 @@ from benchmarks.runtime import batches_of, build, on_stock, plan_of, verdict
 from shardplan_torch import save_weights, shard
 from shardplan_torch._layout import lay_out
 from shardplan_torch._ranks.loading import load_ranks
-from shardplan_torch._store.checkpoint import Checkpoint
+from shardplan_torch._store.opening import open_weights
 
 # isort: split
 import torchrec
@@ -67,7 +67,7 @@ def from_float_checkpoint(plan, rows, folder):
 
 def one_rank(plan, rows, folder):
     """What a worker loads."""
-    layout, source = list(lay_out(plan).values())[-1], Checkpoint(folder / f"int8 {rows}")
+    layout, source = list(lay_out(plan).values())[-1], open_weights(folder / f"int8 {rows}")
     return load_ranks(plan, [layout], source, emulate=False)
 
 

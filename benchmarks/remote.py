@@ -1,16 +1,10 @@
-"""Remote ranks over gloo on loopback: `python -m benchmarks.remote [latency] [soak] [memory]`.
+"""Remote ranks over gloo on loopback: `python -m benchmarks.remote [latency] [memory]`.
 
 Latency. One rank holds all tables (INT8, 20,000 rows, 0 to 4 ids a bag), once in this process and
 once in a worker. What the worker adds is the difference of the two median calls. The peer is a bare
 gloo round trip between two processes that do nothing else: one message of the ids' and offsets'
 bytes, one of the answer's, into buffers that exist and whose receives are posted first. Short runs
 of the three are interleaved. Every process has one torch thread, and glibc's default allocator.
-
-Soak. Three workers and a local rank serve tables of all four sharding types. While batches run,
-another thread kills a random worker at random moments, now and then while it is still joining, and
-starts a new one. Rows are updated all along, and what a new worker missed is replayed. Every answer
-is held against an oracle in plain torch. Memory is resident memory after a tenth of the batches and
-at the end, of the launcher and of one worker that is never killed.
 
 Memory. Four workers, each the installed command in a process of its own, serve one model to a
 launcher that has only a meta model. A peak is the kernel's high-water mark of resident memory over
@@ -19,10 +13,8 @@ loading and 200 batches. It is taken for two sizes of model, to show that the ov
 
 import argparse
 import gc
-import itertools
 import logging
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -32,26 +24,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from threading import Event, Thread
 
 import psutil
 import torch
 
 from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import verdict
-from shardplan import ShardplanError
-from shardplan_torch import save_weights, shard, update_rows, workers
+from shardplan_torch import save_weights, shard
 from shardplan_torch._remote.link import LAUNCHER, WORKER, Link
 from tests.support.builders import Table, collection, plan_for, random_batch, row_wise, table_wise
 from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, topology
-from tests.support.oracle import Oracle
-from tests.support.remote_models import MIXED, TABLES, update
 
 # isort: split
 import torchrec
 
 LATENCY_TARGET = 2.0
-GROWTH_TARGET = 1.02
 FIXED_OVERHEAD_MIB = 16
 KILL_ROUNDS = 20  # on average, in one soak
 MIB = 2**20
@@ -146,99 +133,9 @@ def latency(folder, options):
     print(f"{verdict(met == len(ratios))} ({met} of {len(ratios)} cases hold).\n")
 
 
-class Killer(Thread):
-    """A thread that kills and restarts workers. It spares rank 3, whose memory is watched."""
-
-    def __init__(self, cluster, model, batches):
-        super().__init__(daemon=True)
-        self.cluster, self.workers, self.stop, self.kills = cluster, workers(model), Event(), 0
-        self.answered, self.longest_gap = 0, 2 * batches // KILL_ROUNDS + 1
-
-    def run(self):
-        rng = random.Random(0)
-        due = rng.randrange(self.longest_gap)
-        while not self.stop.wait(0.02):
-            if self.answered < due:
-                continue
-            rank = rng.randrange(3)
-            for _ in range(rng.choice([1, 1, 2, 3])):
-                self.cluster.restart(rank)
-                self.kills += 1
-                time.sleep(rng.uniform(0, 0.2))
-            self.workers.wait()
-            due = self.answered + rng.randrange(self.longest_gap)
-
-
-def replay(model, oracle):
-    for name, ids in workers(model).missed_rows().items():
-        table = name.removeprefix(":")
-        update_rows(model, table, ids, oracle.weights[table][ids].float())
-
-
 def resident_mib(pids):
     gc.collect()
     return [psutil.Process(pid).memory_info().rss / MIB for pid in pids]
-
-
-def soak(folder, options):
-    placements = MIXED | {"rows": row_wise(0, *farm(1, 3, 0))}
-    plan = plan_for(collection(TABLES), placements, topology(4))
-    rng, batches = random.Random(1), [random_batch(TABLES, 8 + i, i) for i in range(57)]
-    with Cluster(tempfile.mkdtemp(dir=folder), partial(collection, TABLES), plan) as cluster:
-        model, oracle = cluster.start_all().shard(timeout=10), Oracle(cluster.build())
-        pids, killer = (
-            (os.getpid(), cluster.workers[3].pid),
-            Killer(cluster, model, options.batches),
-        )
-        killer.start()
-        answered = wrong = refused = slowest = 0
-        for step in itertools.count():
-            batch, start = rng.choice(batches), time.monotonic()
-            try:
-                replay(model, oracle)
-                if step % 25 == 0:
-                    update_or_not(model, oracle, rng)
-                result = model(batch)
-            except ShardplanError:
-                refused, slowest = refused + 1, max(slowest, time.monotonic() - start)
-                time.sleep(0.01)
-                continue
-            try:
-                oracle.check(result, batch)
-            except AssertionError:
-                wrong += 1
-            killer.answered = answered = answered + 1
-            if answered == options.batches // 10:
-                early = resident_mib(pids)
-            if answered == options.batches:
-                break
-        killer.stop.set()
-        killer.join()
-        late = resident_mib(pids)
-    print("| Answered | Wrong | Kills | Errors | Slowest error | Launcher MiB | Worker MiB |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
-    memories = " | ".join(f"{a:.1f} to {b:.1f}" for a, b in zip(early, late, strict=True))
-    print(
-        f"| {answered:,} | {wrong} | {killer.kills} | {refused:,} | {slowest:.2f} s | {memories} |"
-    )
-    flat = all(b <= a * GROWTH_TARGET for a, b in zip(early, late, strict=True))
-    print(f"\nNo wrong answer: {verdict(not wrong)}. Every error within 2 s: ", end="")
-    print(
-        f"{verdict(slowest <= 2)}. Memory within {GROWTH_TARGET - 1:.0%}: {verdict(flat)}.\n",
-        flush=True,
-    )
-
-
-def update_or_not(model, oracle, rng):
-    """The oracle follows the error's word on whether the update was taken."""
-    table, ids = rng.choice(TABLES).name, rng.sample(range(100), 5)
-    before = oracle.weights[table].clone()
-    try:
-        update(model, oracle, table, ids, rng.randrange(2**31))
-    except ShardplanError as error:
-        if "missed this update" not in str(error):
-            oracle.weights[table] = before
-        raise
 
 
 def peak_mib(pid):
@@ -289,10 +186,9 @@ def memory(folder, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (latency, soak, memory)}
+    parts = {part.__name__: part for part in (latency, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=3, help="for each case of latency")
-    parser.add_argument("--batches", type=int, default=10_000, help="answered in the soak")
     parser.add_argument("--model-mib", type=int, default=2048, help="the larger model")
     options = parse_with_parts(parser, parts)
     os.environ.update(WORKER_ENVIRONMENT)

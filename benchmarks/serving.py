@@ -1,9 +1,17 @@
-"""The serving tier: `python -m benchmarks.serving [freshness] [sharing] [counting]`.
+"""The serving tier: `python -m benchmarks.serving [PART...]`.
 
 Freshness. A process publishes 50 changes a second, of 1,000 INT8 rows of 128 columns each, to a
 table of 2,000,000 rows that is cut over the launcher and two listening workers. Halfway, another
 compacts the folder. Each change also marks one row of the last worker with its number. The launcher
 looks that row up every millisecond, and notes when it first sees each number.
+
+Disturbance. A model of such a table and three dense layers follows the folder in one process, and
+is called again and again on fresh batches. Rounds with the same publisher and with none take turns.
+
+Backlog. A table of 100,000 rows of 16 columns gets 100,000 changes of 10 rows. `shard` and
+`publish_rows` on that folder and on one with no change take turns.
+
+Idle. The processor time of a model and of a worker that follow a folder in which nothing happens.
 
 Sharing. Four processes load 26 such tables of 1 GiB in all, with the file in the page cache, and
 look up until they have touched nearly every page. Their memory is the growth of their proportional
@@ -22,6 +30,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from types import MethodType
 
@@ -32,13 +41,15 @@ import torch
 from benchmarks.memory import DIM, TABLES, floats
 from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import batches_of, build, median_us, plan_of, planned, verdict
-from shardplan_torch import publish_rows, save_weights, shard
-from tests.support.builders import Table, collection, make_batch, plan_for, row_wise
-from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, topology
+from shardplan_torch import Publisher, counters, publish_rows, save_weights, shard
+from tests.support.builders import Table, collection, make_batch, plan_for, row_wise, weights_file
+from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, health, topology
 from tests.support.publishing import compact
+from tests.support.server import wait_for
 
 CHANGES_PER_S, ROWS_PER_CHANGE, PUBLISHED_ROWS = 50, 1000, 2_000_000
-FRESH_S, SHARED_TARGET, START_TARGET, COUNTING_TARGET = 1.0, 1.1, 10, 0.03
+DISTURBANCE_TARGET, BACKLOG, LOAD_TARGET_S, PUBLISH_TARGET, IDLE_TARGET = 1.5, 100_000, 3, 2, 0.01
+FRESH_S, SHARED_TARGET, START_TARGET, COUNTING_TARGET = 0.25, 1.1, 10, 0.03
 SHARED_ROWS = 2**30 // (TABLES * (DIM + 4))
 MIB = 2**20
 
@@ -82,6 +93,100 @@ def freshness(folder, options):
     print(f"p99 under {FRESH_S:g} s at that rate: {verdict(kept_up and p99 < FRESH_S)}.\n")
 
 
+class Ranker(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sparse = collection([Table("t", PUBLISHED_ROWS, DIM)])
+        layers = [torch.nn.Linear(*sizes) for sizes in ((DIM, 512), (512, 384), (384, 1))]
+        self.dense = torch.nn.Sequential(
+            layers[0], torch.nn.ReLU(), layers[1], torch.nn.ReLU(), layers[2]
+        )
+
+    def forward(self, batch):
+        return self.dense(self.sparse(batch).values())
+
+
+def disturbance(folder, options):
+    def times_us(is_running):
+        times = []
+        with torch.inference_mode():
+            while is_running():
+                batch, start = next(batches), time.perf_counter()
+                model(batch)
+                times.append(1e6 * (time.perf_counter() - start))
+        return times
+
+    save_weights(source := Ranker().eval(), weights := folder / "disturbance")
+    model = shard(source, plan_for(source, {"t": row_wise(0, 1)}), weights=weights, follow=True)
+    bags = np.random.default_rng(1).integers(PUBLISHED_ROWS, size=(2000, 128, 8))
+    batches, quiet, busy = cycle([make_batch({"t": each.tolist()}) for each in bags]), [], []
+    for _ in range(4):
+        deadline = time.monotonic() + options.seconds / 4
+        quiet += times_us(lambda deadline=deadline: time.monotonic() < deadline)
+        returned = FORKS.RawArray("d", int(options.seconds / 4 * CHANGES_PER_S))
+        (publisher := FORKS.Process(target=publish, args=(weights, returned))).start()
+        wait_for(lambda returned=returned: returned[0])
+        busy += times_us(lambda returned=returned: not returned[-1])
+        publisher.join()
+    wait_for(lambda: counters(model)["version"] == 4 * len(returned))
+    print("| | Calls | Median µs | p99 µs | Worst µs |\n|---|--:|--:|--:|--:|")
+    for name, times in (("Idle", quiet), ("Publishing", busy)):
+        figures = len(times), *np.percentile(times, [50, 99, 100])
+        print(f"| {name} | {' | '.join(f'{figure:,.0f}' for figure in figures)} |")
+    ratio = np.percentile(busy, 99) / np.percentile(quiet, 99)
+    print(f"\np99 is {ratio:.2f} times as long: {verdict(ratio <= DISTURBANCE_TARGET)}.\n")
+
+
+def backlog(folder, options):
+    def median_s(work, repeats):
+        times = {name: [] for name in ("none", "backlog")}
+        for name in [*times] * repeats:
+            start = time.perf_counter()
+            work(folder / name)
+            times[name].append(time.perf_counter() - start)
+        return map(statistics.median, times.values())
+
+    source, rng = collection([Table("t", 100_000, 16)]), np.random.default_rng(0)
+    plan, values = plan_for(source, {"t": row_wise(0, 1)}), torch.rand(10, 16)
+    for name in ("none", "backlog"):
+        save_weights(source, folder / name)
+    publisher = Publisher(folder / "backlog")
+    for _ in range(BACKLOG - 500):  # it ends up among the entries of a half full folder of the log
+        publisher.publish({"t": (rng.integers(100_000, size=10), values)})
+    publishes = [*median_s(lambda weights: publish_rows(weights, "t", range(10), values), 50)]
+    for _ in range(450):
+        publisher.publish({"t": (rng.integers(100_000, size=10), values)})
+    save_weights(source, folder / "none", published="drop")
+    loads = [*median_s(lambda weights: shard(source, plan, weights=weights), 3)]
+    print("| Changes | `shard`, s | `publish_rows`, ms |\n|--:|--:|--:|")
+    for count, load_s, publish_s in zip((0, BACKLOG), loads, publishes, strict=True):
+        print(f"| {count:,} | {load_s:.2f} | {1e3 * publish_s:.2f} |")
+    longer, ratio = loads[1] - loads[0], publishes[1] / publishes[0]
+    print(f"\nA load takes {longer:.2f} s longer: {verdict(longer <= LOAD_TARGET_S)}.")
+    print(f"Publishing takes {ratio:.2f} times as long: {verdict(ratio <= PUBLISH_TARGET)}.\n")
+
+
+def idle(folder, options):
+    def share_of(process):
+        before = sum(process.cpu_times()[:2])
+        time.sleep(options.seconds)
+        return (sum(process.cpu_times()[:2]) - before) / options.seconds
+
+    source = collection([Table("t")])
+    plan = plan_for(source, {"t": row_wise(0, *farm(0))}, topology(1))
+    with Cluster(tempfile.mkdtemp(dir=folder), lambda: source, plan) as cluster:
+        for _ in range(900):  # a listing of the log is then about as long as it gets
+            publish_rows(cluster.weights, "t", [0], torch.ones(1, 16))
+        worker = cluster.listen(0)
+        wait_for(lambda: health(worker)[0] == 200)
+        local = plan_for(source, {"t": row_wise(0, 1)})
+        model = shard(source, local, weights=cluster.weights, follow=True, mmap=True)
+        shares = [share_of(psutil.Process(pid)) for pid in (None, worker.pid)]
+        assert counters(model)["version"] == 900
+    print(f"An idle model takes {shares[0]:.2%} of a core, and a worker {shares[1]:.2%}: ", end="")
+    print(f"{verdict(max(shares) < IDLE_TARGET)}.\n")
+
+
 def load(folder, plan, rows, mmap):
     return shard(floats(rows, "meta"), plan, weights=folder / str(rows), mmap=mmap)["sparse"]
 
@@ -110,7 +215,7 @@ def sharing(folder, options):
         save_weights(source, folder / str(rows))
         plans[rows] = planned(source, 4) if rows == SHARED_ROWS else plan_of(source, "row_wise", 4)
     del source
-    size = (folder / str(SHARED_ROWS) / "weights.safetensors").stat().st_size
+    size = weights_file(folder / str(SHARED_ROWS)).stat().st_size
     memory, seconds, models = {}, {}, {}
     for mmap in (False, True):
         turn, grown = FORKS.Barrier(4), FORKS.RawArray("q", 4)
@@ -145,13 +250,13 @@ def sharing(folder, options):
 
 def counting(folder, options):
     def uncounted(host, work, *arguments):
-        with host.gate.reading():
+        with host.gate.lookups.enter():
             return work(*arguments)
 
     source = build("bags", TABLES, DIM, 8000)
     plan = planned(source, 4)
     model = shard(source, plan)["sparse"]
-    host, batches = model.engine.host, batches_of(TABLES, 8000, 1)
+    host, batches = model.host, batches_of(TABLES, 8000, 1)
 
     # One model, so that both read the same memory.
     def call(look_up, batch):
@@ -166,7 +271,9 @@ def counting(folder, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (freshness, sharing, counting)}
+    parts = {
+        part.__name__: part for part in (freshness, disturbance, backlog, idle, sharing, counting)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=20, help="of publishing")
     options = parse_with_parts(parser, parts)

@@ -1,16 +1,21 @@
 """A serving tier under faults, on loopback: `python -m benchmarks.soak`.
 
-Three launchers share two ranks of two replicas each, one of them with `--mmap`. A publisher writes
-some 50 changes a second. About once a second, one of these happens at random: a worker is killed,
-drained or stopped for a while, and comes back; a launcher is killed or stopped; the publisher is
-killed; a compaction runs, or is killed; a launcher reloads another plan; or a new checkpoint is
-saved over the folder, and all launchers reload it. Each rank always keeps one replica up.
+Three launchers, which follow checkpoints, serve a model of two collections and a dense layer. They
+share two ranks of two replicas each, one of them with `--mmap`. A publisher writes 50 changes a
+second. About once a second, one of these happens at random: a worker is killed, drained or stopped
+for a while, and comes back; a launcher or the publisher is killed or stopped; a compaction runs, or
+is killed; a launcher reloads another plan; a checkpoint is saved; one is staged, tried by a canary
+and promoted; or the folder is rolled back, within its checkpoint or to the one before. Each rank
+always keeps one replica up.
 
-Change n writes the number n into rows that follow from n. So each answer must be, in every row and
-column, the state after the highest change that it shows, and no lower one than the caller saw
-before. At the end every launcher, and a new load, must show the last change that was acknowledged.
+Change n, at step n, writes the number n into the dense layer and into rows of both collections that
+follow from n. So in each answer, every row and column must be the state after the change that the
+dense layer shows, or it is mixed. It is wrong if its version is lower than one that the caller saw
+before, or if some process saw or published that version with another number. At the end every
+launcher, and a new load, must show the last change that was acknowledged.
+
 Memory is the resident memory of one launcher and one worker that are never killed, after a fifth of
-the batches and at the end.
+the calls and at the end.
 """
 
 import argparse
@@ -21,7 +26,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from functools import cache, partial
+from functools import cache
 from threading import Thread
 
 import numpy as np
@@ -29,10 +34,20 @@ import psutil
 import torch
 
 from benchmarks.runtime import verdict
-from shardplan import ShardplanError
-from shardplan_torch import publish_rows, reload, save_weights, shard
+from shardplan import ShardplanError, WeightsError
+from shardplan_torch import (
+    Publisher,
+    counters,
+    load_dense,
+    one_version,
+    reload,
+    save_weights,
+    shard,
+    workers,
+)
+from shardplan_torch._store.save import promote
+from shardplan_torch._store.upkeep import compact, rollback, versions
 from tests.support.builders import (
-    collection,
     column_wise,
     data_parallel,
     float_collection,
@@ -42,16 +57,33 @@ from tests.support.builders import (
     table_wise,
 )
 from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, health, topology
-from tests.support.publishing import compact, every_row
+from tests.support.publishing import every_row
 from tests.support.remote_models import TABLES
 from tests.support.server import wait_for
 
-MOST_CHANGES, ROWS, DIM = 40_000, 100, 16
+MOST_CHANGES, ROWS, DIM = 60_000, 100, 16
 GROWTH_TARGET = 1.02
 TIMEOUT_S = 2
-# What the processes share: some counts for each launcher, and then these.
-ANSWERED, WRONG, FAILED, SEEN, REPLANS, EACH = range(6)
-ACKNOWLEDGED, SAVES = 3 * EACH, 3 * EACH + 1
+# What the processes share: some counts for each launcher, the last version that was acknowledged,
+# and then for each version the number that it shows, plus one.
+ANSWERED, MIXED, WRONG, FAILED, SEEN, REPLANS, EACH = range(7)
+ACKNOWLEDGED, NUMBERS = 3 * EACH, 3 * EACH + 1
+
+
+class Model(torch.nn.Module):
+    """As it is after change `number`."""
+
+    def __init__(self, number=0):
+        super().__init__()
+        self.first, self.second = float_collection(TABLES[:2]), float_collection(TABLES[2:])
+        self.number = torch.nn.Parameter(torch.tensor(float(number)))
+        bags = [*self.first.embedding_bags.values(), *self.second.embedding_bags.values()]
+        for index, bag in enumerate(bags):
+            bag.weight.data = rows_for(index, np.arange(ROWS), changes()[1][number, index])
+
+    def forward(self, batch):
+        first, number = self.first(batch).values(), int(self.number)
+        return torch.cat([first, self.second(batch).values()], 1), number
 
 
 def plan_of(local_rank):
@@ -61,7 +93,12 @@ def plan_of(local_rank):
         "columns": column_wise(*farm(0, 1)),
         "copies": data_parallel(*farm(0, 1)),
     }
-    return plan_for(collection(TABLES), placements, topology(2))
+    return plan_for(Model(), placements, topology(2))
+
+
+def tables_of(number):
+    """One of each collection."""
+    return number % 2, 2 + number // 2 % 2
 
 
 @cache
@@ -70,7 +107,8 @@ def changes():
     ids = np.random.default_rng(0).integers(ROWS, size=(MOST_CHANGES, 10))
     last = np.zeros((MOST_CHANGES, len(TABLES), ROWS), np.uint16)
     numbers = np.arange(MOST_CHANGES)[:, None]
-    last[numbers, numbers % len(TABLES), ids] = numbers
+    for table in tables_of(numbers):
+        last[numbers, table, ids] = numbers
     return ids, np.maximum.accumulate(last)
 
 
@@ -81,67 +119,87 @@ def rows_for(table, ids, numbers):
     return torch.from_numpy(rows)
 
 
-def save(folder, number):
-    model = float_collection(TABLES)
-    for index, bag in enumerate(model.embedding_bags.values()):
-        bag.weight.data = rows_for(index, np.arange(ROWS), changes()[1][number, index])
-    save_weights(model, folder)
+def served(plan, **options):
+    model = shard(Model().to("meta"), plan, **options)
+    load_dense(model, options["weights"])
+    return model
 
 
 def shown(model, batch):
-    """The change that an answer shows, or -1 if it is not the state after any."""
-    ids = batch.values().numpy().reshape(len(TABLES), -1)
-    found = model(batch).values().view(-1, len(TABLES), DIM).transpose(0, 1)
-    number, tables = int(found[..., 0].max()), np.arange(len(TABLES))[:, None]
-    expected = rows_for(tables, ids, changes()[1][number % MOST_CHANGES, tables, ids])
-    return number if found.equal(expected) else -1
+    """The version of an answer, and the change that it shows, or -1 if it is mixed."""
+    with one_version(model):
+        version = counters(model)["version"]
+        found, number = model(batch)
+    ids, tables = batch.values().numpy().reshape(len(TABLES), -1), np.arange(len(TABLES))[:, None]
+    expected = rows_for(tables, ids, changes()[1][number, tables, ids])
+    return version, number if found.view(-1, len(TABLES), DIM).transpose(0, 1).equal(
+        expected
+    ) else -1
 
 
-def publish(folder, saved_at, shared):
-    number = saved_at + publish_rows(folder, "whole", [], [])
-    while (number := number + 1) < MOST_CHANGES:
-        table, ids = number % len(TABLES), changes()[0][number]
-        publish_rows(folder, TABLES[table].name, ids, rows_for(table, ids, number))
-        shared[ACKNOWLEDGED] = number
-        time.sleep(0.015)
+def loaded(folder):
+    """What a new load shows."""
+    plan = plan_for(Model(), {table.name: table_wise(0) for table in TABLES})
+    version, number = shown(served(plan, weights=folder), every_row(TABLES))
+    assert number >= 0, "a load is mixed"
+    return version, number
+
+
+def agrees(shared, version, number):
+    """Notes what a version shows, and says whether all others have seen the same."""
+    before, shared[NUMBERS + version] = shared[NUMBERS + version], number + 1
+    return before in (0, number + 1)
+
+
+def publish(folder, shared):
+    while True:
+        publisher, (version, first) = Publisher(folder), loaded(folder)
+        assert version >= shared[ACKNOWLEDGED], "an acknowledged change was lost"
+        try:
+            for number in range(first + 1, MOST_CHANGES):
+                ids = changes()[0][number]
+                rows = {TABLES[t].name: (ids, rows_for(t, ids, number)) for t in tables_of(number)}
+                version = publisher.publish(rows, {"number": torch.tensor(float(number))}, number)
+                assert agrees(shared, version, number), "a version was read two ways"
+                shared[ACKNOWLEDGED] = version
+                time.sleep(0.015)
+        except WeightsError as error:
+            if "make a new Publisher" not in str(error):
+                raise
 
 
 def launch(index, options, shared):
     logging.getLogger("shardplan").setLevel(logging.ERROR)
-    own, plans, saves = index * EACH, [plan_of(0), plan_of(1)], shared[SAVES]
-    model = shard(collection(TABLES), plans[0], mmap=index == 1, **options)
+    own, plans = index * EACH, [plan_of(0), plan_of(1)]
+    model = served(plans[0], mmap=index == 1, follow="checkpoints", **options)
 
-    def operate(saves, replans):
+    def replan(replans):
         while True:
             time.sleep(0.05)
             try:
                 if replans != (replans := shared[own + REPLANS]):
                     reload(model, plans[replans % 2])
-                if saves != (saves := shared[SAVES]):
-                    reload(model, weights=options["weights"])
             except ShardplanError as error:
                 print(f"a reload failed: {error}", flush=True)
                 shared[own + FAILED] += 1
 
-    Thread(target=operate, args=(saves, shared[own + REPLANS]), daemon=True).start()
-    rng, seen = random.Random(index), np.zeros((len(TABLES), ROWS), np.int64)
+    Thread(target=replan, args=[shared[own + REPLANS]], daemon=True).start()
+    rng, last = random.Random(index), 0
     batches = [
         make_batch({t.name: [[rng.randrange(ROWS)] for _ in range(n)] for t in TABLES})
         for n in range(1, 40)
     ]
     while True:
-        batch = rng.choice([*batches, every_row(TABLES)] if rng.random() < 0.05 else batches)
+        batch = every_row(TABLES) if rng.random() < 0.01 else rng.choice(batches)
         try:
-            number = shown(model, batch)
+            version, number = shown(model, batch)
         except ShardplanError as error:
             print(f"a call failed: {error}", flush=True)
             shared[own + FAILED] += 1
             continue
-        at = np.arange(len(TABLES))[:, None], batch.values().numpy().reshape(len(TABLES), -1)
-        now = changes()[1][number][at]
-        shared[own + WRONG] += number < 0 or bool((now < seen[at]).any())
-        if number >= 0:
-            seen[at], shared[own + SEEN] = now, max(number, shared[own + SEEN])
+        shared[own + MIXED] += number < 0
+        shared[own + WRONG] += version < last or not agrees(shared, version, number)
+        shared[own + SEEN] = last = version
         shared[own + ANSWERED] += 1
 
 
@@ -149,15 +207,16 @@ class Fleet:
     """The processes, and the faults. Launcher 0 and worker 0 are never killed."""
 
     def __init__(self, cluster):
-        self.cluster, self.rng, self.saved_at = cluster, random.Random(0), 0
-        self.shared = FORKS.RawArray("q", SAVES + 1)
+        self.cluster, self.rng, self.folder = cluster, random.Random(0), cluster.weights
+        self.shared = FORKS.RawArray("q", NUMBERS + 4 * MOST_CHANGES)
         self.workers = [self._worker(index) for index in range(4)]
         self.launchers = [self._launcher(index) for index in range(3)]
         self.publisher = self._publisher()
         self.faults = [
             *(self.worker_killed, self.worker_drained, self.worker_stopped, self.launcher_killed),
             *(self.launcher_stopped, self.publisher_killed, self.compacted, self.compaction_killed),
-            *(self.another_plan, self.checkpoint_saved),
+            *(self.another_plan, self.checkpoint_saved, self.canary_promoted),
+            *(self.publisher_stopped, self.rolled_back, self.rolled_back_a_checkpoint),
         ]
 
     def total(self, count):
@@ -186,6 +245,11 @@ class Fleet:
         self.publisher.kill()
         self.publisher = self._publisher()
 
+    def publisher_stopped(self):
+        self.publisher.hang()
+        self.compacted()
+        self.publisher.resume()
+
     def compacted(self):
         assert self.cluster.run(compact, self.cluster.weights).exit_status() == 0
 
@@ -198,20 +262,34 @@ class Fleet:
         self.shared[self.rng.randrange(3) * EACH + REPLANS] += 1
 
     def checkpoint_saved(self):
-        self.saved_at = self.last_change()
-        save(self.cluster.weights, self.saved_at)
-        self.publisher = self._publisher()
-        self.worker_killed()  # it comes back while the launchers still serve the old one
-        self.shared[SAVES] += 1
+        self._save()
+        self.worker_killed()  # it comes back while the launchers may still serve the old one
 
-    def last_change(self):
-        """Ends the publisher. The folder must have all that was acknowledged."""
-        self.publisher.kill()
-        plan = plan_for(collection(TABLES), {table.name: table_wise(0) for table in TABLES})
-        loaded = shard(collection(TABLES), plan, weights=self.cluster.weights)
-        last = shown(loaded, every_row(TABLES))
-        assert last >= self.shared[ACKNOWLEDGED], "an acknowledged change was lost"
-        return last
+    def canary_promoted(self):
+        staged, number = self._save(stage=True)
+        canary = served(plan_of(0), version=staged, **self._options())
+        assert shown(canary, every_row(TABLES)) == (staged, number)
+        workers(canary).close()
+        promote(self.folder, staged, None)
+
+    def rolled_back(self):
+        (own,) = (x for x in versions(self.folder)["checkpoints"] if x["state"] == "current")
+        first, last = own["versions"][-1]
+        rollback(self.folder, self.rng.randint(max(first, last - 50), last))
+
+    def rolled_back_a_checkpoint(self):
+        if len(versions(self.folder)["checkpoints"]) == 1:
+            self._save()
+        rollback(self.folder, None)
+
+    def _save(self, **options):
+        """The trainer's own checkpoint is a little behind what it has published meanwhile."""
+        _, number = loaded(self.folder)
+        options |= {"step": number, "published": "keep"}
+        return save_weights(Model(number), self.folder, **options), number
+
+    def _options(self):
+        return self.cluster.options(timeout=TIMEOUT_S, **self.cluster.connecting(self.workers))
 
     def _stop(self, process):
         process.hang()
@@ -224,11 +302,10 @@ class Fleet:
         return worker
 
     def _launcher(self, index):
-        options = self.cluster.options(timeout=TIMEOUT_S, **self.cluster.connecting(self.workers))
-        return self.cluster.run(launch, index, options, self.shared)
+        return self.cluster.run(launch, index, self._options(), self.shared)
 
     def _publisher(self):
-        return self.cluster.run(publish, self.cluster.weights, self.saved_at, self.shared)
+        return self.cluster.run(publish, self.folder, self.shared)
 
 
 def resident_mib(processes):
@@ -236,8 +313,7 @@ def resident_mib(processes):
 
 
 def soak(folder, batches, seconds):
-    save(f"{folder}/weights", 0)
-    with Cluster(folder, partial(collection, TABLES), plan_of(0)) as cluster:
+    with Cluster(folder, Model, plan_of(0)) as cluster:
         fleet, done, early = Fleet(cluster), Counter(), None
         watched, deadline = (fleet.launchers[0], fleet.workers[0]), time.monotonic() + seconds
         while fleet.total(ANSWERED) < batches and time.monotonic() < deadline:
@@ -248,21 +324,27 @@ def soak(folder, batches, seconds):
                 assert process.is_alive(), process.log()
             if early is None and fleet.total(ANSWERED) > batches / 5:
                 early = resident_mib(watched)
-        last = fleet.last_change()
+        fleet.publisher.kill()
+        last, number = loaded(cluster.weights)
+        assert last >= fleet.shared[ACKNOWLEDGED], "an acknowledged change was lost"
         wait_for(lambda: fleet.shared[SEEN : 3 * EACH : EACH] == [last] * 3)
-        late, counts = resident_mib(watched), [fleet.total(x) for x in (ANSWERED, WRONG, FAILED)]
+        assert agrees(fleet.shared, last, number), "a version was read two ways"
+        late, counts = (
+            resident_mib(watched),
+            [fleet.total(x) for x in (ANSWERED, MIXED, WRONG, FAILED)],
+        )
         for launcher in fleet.launchers:  # before their workers
             launcher.kill()
     print(", ".join(f"{name.replace('_', ' ')} {n}" for name, n in sorted(done.items())), "\n")
-    print("| Answered | Wrong | Failed | Changes, none lost | Faults | Launcher MiB | Worker MiB |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Calls | Mixed | Wrong | Failed | Versions | Faults | Launcher MiB | Worker MiB |")
+    print("|--:|--:|--:|--:|--:|--:|--:|--:|")
     memories = [f"{a:.1f} to {b:.1f}" for a, b in zip(early or late, late, strict=True)]
     print("|", " | ".join([*(f"{n:,}" for n in (*counts, last, done.total())), *memories]), "|\n")
     flat = early is not None and all(
         b <= a * GROWTH_TARGET for a, b in zip(early, late, strict=True)
     )
     print(
-        f"No wrong answer or failed call: {verdict(counts[0] >= batches and not any(counts[1:]))}."
+        f"No mixed, wrong or failed call: {verdict(counts[0] >= batches and not any(counts[1:]))}."
     )
     print(f"Memory within {GROWTH_TARGET - 1:.0%}: {verdict(flat)}.")
 
@@ -270,7 +352,7 @@ def soak(folder, batches, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batches", type=int, default=100_000, help="answered, in all")
-    parser.add_argument("--seconds", type=float, default=600, help="after which it stops anyway")
+    parser.add_argument("--seconds", type=float, default=900, help="after which it stops anyway")
     options = parser.parse_args()
     os.environ.update(WORKER_ENVIRONMENT)
     torch.set_num_threads(1)
