@@ -6,7 +6,8 @@ compacts the folder. Each change also marks one row of the last worker with its 
 looks that row up every millisecond, and notes when it first sees each number.
 
 Disturbance. A model of such a table and three dense layers follows the folder in one process, and
-is called again and again on fresh batches. Rounds with the same publisher and with none take turns.
+is called again and again on fresh batches. Rounds of 2 s take turns: with no publisher, with the
+same one at another folder, which shows what sharing the host costs, and with it at this folder.
 
 Backlog. A table of 100,000 rows of 16 columns gets 100,000 changes of 10 rows. `shard` and
 `publish_rows` on that folder and on one with no change take turns.
@@ -55,12 +56,13 @@ MIB = 2**20
 
 
 def publish(folder, returned):
-    rng, values, start = np.random.default_rng(0), torch.rand(ROWS_PER_CHANGE, DIM), None
+    rng, values, start = np.random.default_rng(), torch.rand(ROWS_PER_CHANGE, DIM), None
+    publisher = Publisher(folder)
     for index in range(len(returned)):
         ids = rng.integers(PUBLISHED_ROWS, size=ROWS_PER_CHANGE)
         # FP16 holds a constant row's value exactly, up to 2,048.
         ids[-1], values[-1] = PUBLISHED_ROWS - 1, index + 1
-        publish_rows(folder, "t", ids, values)
+        publisher.publish({"t": (ids, values)})
         returned[index] = time.monotonic()
         start = start or returned[0]
         time.sleep(max(0, start + (index + 1) / CHANGES_PER_S - time.monotonic()))
@@ -116,21 +118,24 @@ def disturbance(folder, options):
                 times.append(1e6 * (time.perf_counter() - start))
         return times
 
-    save_weights(source := Ranker().eval(), weights := folder / "disturbance")
+    save_weights(source := Ranker().eval(), weights := folder / "followed")
+    save_weights(source, folder / "other")
     model = shard(source, plan_for(source, {"t": row_wise(0, 1)}), weights=weights, follow=True)
     bags = np.random.default_rng(1).integers(PUBLISHED_ROWS, size=(2000, 128, 8))
-    batches, quiet, busy = cycle([make_batch({"t": each.tolist()}) for each in bags]), [], []
-    for _ in range(4):
-        deadline = time.monotonic() + options.seconds / 4
+    batches, rounds = cycle([make_batch({"t": each.tolist()}) for each in bags]), options.seconds
+    quiet, beside, busy = [], [], []
+    for _ in range(int(rounds)):
+        deadline = time.monotonic() + 2
         quiet += times_us(lambda deadline=deadline: time.monotonic() < deadline)
-        returned = FORKS.RawArray("d", int(options.seconds / 4 * CHANGES_PER_S))
-        (publisher := FORKS.Process(target=publish, args=(weights, returned))).start()
-        wait_for(lambda returned=returned: returned[0])
-        busy += times_us(lambda returned=returned: not returned[-1])
-        publisher.join()
-    wait_for(lambda: counters(model)["version"] == 4 * len(returned))
+        for times, target in ((beside, folder / "other"), (busy, weights)):
+            returned = FORKS.RawArray("d", 2 * CHANGES_PER_S)
+            (publisher := FORKS.Process(target=publish, args=(target, returned))).start()
+            wait_for(lambda returned=returned: returned[0])
+            times += times_us(lambda returned=returned: not returned[-1])
+            publisher.join()
+    wait_for(lambda: counters(model)["version"] == int(rounds) * len(returned))
     print("| | Calls | Median µs | p99 µs | Worst µs |\n|---|--:|--:|--:|--:|")
-    for name, times in (("Idle", quiet), ("Publishing", busy)):
+    for name, times in (("Idle", quiet), ("Publishing elsewhere", beside), ("Publishing", busy)):
         figures = len(times), *np.percentile(times, [50, 99, 100])
         print(f"| {name} | {' | '.join(f'{figure:,.0f}' for figure in figures)} |")
     ratio = np.percentile(busy, 99) / np.percentile(quiet, 99)

@@ -59,7 +59,12 @@ class LocalRank:
             self.settle()
         else:
             self.shards[shard].ask_for(rows)
-            held.numpy()[self._index(shard, rows)] = data
+            memory, columns = held.numpy(), self._columns(shard)
+            if columns is None:  # as one item a row, which is three times as fast
+                whole = f"V{memory.shape[1]}"
+                memory.view(whole).put(rows, np.ascontiguousarray(data).view(whole))
+            else:
+                memory[np.ix_(rows, columns)] = data
 
     def settle(self) -> None:
         """Waits for the lookups of every stream, before their rows are written or freed."""
@@ -71,18 +76,18 @@ class LocalRank:
         if self._on_cuda:
             return held[torch.from_numpy(rows).to(self.device)].cpu().numpy()
         self.shards[shard].ask_for(rows)
-        taken: Array = held.numpy()[self._index(shard, rows)]
-        return taken
+        taken, columns = held.numpy().take(rows, axis=0), self._columns(shard)
+        return taken if columns is None else taken.take(columns, axis=1)
 
-    def _index(self, shard: int, rows: Array) -> Array | tuple[Array, ...]:
-        """Picks a shard's padded rows from those that are held, which may be wider."""
+    def _columns(self, shard: int) -> Array | None:
+        """The bytes of a shard's padded rows in those that are held, if these are wider."""
         stored, held = self.layout.shards[shard], self.shards[shard]
         if held.rows.shape[1] == stored.row_bytes:
-            return rows
+            return None
         header = scale_bias_bytes(stored.table.data_type)
         columns = np.arange(stored.row_bytes)
         columns[header:] += row_bytes(stored.table.data_type, held.skipped_columns, "cpu") - header
-        return np.ix_(rows, columns)
+        return columns
 
     def _run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
         return [self._kernels[job.kernel](job) for job in jobs]

@@ -148,7 +148,10 @@ class Follower:
     def _look(self) -> Head:
         """Between listings, it only asks for the next entry."""
         known = self._head
-        head = None if monotonic() > self._list_at else self.log.head(known)
+        is_due = monotonic() > self._list_at
+        if known and not is_due and not self.log.has_entry(known.position + 1):
+            return known
+        head = None if is_due else self.log.head(known)
         if head is None or known is None or head.position < known.position:
             self._list_at, self.log = monotonic() + _LISTING_S, open_log(self.log.storage.root)
             head = self.log.head()

@@ -7,7 +7,7 @@ from threading import Event, RLock, Thread, current_thread
 from weakref import WeakMethod, WeakSet
 
 #: How often a follower looks at the folder.
-POLL_S = 0.05
+POLL_S = 0.1
 
 _LOG = logging.getLogger("shardplan.follow")
 

@@ -103,6 +103,12 @@ class Replica:
             raise
         self.here = self._moves[version]
 
+    def prepare(self, version: Version) -> None:
+        """Reads the rows that `forget_before(version)` will replace, so that calls need not wait
+        for that. It is for a launcher, which never goes back but after an error."""
+        for move in self.way_to(version):
+            move.undo = [write.undoing() for write in move.writes]
+
     def forget_before(self, version: Version) -> None:
         """The caller holds the gate alone."""
         if self.version < version:

@@ -18,7 +18,7 @@ from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.host import Host
 from shardplan_torch._modules.padding import check_new_padding
 from shardplan_torch._modules.swap import ModuleForm
-from shardplan_torch._replica.follower import DENSE_LAYERS, ReplacedError, refusal_of
+from shardplan_torch._replica.follower import DENSE_LAYERS, Follower, ReplacedError, refusal_of
 from shardplan_torch._replica.owner import Owner
 from shardplan_torch._replica.replica import Move
 from shardplan_torch._rows.quantize import decoded
@@ -134,13 +134,15 @@ class ServedModel(Host):
         self._finalizer = weakref.finalize(self, _end, self.owner, snapshot, self._pid)
 
     def _keep_up(self) -> None:
-        snapshot, follower = self.snapshot, self.snapshot.follower
-        if follower is None:
-            return
-        if snapshot.options.follows:
+        snapshot = self.snapshot
+        if snapshot.follower and snapshot.options.follows:
             self.follow()
-        if (start := monotonic()) < self._renew_at:
-            return
+        if snapshot.follower and monotonic() >= self._renew_at:
+            self._load_anew(snapshot.follower)
+
+    def _load_anew(self, follower: Follower) -> None:
+        """If no move leads to what it should serve, such as a new checkpoint."""
+        snapshot, start = self.snapshot, monotonic()
         try:
             if source := follower.renewal():
                 if self.is_updated:
@@ -205,6 +207,7 @@ class ServedModel(Host):
                     snapshot.links.serve(version)
                 self.snapshot = snapshot
 
+        replica.prepare(version)
         uninterrupted(commit)
 
     def _dense_from(self, plan: Plan, source: WeightSource, whole: bool) -> list[DenseWrite]:

@@ -71,7 +71,7 @@ class Log:
         last = None
         for look in count():
             position = known.position if known and not look else next(self._positions(), -1)
-            while self.exists(name_of(position + 1)):
+            while self.has_entry(position + 1):
                 position += 1
             try:
                 return self._head_at(position, known)
@@ -87,6 +87,9 @@ class Log:
                 last = position
                 sleep(look / 2000)
         raise AssertionError
+
+    def has_entry(self, position: int) -> bool:
+        return self.exists(name_of(position))
 
     def entry(self, position: int) -> Entry:
         """What has that name, which may be a stray."""
@@ -166,13 +169,13 @@ class Log:
         needed = [range(x.position, x.position + x.last - x.first + 1) for x in head.catalog.runs]
         for position, suffix, name in reversed(list(self._listed())):
             if suffix == TOMBSTONE:
-                is_spent = position > 0 and not self.exists(name_of(position - 1))
+                is_spent = position > 0 and not self.has_entry(position - 1)
             elif suffix:  # a draft, whose name another entry has taken
                 is_spent = position <= head.position
             else:
                 is_needed = position == head.catalog_at[0] or any(position in x for x in needed)
                 is_spent = position < head.position - 1 and not is_needed
-                if is_spent and (position == 0 or self.exists(name_of(position - 1))):
+                if is_spent and (position == 0 or self.has_entry(position - 1)):
                     while not self.exists(name + TOMBSTONE):
                         self.storage.create(name + TOMBSTONE, [])
             if is_spent:
@@ -225,11 +228,11 @@ class Log:
         for at in range(position, -1, -1):
             if self.exists(name_of(at) + TOMBSTONE):
                 return True
-            if at < position and self.exists(name_of(at)):
+            if at < position and self.has_entry(at):
                 try:
                     entry = self.entry(at)
                 except _BadEntryError:
-                    if self.exists(name_of(at)):  # damaged, which stale listings cannot explain
+                    if self.has_entry(at):  # damaged, which stale listings cannot explain
                         return False
                     continue
                 with suppress(_BadEntryError):

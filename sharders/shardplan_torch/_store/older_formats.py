@@ -55,7 +55,7 @@ class OlderLog(Log):
         )
 
     def head(self, known: Head | None = None) -> Head:
-        if known and not known.damage and not self.exists(self._name(known.position + 1)):
+        if known and not known.damage and not self.has_entry(known.position + 1):
             return known
         names = self.storage.names(self._changes)
         last = max([self._first, *(int(x) for x in names if len(x) == 12 and x.isdecimal())])
@@ -67,6 +67,9 @@ class OlderLog(Log):
         written = self._catalog(self.checkpoint)
         catalog = written.after_changes(self._first + 1, last - self._first, digest)
         return Head(last, token, (self._first, self._token), written, catalog, damage)
+
+    def has_entry(self, position: int) -> bool:
+        return self.exists(self._name(position))
 
     def entry(self, position: int) -> Entry:
         at, name = (self._first, self._token), self._name(position)
