@@ -1,7 +1,7 @@
 """The fused lookup's step for disk shards: it asks for a batch's cold pages before it reads them.
 
 Asking is a system call, which takes as long as a hundred warm rows. So a note, which
-`_weights/pages.py` describes, has a bit for each page that has been asked for, and a warm row costs
+`_store/pages.py` describes, has a bit for each page that has been asked for, and a warm row costs
 only the test of that bit. The system drops pages without saying so. That shows as a read from the
 disk that nobody asked for, and the note is then cleared. No answer depends on the note.
 """

@@ -9,7 +9,7 @@ another checkpoint have two more int64 columns beside their ids, as in a ledger.
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
     digest: int  # of that version
     base: int  # the digest of the version that its rows go on top of
     step: int | None
-    parts: list[list[Any]]  # each with the fields of a `Part`
+    parts: Sequence[Sequence[Any]]  # each with the fields of a `Part`
     name: str = ""
     body_at: int = 0
     body: bytes = b""  # if it is small enough to have been read with the header
@@ -107,6 +107,9 @@ def decode_header(name: str, data: bytes, is_whole: bool) -> Entry | None:
     if line[:8] != b"%08x" % zlib.crc32(text := line[9:]) or not text:
         return None
     fields, _ = _decode_json(text.decode())
+    # A load may hold 100,000 entries, and the garbage collector passes over plain tuples.
+    fields["catalog_at"] = tuple(fields["catalog_at"])
+    fields["parts"] = tuple(map(tuple, fields["parts"]))
     return Entry._make((*_stored_of(fields), name, len(line) + 1, body if is_whole else b""))
 
 

@@ -1,7 +1,7 @@
 """One version of a folder as a weight source: a weights file, and the rows published on top."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,10 @@ from shardplan_torch._store.weights_file import WeightsFile
 
 NO_LINES = np.empty((0, 4), np.int64)
 _MERGED_BYTES = 32 << 20  # hot rows are published again and again, and only the last of each stays
+
+
+#: A part that has been read: its entry's version and step, the fields of a `Part`, and its bytes.
+_Waiting = tuple[int | None, int, Sequence[Any], bytes]
 
 
 class _Published(NamedTuple):
@@ -53,7 +57,7 @@ class FolderWeights(Bookmark, WeightSource):
         file = WeightsFile(log.storage, stored.name, stored.digest)
         file.checksums  # noqa: B018
         digest, trail = int(file.history[-1, 1]) if len(file.history) else 0, array("q")
-        self._parts: dict[Key, list[tuple[Entry, list[Any]]]] = {}
+        self._parts: dict[Key, list[tuple[Entry, Sequence[Any]]]] = {}
         for entry in log.entries(head, versions):
             if entry.base != digest:
                 raise log.fault(entry.name, "does not follow from the version before it")
@@ -138,12 +142,13 @@ class FolderWeights(Bookmark, WeightSource):
         if key in self._read:
             return self._read[key]
         merged: list[_Published] = []
-        waiting: list[tuple[Entry, Part, bytes]] = []
+        waiting: list[_Waiting] = []
         room = _MERGED_BYTES
         parts = self._parts.get(key, [])
         for entry, fields in parts[-1:] if key[0] is None else parts:
             part = Part._make(fields)
-            waiting.append((entry, part, content := self.log.content(entry, part)))
+            content, step = self.log.content(entry, part), entry.step
+            waiting.append((entry.version, NO_STEP if step is None else step, fields, content))
             if (room := room - len(content)) < 0:
                 merged, waiting = [_merge(merged, waiting)], []
                 room = max(_MERGED_BYTES, merged[0].data.nbytes)
@@ -195,17 +200,22 @@ def has_landed(log: Log, version: Version) -> bool | None:
     return None
 
 
-def _merge(merged: list[_Published], waiting: list[tuple[Entry, Part, bytes]]) -> _Published:
+def _merge(merged: list[_Published], waiting: list[_Waiting]) -> _Published:
     """The last of each row. There may be 100,000 small parts, so no array is made for each."""
-    ids = b"".join([content[: 8 * part.height] for _, part, content in waiting])
-    data = b"".join([content[-part.height * part.row_bytes :] for _, part, content in waiting])
-    marks = [(0, x.version, NO_STEP if x.step is None else x.step, 0) for x, _, _ in waiting]
-    ledger = np.array(marks, np.int64).repeat([part.height for _, part, _ in waiting], 0)
-    ledger[:, ID], first = np.frombuffer(ids, "<i8"), 0
-    for _, part, content in waiting:
-        if part.is_marked and (own := decode_rows(part, content).marks) is not None:
-            ledger[first : first + part.height, STEP:] = own
-        first += part.height
+    ids, data, heights, carried = bytearray(), bytearray(), [], {}
+    for _, _, fields, content in waiting:
+        part = Part._make(fields)
+        if part.is_marked:
+            carried[len(ids) // 8] = decode_rows(part, content).marks
+        ids += content[: 8 * part.height]
+        data += content[-part.height * part.row_bytes :]
+        heights.append(part.height)
+    lines = [(0, version, step, 0) for version, step, _, _ in waiting]
+    ledger = np.array(lines, np.int64).repeat(heights, 0)
+    ledger[:, ID] = np.frombuffer(ids, "<i8")
+    for first, marks in carried.items():
+        assert marks is not None
+        ledger[first : first + len(marks), STEP:] = marks
     every = [*merged, _Published(ledger, np.frombuffer(data, np.uint8).reshape(len(ledger), -1))]
     ledger, rows = (np.concatenate(each) for each in zip(*every, strict=True))
     _, last = last_of_each(ledger[:, ID], np.arange(len(ledger)))
