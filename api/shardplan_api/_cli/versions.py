@@ -108,7 +108,7 @@ def compact(
 
     changes, version, is_held_back = upkeep.compact(folder, keep, discard)
     print(f"Folded {counted(changes, 'change')}" if changes else "Nothing to fold", end="")
-    print(f", up to version {version}.")
+    print(f", up to version {version}." if version >= 0 else ".")
     if is_held_back:
         print(
             "Some older versions are still being served. They stay until a later compact or save."

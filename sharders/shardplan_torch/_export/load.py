@@ -25,10 +25,11 @@ from shardplan_torch._modules.export_record import (
     checksums,
     spreads_of,
     state_checksums,
+    tensor_checksum,
 )
 from shardplan_torch._modules.flat_outputs import forms_of
+from shardplan_torch._modules.ties import ELSEWHERE, STAND_IN
 from shardplan_torch._serving.calls import gate_calls
-from shardplan_torch._serving.dense import ELSEWHERE
 from shardplan_torch._serving.served_model import served_model
 from shardplan_torch._serving.shard import shard
 from shardplan_torch._store.opening import Weights
@@ -65,13 +66,13 @@ def load_exported(
             )
         refuse_mismatch(specs[record.spec.path], record.spec, False)
     options = _as_exported(records.values(), plan) | options
-    model = stand_ins(specs.values(), partial(_collection, records, {}))
-    handles, loaded = (
-        {x.spec.path: _new_handle(program, x) for x in records.values()},
-        Program(program),
-    )
+    handles = {x.spec.path: _new_handle(program, x) for x in records.values()}
+    loaded = Program(program)
+    heads = _heads(records.values(), loaded.graph_module)
+    model = stand_ins(specs.values(), partial(_collection, records, heads))
     vars(model)[ELSEWHERE] = loaded.graph_module
-    loaded.tables = shard(model, plan, weights=weights, **options)
+    loaded.tables = vars(loaded)[STAND_IN] = shard(model, plan, weights=weights, **options)
+    vars(loaded.tables)[ELSEWHERE] = loaded.graph_module
     gate_calls(loaded, (served := served_model(loaded)).gate)
     with served.owner.turn, torch.inference_mode():
         for record in records.values():
@@ -125,6 +126,19 @@ def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
         "on_bad_id": "zero" if first.zero_bad_ids else "clamp" if first.clamp_bad_ids else "raise",
         "emulate": all(record.plan_id == plan.id and not record.on_cuda for record in records),
     }
+
+
+def _heads(records: Iterable[Record], layers: nn.Module) -> dict[str, nn.Parameter]:
+    """By label, the weight of each tie that the program's layers use, as an output head does."""
+    heads: dict[str, nn.Parameter] = {}
+    for record in records:
+        for table in record.spec.tables:
+            checksum = record.heads.get(label := record.ties.get(table.name, ""))
+            for tensor in () if checksum is None else (*layers.parameters(), *layers.buffers()):
+                shape = table.num_embeddings, table.embedding_dim
+                if tensor.shape == shape and tensor_checksum(tensor) == checksum:
+                    tensor.data = heads.setdefault(label, nn.Parameter(tensor.data, False)).data
+    return heads
 
 
 def _collection(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import BaseModel
+from torch import Tensor, uint8
 
 from shardplan import ModelError
 from shardplan._schema import Module, Table
@@ -30,6 +31,7 @@ class Record(BaseModel):
     zero_bad_ids: bool
     clamp_bad_ids: bool = False
     ties: dict[str, str] = {}  # by table name: a label that tied tables share
+    heads: dict[str, int] = {}  # by such a label: the checksum of the layer that shares it too
     on_cuda: bool
     forms: str
     spreads: list[str]  # empty where the outputs are gathered
@@ -51,6 +53,8 @@ def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
     with ThreadPoolExecutor(1) as untraced:
         sums = untraced.submit(checksums, engine).result()
         state_sums = untraced.submit(state_checksums, steps).result()
+        tied = {tie.label: tie.tensors[0] for tie in ties.values() if tie.tensors}
+        heads = dict(zip(tied, untraced.map(tensor_checksum, tied.values()), strict=True))
     return Record(
         format_version=FORMAT_VERSION,
         handle=handle,
@@ -61,6 +65,7 @@ def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
         zero_bad_ids=engine.on_bad_id == "zero",
         clamp_bad_ids=engine.on_bad_id == "clamp",
         ties={name: tie.label for name, tie in ties.items()},
+        heads=heads,
         on_cuda=any(device.type == "cuda" for device in devices),
         forms=forms_of(engine),
         spreads=spreads_of(engine),
@@ -82,6 +87,10 @@ def checksums(engine: Engine) -> dict[str, int]:
 
 def state_checksums(steps: Steps) -> dict[str, int]:
     return {name: zlib.crc32(tensor.numpy().data) for name, tensor in steps.state.items()}
+
+
+def tensor_checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(uint8).numpy().data)
 
 
 def _checksum(engine: Engine, table: Table) -> int:

@@ -3,13 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import ref
 
 from torch import Tensor, nn, strided
 
 from shardplan_torch._sources.source import Key, Ties
 from shardplan_torch._torchrec.collections import is_sharded, table_weights
+
+#: A loaded export has its tables in a stand-in for the model, which it keeps under the first name.
+#: The stand-in has the module with the dense layers under the second.
+STAND_IN, ELSEWHERE = "_shardplan_stand_in", "_shardplan_dense_layers"
 
 
 class Tie(NamedTuple):
@@ -34,7 +38,7 @@ def keep_ties(
             ties.update({_identity(tensor): tie for tensor in tie.tensors})
     replaced = {inner for source in sources.values() for inner in source.modules()}
     kept: dict[int, list[Tensor]] = defaultdict(list)
-    for layer in set(model.modules()) - replaced:
+    for layer in set(with_dense_layers(model).modules()) - replaced:
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
             kept[_identity(tensor)[0]].append(tensor)
     for path, module in sharded.items():
@@ -53,7 +57,7 @@ def keep_ties(
 
 
 def ties_of(model: nn.Module, modules: Mapping[str, Any]) -> Ties:
-    """Which of these modules' tables are one tensor, with the keys of other layers that are too."""
+    """Which of these modules' tables, and of the other layers' keys, are one tensor."""
     groups: dict[object, list[Key]] = defaultdict(list)
     aliases: dict[object, object] = {}
     for path, module in modules.items():
@@ -65,14 +69,22 @@ def ties_of(model: nn.Module, modules: Mapping[str, Any]) -> Ties:
             groups[id(tie)].append((path, name))
             aliases |= {_identity(tensor): id(tie) for tensor in tie.tensors}
     for key, value in outside(model, modules.values()).items():
-        identity = _identity(value) if isinstance(value, Tensor) else None
-        if (group := groups.get(aliases.get(identity, identity))) is not None:
-            group.append((None, key))
+        identity = _identity(value) if isinstance(value, Tensor) else key
+        groups[aliases.get(identity, identity)].append((None, key))
     return [group for group in groups.values() if len(group) > 1]
+
+
+def with_tables(model: nn.Module) -> nn.Module:
+    return cast(nn.Module, vars(model).get(STAND_IN, model))
+
+
+def with_dense_layers(model: nn.Module) -> nn.Module:
+    return cast(nn.Module, vars(with_tables(model)).get(ELSEWHERE, model))
 
 
 def outside(model: nn.Module, modules: Iterable[nn.Module] = ()) -> dict[str, Any]:
     """The model's state dict, without these modules and without those that are sharded."""
+    model = with_dense_layers(model)
     own, named = set(modules), model.named_modules(remove_duplicate=False)
     inside = {path for path, module in named if module in own or is_sharded(module)}
     return {

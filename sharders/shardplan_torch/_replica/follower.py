@@ -37,6 +37,10 @@ class ReplacedError(WeightsError):
     """The folder goes on in a way that only a `reload` can take."""
 
 
+def _take_any(move: Move) -> None:
+    pass
+
+
 class Follower:
     """It never touches the shards, so an error leaves them where they were. Only the replica's
     owner may call it. It reads the tables that the replica holds, and those that are `watched`."""
@@ -67,7 +71,7 @@ class Follower:
         assert self._replica.newest.bookmark is not None
         return self._replica.newest.bookmark
 
-    def read(self, check: Check = lambda _: None) -> None:
+    def read(self, check: Check = _take_any) -> None:
         """Adds the versions of its checkpoint that have come since. An error becomes `fault`."""
         start, before, fault = monotonic(), self._head, self.fault
         try:
@@ -201,14 +205,13 @@ class Follower:
             for number in chain(*later):
                 if replica.is_full:
                     return
-                check(move := self._move(head, replica.newest, number))
-                replica.add(move)
+                replica.add(self._move(head, replica.newest, number, check))
         except ShardplanError as error:
             # The last version may be without that change, or have its rows written over.
             if later[-1][-1] == number:
                 raise
             try:
-                check(move := self._move(head, replica.newest, later[-1][-1]))
+                move = self._move(head, replica.newest, later[-1][-1], check)
             except ShardplanError:
                 raise error from None
             replica.add(move)
@@ -216,21 +219,26 @@ class Follower:
         if head.damage:
             raise WeightsError(head.damage)
 
-    def _move(self, head: Head, previous: Move, number: int) -> Move:
+    def _move(self, head: Head, previous: Move, number: int, check: Check = _take_any) -> Move:
         (entry,), before = self.log.entries(head, [range(number, number + 1)]), previous.bookmark
         assert before is not None
         if entry.base != before.version.digest:
             self._check_not_diverged(head, before.version)
-            return self._jump(before, open_version(self.log, self.path, number, head), previous)
+            target = open_version(self.log, self.path, number, head)
+            check(move := self._jump(before, target, previous, check))
+            return move
         parts = {(part[0], part[1]): Part._make(part) for part in entry.parts}
         rows = {
             key: decode_rows(part, self.log.content(entry, part))
             for key, part in parts.items()
             if self._is_wanted(key)
         }
-        return self._cut(before.after(Version(number, entry.digest)), previous, rows, parts)
+        check(move := self._cut(before.after(Version(number, entry.digest)), previous, rows, parts))
+        return move
 
-    def _jump(self, before: Bookmark, target: FolderWeights, previous: Move) -> Move:
+    def _jump(
+        self, before: Bookmark, target: FolderWeights, previous: Move, check: Check = _take_any
+    ) -> Move:
         """The rows that either has published since they parted, as `target` has them."""
         numbers, digests = target.history().T
         common = target.last_in_common(before.history())
@@ -244,8 +252,9 @@ class Follower:
             if common != before.version.number:
                 undone = reopened(before).ledgers(common, self._is_wanted)
         except WeightsError:  # what is to be undone can no longer be told
-            if not any(module is None for module, _ in added):
-                self._load_at = target.version.number if previous is self._replica.newest else None
+            self._load_at = None
+            check(Move(target.after(), adds_dense=any(module is None for module, _ in added)))
+            self._load_at = target.version.number if previous is self._replica.newest else None
             raise
         rows = {}
         for key in added.keys() | undone.keys():

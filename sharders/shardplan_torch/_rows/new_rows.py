@@ -46,7 +46,7 @@ def requantized(ids: Array, rows: Array, data_type: DataType, table: Table) -> A
 
 def as_tensor(data: Any, name: str) -> torch.Tensor:
     try:
-        return torch.as_tensor(data).detach().cpu()
+        return torch.as_tensor(data).detach().cpu().to_dense()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise BatchError(f"{name} cannot be read as a tensor: {error}") from None
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from shardplan_torch._arguments import check_model
 from shardplan_torch._lookup.gate import Gate
@@ -46,7 +47,9 @@ def gate_calls(model: nn.Module, gate: Gate) -> None:
         own: Any = reference()
         inner = earlier or type(own)._call_impl.__get__(own)
         if torch.compiler.is_dynamo_compiling():  # it is a part of some other function's graph
-            return inner(*args, **kwargs)
+            if _is_full_graph():
+                return inner(*args, **kwargs)
+            torch._dynamo.graph_break()
         with gate.calls.enter():
             return inner(*args, **kwargs)
 
@@ -58,3 +61,9 @@ def gate_calls(model: nn.Module, gate: Gate) -> None:
     if type(model).forward is nn.Sequential.forward:
         # For a `forward` of its own, torch.compile would start its graph outside the call.
         vars(model).setdefault("forward", forward)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_full_graph() -> bool:
+    """No graph can hold a lock, so one that may not be broken leaves the gate to its caller."""
+    return InstructionTranslator.current_tx().one_graph

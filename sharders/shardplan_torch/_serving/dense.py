@@ -12,14 +12,12 @@ from shardplan import WeightsError
 from shardplan._schema import DataType, Table
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._modules.collections import ShardedCollection
-from shardplan_torch._modules.ties import outside
+from shardplan_torch._modules.ties import outside, with_dense_layers
 from shardplan_torch._rows.quantize import decoded
 from shardplan_torch._sources.source import Key, StateTensor, WeightSource, chunks
 from shardplan_torch._sources.training.keys import unwrapped
 from shardplan_torch._transfer import HOST
 
-#: A model that is only a stand-in has its dense layers in the module under this name.
-ELSEWHERE = "_shardplan_dense_layers"
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 #: A version's dense tensors, without their values: by key, the shape and the checksum of each when
@@ -36,8 +34,17 @@ class DenseWrite(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, values: Tensor, rows: Array | None = None) -> "DenseWrite":
+        """It does all that can fail, so that the write itself cannot."""
         index = None if rows is None else torch.tensor(rows, device=tensor.device)
-        return cls(tensor, values.to(tensor.device, tensor.dtype), index)
+        values = values.to(tensor.device, tensor.dtype)
+        for dim in (x for x in range(tensor.dim()) if tensor.shape[x] > 1 and not tensor.stride(x)):
+            if not values.equal(values.narrow(dim, 0, 1).expand_as(values)):
+                shape = list(tensor.shape)
+                raise WeightsError(
+                    f"an expanded tensor of shape {shape} cannot hold its new values"
+                )
+            tensor, values = tensor.detach().narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+        return cls(tensor, values, index)
 
 
 def write_dense(writes: Iterable[DenseWrite]) -> None:
@@ -58,14 +65,14 @@ class DenseLayers:
     """
 
     def __init__(self, model: nn.Module, modules: Iterable[nn.Module] = ()) -> None:
-        self._model = weakref.ref(vars(model).get(ELSEWHERE, model))
+        self._root, self._model = weakref.ref(model), weakref.ref(with_dense_layers(model))
         self._modules = weakref.WeakSet(modules)
 
     def tensors(self) -> dict[Tensor, list[str]] | None:
         """Each with its keys. None if some of its state is no tensor, as in a quantized layer."""
         found: dict[Tensor, list[str]] = {}
         if (model := self._model()) is not None:
-            tied = {tensor for _, tensors in tied_tensors(model).values() for tensor in tensors}
+            tied = {tensor for _, tensors in self.tied().values() for tensor in tensors}
             for key, value in outside(model, self._modules).items():
                 if (
                     not isinstance(value, Tensor)
@@ -114,7 +121,7 @@ class DenseLayers:
         return [DenseWrite.of(tensor, dense[key].whole()) for tensor, key in keys.items()]
 
     def tied(self) -> dict[Key, tuple[Table, list[Tensor]]]:
-        return {} if (model := self._model()) is None else tied_tensors(model)
+        return {} if (model := self._root()) is None else tied_tensors(model)
 
 
 def tied_tensors(model: nn.Module) -> dict[Key, tuple[Table, list[Tensor]]]:

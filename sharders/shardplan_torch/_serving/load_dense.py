@@ -67,7 +67,7 @@ def _served_version(hosts: list[ServedModel], folder: Folder) -> FolderWeights:
 
 
 def _read(state: SavedState, names: Mapping[Tensor, list[str]]) -> dict[Tensor, Tensor]:
-    wanted = [Wanted(repr(keys[0]), tuple(keys), tuple(t.shape)) for t, keys in names.items()]
+    wanted = [Wanted(repr(keys[0]), tuple(keys), tuple(t.shape), True) for t, keys in names.items()]
     loaded = {}
     for tensor, item, key in zip(names, wanted, find_keys(state, wanted), strict=True):
         saved = state.intact(key, item.label)
@@ -86,7 +86,7 @@ def _write(hosts: list[ServedModel], loaded: Mapping[Tensor, Tensor]) -> None:
         for tensor in loaded:
             if tensor.is_meta:
                 _materialize(tensor)
-        write_dense(DenseWrite(tensor, values) for tensor, values in loaded.items())
+        write_dense([DenseWrite.of(tensor, values) for tensor, values in loaded.items()])
 
 
 def _dense_tensors(model: nn.Module) -> dict[Tensor, list[str]]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn, strided
 
-from shardplan_torch._arguments import OnBadId, check_on_bad_id
-from shardplan_torch._modules.ties import outside, ties_of
+from shardplan_torch._arguments import OnBadId, check_model, check_on_bad_id
+from shardplan_torch._modules.ties import outside, ties_of, with_tables
 from shardplan_torch._serving.served_model import in_turn, served_models
 from shardplan_torch._sources.from_modules import ModuleWeights
 from shardplan_torch._sources.order.ranking import Ranking
@@ -53,7 +53,8 @@ def save_weights(
     """
     check_on_bad_id(on_bad_id)
     options, path = SaveOptions(step, published, stage).checked(), path_of(folder)
-    hosts = served_models(model) if weights is None else []
+    check_model(model)
+    model, hosts = with_tables(model), served_models(model) if weights is None else []
 
     def save() -> int:
         spec, modules, settled = tables_of(model, data_type, paths)
@@ -61,11 +62,9 @@ def save_weights(
         source: WeightSource
         if weights is None:
             source = ModuleWeights(modules, _dense_of(model, modules, ties))
-            own = [
-                x.snapshot for x in hosts if modules.keys() & x.modules.keys() or len(hosts) == 1
-            ]
-            if len(own) == 1 and own[0].bookmark:
-                origin = Origin(own[0].bookmark, own[0].options.follows)
+            own = [x for x in hosts if modules.keys() & x.modules.keys() or len(hosts) == 1]
+            if len(own) == 1 and (served := own[0].snapshot).bookmark:
+                origin = Origin(served.bookmark, served.options.follows, own[0].has_own_layers())
         else:
             source = open_weights(weights, spec.modules)
         spec = with_stored_types(spec, settled, model_in(source))
@@ -89,7 +88,7 @@ def save_weights(
 def _dense_of(model: nn.Module, modules: Mapping[str, nn.Module], ties: Ties) -> dict[str, Tensor]:
     """A collection that is left out is no dense layer, and neither is a table's own tensor."""
     collections = (module for module in outermost(model).values() if not isinstance(module, PLAIN))
-    tied = {key for tie in ties for module, key in tie if module is None}
+    tied = {key for tie in ties if tie[0][0] is not None for module, key in tie if module is None}
     return {
         key: value
         for key, value in outside(model, [*modules.values(), *collections]).items()

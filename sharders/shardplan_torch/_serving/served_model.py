@@ -83,6 +83,10 @@ class ServedModel(Host):
         if self.snapshot.follower:
             self.snapshot.follower.retry()
 
+    def has_own_layers(self) -> bool:
+        """Whether its dense layers are the user's own, and not those of its version."""
+        return not self._layers.belong_to(self.snapshot.dense)
+
     def switch(
         self,
         plan: Plan,
@@ -150,7 +154,7 @@ class ServedModel(Host):
                 same_rows = source.version == snapshot.replica.version
                 self.switch(snapshot.plan, source, snapshot.options, same_rows)
             elif snapshot.options.follow == "checkpoints" and follower.has_successor:
-                if not self._layers.belong_to(snapshot.dense):
+                if self.has_own_layers():
                     raise ReplacedError(_OWN_LAYERS.format("the new checkpoint"))
                 source = open_folder(follower.path, "follow")
                 if (
@@ -174,7 +178,7 @@ class ServedModel(Host):
                     check_new_padding(move.bookmark.file.tables[key], row, ids, data)
                 except BatchError as error:
                     raise refusal_of(move.version, error) from None
-        if move.adds_dense and not self._layers.belong_to(self.snapshot.dense):
+        if move.adds_dense and self.has_own_layers():
             raise ReplacedError(_OWN_LAYERS.format(f"version {move.version.number}"))
 
     def _move(self, version: Version) -> None:
@@ -190,7 +194,7 @@ class ServedModel(Host):
                     values = decoded(torch.tensor(data), move.bookmark.file.tables[key].data_type)
                     writes += [DenseWrite.of(tensor, values, ids) for tensor in tied[key][1]]
         if dense:
-            if self._layers.belong_to(snapshot.dense):
+            if not self.has_own_layers():
                 writes += self._layers.writes_from(dense, all_or_none=False)
             elif any(move.adds_dense for move in way):  # they have changed since it was read
                 replica.forget_after(replica.version)
@@ -214,7 +218,7 @@ class ServedModel(Host):
         for module in plan.request.model.modules:
             source.check(module)
         writes: list[DenseWrite] = []
-        if self._layers.tensors() and self._layers.belong_to(self.snapshot.dense):
+        if self._layers.tensors() and not self.has_own_layers():
             writes = self._layers.writes_from(source.dense(), all_or_none=True)
             if whole and not writes:
                 raise ReplacedError("the new checkpoint has no dense layers to go with its rows")

@@ -1,7 +1,7 @@
 """Published rows that a new checkpoint lacks: finding them, and carrying them over to it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 import torch
@@ -22,16 +22,24 @@ Ledgers = dict[Key, Array]
 _LOG = logging.getLogger("shardplan.follow")
 
 
-def lacking(current: FolderWeights, new: Checkpoint, common: int | None) -> Ledgers:
+def lacking(
+    current: FolderWeights, new: Checkpoint, common: int | None, kept: Container[Key]
+) -> Ledgers:
     """The lines of the rows to carry over. It raises if the save was not told, and must be.
 
     `common` is the last version that both the current one and the new one's origin were made from.
+    The new one has what was published up to there, but only for the tables and tensors in `kept`.
     """
     if new.published == "drop":
         return {}
     ledgers = current.ledgers(after=-1 if common is None else common)
+    unasked, left_out = {}, {}
+    if common is not None:
+        others = current.ledgers(-1, lambda key: key not in kept)
+        left_out = {key: x for key, x in others.items() if (x[:, VERSION] <= common).any()}
     if new.carries and new.origin and common == new.origin.number:
-        return ledgers
+        unasked, ledgers = {key: x for key, x in ledgers.items() if key not in left_out}, {}
+    ledgers |= left_out
 
     def is_compared(lines: Array) -> Array:
         compared: Array = (lines[:, STEP] != NO_STEP) & (new.step is not None)
@@ -56,7 +64,7 @@ def lacking(current: FolderWeights, new: Checkpoint, common: int | None) -> Ledg
     ledgers = only(ledgers, lambda lines: is_compared(lines) | (lines[:, SPENT] == 0))
     for lines in ledgers.values():
         lines[:, SPENT] |= ~is_compared(lines)
-    return ledgers
+    return unasked | ledgers
 
 
 def only(ledgers: Ledgers, chosen: Callable[[Array], Array]) -> Ledgers:
@@ -64,17 +72,18 @@ def only(ledgers: Ledgers, chosen: Callable[[Array], Array]) -> Ledgers:
 
 
 def carried(current: FolderWeights, ledgers: Ledgers, new: WeightsFile) -> tuple[Body, int]:
-    """These rows in the types of the new checkpoint, and the number of changes that they are from.
-    Those of a table that it does not have are left behind."""
+    """These rows in the types of the new checkpoint, and how many changes they are from."""
     rows: dict[Key, Rows] = {}
     for key, lines in ledgers.items():
         ids, marks = lines[:, ID].copy(), lines[:, STEP:]
         if key[0] is None:
             rows[key] = Rows(ids, _dense(current, key, new), marks)
+        elif key not in new.tables:
+            raise _refusal(f"rows of table {key[1]!r} of module {key[0]!r}", "it has no such table")
         for tied in new.tables_tied_to(key):
             own = Rows(ids, _rows(current, key, ids, new, tied), marks)
             rows[tied] = joined(rows[tied], own) if tied in rows else own
-    versions = [lines[:, VERSION] for key, lines in ledgers.items() if key in rows]
+    versions = [lines[:, VERSION] for lines in ledgers.values()]
     return Body(rows), len(np.unique(np.concatenate(versions))) if versions else 0
 
 

@@ -65,6 +65,8 @@ def not_our_format(weights: object, user: str) -> WeightsError:
 def check_ours(folder: Folder, user: str) -> None:
     """Workers, disks, mapping and publishing need our own folder. Others get the way to one."""
     if not is_ours(path_of(folder)):
+        if not os.path.exists(folder):
+            raise WeightsError(f"cannot open the checkpoint {folder}: it does not exist")
         open_state(folder)  # which raises if they are no weights at all
         raise not_our_format(folder, user)
 

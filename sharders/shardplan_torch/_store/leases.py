@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardplan import WeightsError
 from shardplan_torch._store.catalog import Span
-from shardplan_torch._store.storage import DRAFT, Storage
+from shardplan_torch._store.storage import DRAFT, OWN_NAME, Storage
 
 #: A lease outlasts its last renewal by this long, which also covers clocks that differ.
 LEASE_S = 600.0
@@ -72,7 +72,7 @@ class Lease:
 
 def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
     """Those of live processes. With `sweep`, the leases of the others are deleted."""
-    for name in (f"leases/{name}" for name in storage.names("leases")):
+    for name in (f"leases/{name}" for name in filter(OWN_NAME.match, storage.names("leases"))):
         try:
             record = _Record.model_validate_json(storage.read(name, 0, 1 << 20) or b"")
         except ValidationError:

@@ -181,7 +181,7 @@ class Log:
             if is_spent:
                 self.storage.delete(name)
         for name in self.storage.names("log"):
-            if name.endswith(DRAFT):  # of a plea for a pause
+            if f"log/{name}".startswith(_PAUSE) and name.endswith(DRAFT):
                 self.storage.delete(f"log/{name}")
 
     def fault(self, name: str, problem: str) -> WeightsError:

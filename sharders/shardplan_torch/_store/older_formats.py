@@ -95,7 +95,8 @@ class OlderLog(Log):
     def copy_as_log(self) -> None:
         """Writes today's files beside the older ones. A damaged change stays damaged."""
         root, storage = self.storage.root, self.storage
-        shutil.rmtree(root / "log", ignore_errors=True)  # of a process that was killed doing this
+        for _, _, name in list(self._listed()):  # of a process that was killed doing this
+            storage.delete(name)
         file = File(f"weights/{self._token[:16]}.safetensors", self.checkpoint.file.digest)
         storage.write(file.name, [])
         (root / file.name).unlink()

@@ -105,7 +105,7 @@ class Publisher:
         return found
 
     def _dense(self, dense: Mapping[str, Any] | None) -> dict[Key, Rows]:
-        stored, found = self._file.tensors(DENSE), {}
+        stored, found = self._file.tensors(DENSE), dict[Key, Rows]()
         plain = {unwrapped(key[1]): key for key in stored}
         # A whole model's state dict also has its tables, and whatever is tied to them.
         others = {unwrapped(module.path) for module in self._file.model.modules}
@@ -129,7 +129,10 @@ class Publisher:
                 raise BatchError(f"{name!r} has a NaN, or a value beyond the range of {dtype}")
             if cast.numel():
                 data = cast.view(-1).view(torch.uint8).numpy()[None]
-                found[key] = Rows(np.zeros(1, np.int64), data)
+                tied = next((tie for tie in self._file.ties if key in tie), [key])
+                found |= {x: Rows(np.zeros(1, np.int64), data) for x in tied if x in stored}
+        if dense and not found:
+            raise ModelError("dense has none of the checkpoint's dense tensors. Tables go in rows")
         return found
 
 

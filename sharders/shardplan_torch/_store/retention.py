@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardplan import WeightsError
 from shardplan_torch._store.leases import claims
 from shardplan_torch._store.log import Head, Log, Proposal
-from shardplan_torch._store.storage import DRAFT
+from shardplan_torch._store.storage import DRAFT, OWN_NAME
 
 
 def apply_retention(log: Log, keep: int | None = None, discard: int | None = None) -> Head:
@@ -22,8 +22,8 @@ def apply_retention(log: Log, keep: int | None = None, discard: int | None = Non
             (claim.versions for claim in held if claim.versions), discard
         )
         # A writer whose lease has run out finds its file in `doomed`, or gone, and commits nothing.
-        there = {f"weights/{name.removesuffix(DRAFT)}" for name in log.storage.names("weights")}
-        there |= catalog.files()
+        own = filter(OWN_NAME.match, log.storage.names("weights"))
+        there = {f"weights/{name.removesuffix(DRAFT)}" for name in own} | catalog.files()
         used = kept.files().union(*(claim.files for claim in held))
         pending = {x for x in catalog.doomed if log.exists(x + DRAFT) or log.exists(x)}
         doomed = {name for name in there - used if name.endswith(".safetensors")} | pending

@@ -63,6 +63,7 @@ class Origin(NamedTuple):
 
     bookmark: Bookmark
     follows: bool  # the source stands for the folder, and not for one moment of it
+    has_own_layers: bool = False  # its dense layers are not that version's
 
 
 def check_source(source: WeightSource, spec: Model, folder: Folder) -> None:
@@ -108,8 +109,8 @@ def save_checkpoint(
     )
     succession = _Succession(path_of(folder), new, own.bookmark if own else None, source)
     tables: set[Key] = {(module.path, table.name) for module, table in model.tables()}
-    kept = tables.union((None, key) for key in dense)
-    held = {key: x for key, x in succession.check(root).items() if key in kept} if exists else {}
+    kept = tables.union((None, key) for key in dense if not (own and own.has_own_layers))
+    held = succession.check(root, kept) if exists else {}
     ties = [[x for x in tie if x[0] is None or x in tables] for tie in ties or source.ties()]
     log = _log_for_drafts(root)
     with drafted(log, model, source, dense, ties, {LEDGER: held}, orders) as (file, opened):
@@ -162,27 +163,30 @@ class _Succession:
         listed = [new.origin] if new.origin else []
         self._history = origin.history() if origin else np.array(listed, np.int64).reshape(-1, 2)
 
-    def check(self, root: Path) -> Ledgers:
+    def check(self, root: Path, kept: set[Key]) -> Ledgers:
         """Refuses at once what the commit would refuse. It gives the ledger of the published rows
-        that the source has, since those go on counting as published."""
+        that the source has, since those go on counting as published. It has those of `kept`."""
         current, common, origin = None, None, self._origin
         with suppress(DamagedMarkerError):
             log = open_log(root)
             current, common = self._current(log, log.head())
         if current and not self._new.is_staged:
-            lacking(current, self._new, common)
+            lacking(current, self._new, common, kept)
         with suppress(WeightsError):  # a damaged change, whose rows the source has
             if current and common is not None:
-                return only(current.ledgers(), lambda lines: lines[:, VERSION] <= common)
+                return only(
+                    current.ledgers(-1, kept.__contains__), lambda x: x[:, VERSION] <= common
+                )
             if origin and not current:  # which could not be read just now
-                return (origin if isinstance(origin, FolderWeights) else reopened(origin)).ledgers()
+                again = origin if isinstance(origin, FolderWeights) else reopened(origin)
+                return again.ledgers(-1, kept.__contains__)
         return {}
 
     def carried(self, log: Log, head: Head, file: WeightsFile) -> tuple[Body, int]:
         current, common = self._current(log, head)
         if current is None:
             return Body(), 0
-        return carried(current, lacking(current, self._new, common), file)
+        return carried(current, lacking(current, self._new, common, file.tensors(LEDGER)), file)
 
     def _current(self, log: Log, head: Head) -> tuple[FolderWeights | None, int | None]:
         """The current version if it matters, and the last that it shares with the source."""
@@ -205,11 +209,17 @@ class _Succession:
                 'published="drop", or --published drop, it goes ahead without them'
             ) from None
         common = current.last_in_common(self._history)
-        if self._is_the_folder and origin and common != origin.version.number and not new.is_staged:
-            raise WeightsError(
-                f"{log.storage.root} is left as it was: while it was being saved from itself, it "
-                "was rolled back, or another checkpoint was saved there"
-            )
+        if new.carries and new.origin and common != new.origin.number and not new.is_staged:
+            # It stands for the folder, so it must not undo what was done to the folder since.
+            is_overtaken = head.catalog.since.number > new.origin.number and not new.published
+            if self._is_the_folder or is_overtaken:
+                raise WeightsError(
+                    f"{log.storage.root} is left as it was: this was saved from its version "
+                    f"{new.origin.number}, and since then it was rolled back, or another "
+                    "checkpoint was saved there. Save it again from what is current"
+                    + ', or pass published="keep" or "drop"'
+                    * (not self._is_the_folder)
+                )
         return current, common
 
 

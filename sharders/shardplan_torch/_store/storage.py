@@ -5,6 +5,7 @@ listing and deleting. A listing may be stale. A read is not.
 """
 
 import os
+import re
 import secrets
 import stat
 import weakref
@@ -19,6 +20,9 @@ from shardplan._documents.write import sync_folder
 MARKER = "weights.safetensors"
 #: What a name ends in until all of its file is written.
 DRAFT = ".tmp"
+
+#: How the names start that we make up. Retention leaves any other file alone, since it is a user's.
+OWN_NAME = re.compile(r"[0-9a-f]{16}(\.|$)")
 
 Content = Iterable[bytes | memoryview]
 

@@ -95,12 +95,19 @@ def compact(folder: Folder, keep: int = 1, discard: int | None = None) -> Compac
     if discard is not None and discard not in staged:
         raise WeightsError(f"version {discard} is no staged checkpoint, so it cannot be discarded")
     log = log_to_write(root_of(folder))
-    current = open_version(log, path_of(folder))
-    changes, number = current.count_unfolded(), current.version.number
-    if changes:
-        _fold(log, current)
-    del current  # and with it its lease
+    changes, number = 0, catalog.current.number
+    if number >= 0 or discard is None:
+        current = open_version(log, path_of(folder))
+        if changes := current.count_unfolded():
+            _fold(log, current)
+        number = current.version.number
+        del current  # and with it its lease
     catalog = tidy(log, keep, discard).catalog
+    if discard is not None and catalog.has(discard):
+        raise WeightsError(
+            f"version {discard} is still staged, since some process serves it. Stop that canary, "
+            "and discard it again"
+        )
     return Compaction(changes, number, catalog != catalog.retained([], discard))
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardplan import WeightsError
-from shardplan_torch._store.storage import MARKER, Storage
+from shardplan_torch._store.storage import MARKER, OWN_NAME, Storage
 from shardplan_torch._store.weights_file import WeightsFile
 
 _TICK_NS = 11_000_000  # the clock for files moves in steps of up to 10 ms
@@ -39,7 +39,7 @@ def note(file: WeightsFile, status: os.stat_result) -> None:
 
 def forget_all_but(storage: Storage, files: set[str]) -> None:
     stems = {Path(name).stem for name in files}
-    for name in storage.names("verified"):
+    for name in filter(OWN_NAME.match, storage.names("verified")):
         if name.partition(".")[0] not in stems:
             storage.delete(f"verified/{name}")
 

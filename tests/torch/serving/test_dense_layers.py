@@ -9,6 +9,7 @@ from shardplan_torch import (
     Publisher,
     counters,
     load_dense,
+    load_exported,
     publish_rows,
     reload,
     save_weights,
@@ -165,3 +166,53 @@ def test_an_output_head_that_is_tied_to_a_table_has_its_rows(tmp_path):
     assert [each(torch.tensor(0)).tolist() for each in (model, start())] == [[16, 32, 16]] * 2
     reaches(model, save_weights(build(3), tmp_path, published="drop"))
     assert model(torch.tensor(0)).tolist() == [144] * 3
+
+
+def exported(model, example, plan, folder, **options):
+    torch.export.save(torch.export.export(model, (example,)), path := folder / "model.pt2")
+    return load_exported(path, plan, folder, **options)
+
+
+def test_an_exported_head_that_is_tied_to_a_table_takes_its_rows(tmp_path):
+    model = nn.Sequential(nn.Embedding(3, 16), nn.Linear(16, 3, bias=False))
+    model[1].weight = nn.init.ones_(model[0].weight)
+    save_weights(model, tmp_path)
+    plan, ids = plan_for(model, {"0": table_wise(0)}), torch.tensor([0])
+    loaded = exported(shard(model, plan, weights=tmp_path), ids, plan, tmp_path, follow=True)
+    reaches(loaded, publish_rows(tmp_path, "0", [1], torch.full((1, 16), 2.0)))
+    assert loaded(ids).tolist() == [[16, 32, 16]]
+
+
+def test_an_export_takes_the_dense_layers_that_were_published_after_it(tmp_path):
+    save(tmp_path, 1)
+    before = serve(tmp_path)
+    publish_all(tmp_path, 2)
+    loaded = exported(before, ids_of(0), towers_plan(), tmp_path, follow=True, check_weights=False)
+    load_dense(loaded, tmp_path)
+    reaches(loaded, publish_all(tmp_path, 3))
+    assert shown(loaded) == [3] * 4
+
+
+def test_a_saved_export_loads_into_the_model_that_it_came_from(tmp_path):
+    save(tmp_path, 1)
+    save_weights(exported(serve(tmp_path), ids_of(0), towers_plan(), tmp_path), tmp_path / "saved")
+    assert shown(serve(tmp_path / "saved")) == [1] * 4
+
+
+@pytest.mark.parametrize("source", ["model", "state dict"])
+def test_a_layer_with_two_names_changes_under_both(tmp_path, source):
+    model = Towers(1)
+    model.twin = model.top
+    save_weights(model, tmp_path, None if source == "model" else model.state_dict())
+    Publisher(tmp_path).publish(dense={"twin.bias": torch.tensor([2.0])})
+    load_dense(model := shard(model, towers_plan(), weights=tmp_path), tmp_path)
+    assert shown(model) == [1, 1, 1, 2]
+
+
+def test_an_expanded_buffer_switches_too(tmp_path):
+    model = Towers(1)
+    model.register_buffer("scale", torch.ones(1).expand(3))
+    save_weights(model, tmp_path)
+    model = shard(model, towers_plan(), weights=tmp_path, follow=True)
+    reaches(model, Publisher(tmp_path).publish(dense={"scale": torch.full((3,), 2.0)}))
+    assert model.scale.tolist() == [2, 2, 2]

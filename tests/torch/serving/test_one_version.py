@@ -60,12 +60,14 @@ def started(way, folder, **options):
     torch._dynamo.reset()
     if way == "compiled in place":
         model.compile(fullgraph=True, backend="aot_eager")
-    return model, torch.compile(
-        model, fullgraph=True, backend="aot_eager"
-    ) if way == "compiled" else model
+    if way == "compiled":
+        return model, torch.compile(model, fullgraph=True, backend="aot_eager")
+    if way == "in a compiled function":
+        return model, torch.compile(lambda batch: model(batch) * 1, backend="aot_eager")
+    return model, model
 
 
-WAYS = ["eager", "compiled", "compiled in place", "exported"]
+WAYS = ["eager", "compiled", "compiled in place", "in a compiled function", "exported"]
 
 
 @pytest.mark.parametrize("way", WAYS)

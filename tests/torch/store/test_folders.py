@@ -10,6 +10,7 @@ import pytest
 
 from shardplan import WeightsError
 from shardplan_torch import Publisher, counters, save_weights
+from shardplan_torch._serving.served_model import served_model
 from tests.support.builders import weights_file
 from tests.support.publishing import compact, files_in, reaches, read_only
 from tests.support.server import wait_for
@@ -148,3 +149,31 @@ def test_a_reader_with_no_write_access_follows_through_compactions_and_saves(
         for value in (8, 9):
             save(folder, value, published="drop")
         assert [shown(model, id_)[0] for id_ in range(5)] == [1, 0, 2, 3, 4]
+
+
+def test_a_save_leaves_the_files_of_others_where_they_are(tmp_path):
+    names = "weights/epoch1.safetensors", "log/train.tmp", "leases/notes", "verified/list.txt"
+    for path in (theirs := [tmp_path / name for name in names]):
+        path.parent.mkdir()
+        path.write_text("mine")
+    for value in range(3):
+        save(tmp_path, value)
+    assert [path.read_text() for path in theirs] == ["mine"] * 4
+
+
+def test_a_copy_that_missed_a_rollback_and_its_compaction_is_caught_up(folder, tmp_path, run):
+    def names(root):
+        return {x.relative_to(root) for x in files_in(root) if x.parent.name != "leases"}
+
+    Publisher(folder).publish(rows(666, [5]))
+    model = serve(copy := shutil.copytree(folder, tmp_path / "copy"), follow=True)
+    run("rollback", folder, "--to", 1)
+    version = publish_all(folder, 4)
+    compact(folder)
+    with served_model(model).owner.turn:
+        for name in names(folder) - names(copy):
+            shutil.copy(folder / name, copy / name)
+        for name in names(copy) - names(folder):
+            (copy / name).unlink()
+    reaches(model, version)
+    assert shown(model, 5) == [0, 0, 4, 4]

@@ -295,3 +295,21 @@ def test_an_optimizers_state_is_left_out(run):
     assert {key for _, key in stored.tensors("dense")} == {
         *("net.top.weight", "net.top.bias", "options.weight", "options.bias")
     }
+
+
+def test_saving_a_follower_with_its_own_dense_layers_does_not_drop_published_ones(tmp_path):
+    save(tmp_path, 0)
+    publish_all(tmp_path, 1)
+    model = shard(Towers(-1), towers_plan(), weights=tmp_path, follow=True)
+    with pytest.raises(WeightsError, match="would drop 2 published dense tensors"):
+        save_weights(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("published", "problem"), [(None, "would drop 1 published row"), ("keep", "no such table")]
+)
+def test_a_save_without_a_table_does_not_drop_its_published_rows(tmp_path, published, problem):
+    save(tmp_path, 0)
+    publish_all(tmp_path, 1)
+    with pytest.raises(WeightsError, match=problem):
+        save_weights(Towers(), tmp_path, weights=tmp_path, paths=["users"], published=published)

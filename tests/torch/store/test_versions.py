@@ -265,3 +265,19 @@ def test_the_draft_of_a_dead_writer_goes(folder):
     assert len(weights_files(folder)) == 2
     compact(folder)
     assert len(weights_files(folder)) == 1
+
+
+def test_a_checkpoint_that_a_canary_serves_is_not_reported_as_discarded(folder, run):
+    canary = serve(folder, version=(staged := save(folder, 9, stage=True)))
+    status, _, error = run("compact", folder, "--discard", staged)
+    assert status != 0
+    assert "is still staged" in error
+    assert shown(canary) == [9] * 4
+
+
+def test_a_promotion_does_not_undo_a_rollback_of_what_it_was_saved_from(folder, run):
+    publish_all(folder, 666)
+    run("convert", folder, folder, "--stage")
+    run("rollback", folder, "--to", 0)
+    assert "it was rolled back" in run("promote", folder)[2]
+    assert shown(serve(folder)) == [0] * 4

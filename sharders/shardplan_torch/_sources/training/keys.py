@@ -45,6 +45,7 @@ class Wanted(NamedTuple):
     label: str  # what messages call it
     keys: tuple[str, ...]  # what its key may be in the model's own state dict
     shape: tuple[int, ...]
+    is_shared: bool = False  # the model has it under all of those keys, so any one will do
 
 
 def wanted_table(module: Module, table: Table) -> Wanted:
@@ -70,6 +71,11 @@ def find_keys(state: SavedState, wanted: Sequence[Wanted]) -> list[str]:
         if prefixes:
             prefixes = [p for p in prefixes if not is_optimizer(p)] or prefixes
             found = [sorted({key for p in prefixes for key in match[p]}) for match in matches]
+            for item, keys in zip(wanted, found, strict=True):
+                if item.is_shared and len(prefixes) == 1:
+                    keys[:] = [
+                        x for x in keys if steps_of(x, ignored) == steps_of(keys[0], ignored)
+                    ]
             return _the_only(state, wanted, found)
     counts = Counter(prefix for match in matches for prefix in match)
     likeliest = max(counts, key=lambda prefix: (counts[prefix], -len(prefix)), default=())

@@ -54,20 +54,25 @@ class TrainingWeights(WeightSource):
     def dense(self) -> dict[str, StateTensor]:
         """All else that is under the model's prefix, by its key in the model. A tensor that was on
         the meta device, or of which one rank saved only its part, is left out."""
-        for module in self._modules.values():
-            self.check(module)
-        keys = dense_keys(self.state, {x: module_prefix(k) for (x, _), k in self._keys.items()})
         return {
             name: as_state(self.state.intact(key, "a dense layer"))
-            for name, key in keys.items()
+            for name, key in self._dense_keys().items()
             if self.state.tensors[key].is_covered()
         }
 
     def ties(self) -> Ties:
         groups: dict[object, list[Key]] = {}
-        for table, key in self._keys.items():
-            groups.setdefault(self.state.tensors[key].place or key, []).append(table)
+        dense = {(None, name): key for name, key in self._dense_keys().items()}
+        for own, key in (*self._keys.items(), *dense.items()):
+            groups.setdefault((own[0] is None, self.state.tensors[key].place or key), []).append(
+                own
+            )
         return [group for group in groups.values() if len(group) > 1]
+
+    def _dense_keys(self) -> dict[str, str]:
+        for module in self._modules.values():
+            self.check(module)
+        return dense_keys(self.state, {x: module_prefix(k) for (x, _), k in self._keys.items()})
 
     def _rows(self, module_path: str, table: Table) -> _Rows:
         rows = self._tables[module_path, table.name]
