@@ -102,7 +102,7 @@ class Catalog:
             if run.first <= number <= run.last:
                 return run
         fate = "is gone from the folder" if 0 <= number <= self.newest else "does not exist"
-        raise WeightsError(f"version {number} {fate}. `shardplan versions` lists those that do")
+        raise WeightsError(f"version {number} {fate}. `shardplan versions` lists the others")
 
     def position_of(self, number: int) -> int:
         run = self.run_of(number)

@@ -1,5 +1,6 @@
 """The five kinds of commit, each as what it proposes on top of a head. None of them reads rows."""
 
+import secrets
 from dataclasses import replace
 
 from shardplan import WeightsError
@@ -63,6 +64,8 @@ def compaction(head: Head, number: int, file: File) -> Proposal | None:
 def _on_top_of(
     head: Head, base: Version, checkpoint: Checkpoint, body: Body, changes: int
 ) -> Proposal:
-    version = Version(head.catalog.newest + 1, body.digest_on(base.digest))
+    # Two operators may do the same at once, and one that stalls knows its commit by the digest.
+    digest = body.digest_on(f"{base.digest} {secrets.token_hex(8)}")
+    version = Version(head.catalog.newest + 1, digest)
     catalog = head.catalog.after(head.position + 1, version, checkpoint, base.number, changes)
     return Proposal(version, catalog, base.digest, body)

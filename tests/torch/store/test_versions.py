@@ -11,7 +11,8 @@ import torch
 from shardplan import BatchError, InvalidRequestError, ModelError, WeightsError
 from shardplan_torch import Publisher, counters, reload
 from shardplan_torch._sources.from_modules import ModuleWeights
-from shardplan_torch._store import leases
+from shardplan_torch._store import commits, leases
+from shardplan_torch._store.folder import open_log
 from tests.support.cluster import FORKS
 from tests.support.publishing import changes_in, compact, files_in, reaches, weights_files
 from tests.support.server import wait_for
@@ -281,3 +282,9 @@ def test_a_promotion_does_not_undo_a_rollback_of_what_it_was_saved_from(folder, 
     run("rollback", folder, "--to", 0)
     assert "it was rolled back" in run("promote", folder)[2]
     assert shown(serve(folder)) == [0] * 4
+
+
+def test_two_equal_rollbacks_can_be_told_apart(folder):
+    head = open_log(folder).head()
+    first, second = (commits.rollback(head, head.catalog.current).version for _ in range(2))
+    assert first.digest != second.digest
