@@ -11,7 +11,7 @@ FROM build AS build-worker
 # PyPI's torch brings some GB of CUDA libraries. An index of CPU builds, given here, leaves them out.
 ARG PIP_EXTRA_INDEX_URL
 # TorchRec requires FBGEMM's CUDA build, so it goes in last and without its requirements.
-RUN /opt/shardplan/bin/pip install --no-cache-dir ".[cpu]" \
+RUN /opt/shardplan/bin/pip install --no-cache-dir ".[cpu,bucket]" \
     && /opt/shardplan/bin/pip install --no-cache-dir --no-deps torchrec==1.8.0
 
 FROM python:3.11-slim AS worker
@@ -23,7 +23,7 @@ USER 10001:10001
 EXPOSE 29700 9100
 HEALTHCHECK --interval=5s --timeout=5s --start-period=10m \
     CMD ["python", "-c", "import httpx; httpx.get('http://127.0.0.1:9100/healthz', trust_env=False).raise_for_status()"]
-# Arguments to `docker run` are the plan, --weights and --rank. A worker has no authentication.
+# Arguments to `docker run` are the plan, --weights and --rank.
 ENTRYPOINT ["shardplan", "worker", "--listen", "0.0.0.0:29700", "--metrics-port", "9100"]
 
 FROM python:3.11-slim AS service

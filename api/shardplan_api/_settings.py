@@ -1,16 +1,14 @@
 """The options of `shardplan serve`, with their defaults and checks."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardplan import InvalidRequestError
+from shardplan._cores import cores
 
 
 def _default_workers() -> int:
-    # Capped, because a container on a large host sees all of its cores.
-    affinity = getattr(os, "sched_getaffinity", None)
-    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 8)
+    return min(cores(), 8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ import psutil
 
 from shardplan import ShardplanError
 from shardplan_api._cli import main
-from shardplan_torch import save_weights, shard, workers
+from shardplan_torch import counters, save_weights, shard, workers
 from tests.support import ROOT
 from tests.support.server import wait_for
 
@@ -53,6 +53,10 @@ def states(model):
 
 def wait_until(model, *expected):
     wait_for(lambda: states(model) == list(expected))
+
+
+def replicas(model, count):
+    wait_for(lambda: counters(model)["replicas_up"] == count)
 
 
 def health(worker):
@@ -177,9 +181,9 @@ class Cluster:
             *(f"--{k}={v}" for k, v in options.items() if v is not None),
         ]
 
-    def start(self, rank, *flags, namespace=None, **changes):
+    def start(self, rank, *flags, namespace=None, command=main, **changes):
         arguments = [*self.arguments(rank=rank, **changes), *flags]
-        self.workers[rank] = self.run(main, arguments, namespace=namespace)
+        self.workers[rank] = self.run(command, arguments, namespace=namespace)
         return self.workers[rank]
 
     def run(self, function, *arguments, namespace=None):
@@ -189,7 +193,7 @@ class Cluster:
     def listen(self, rank, *flags, at=None, **changes):
         """A listening worker, with its `address` and the `url` of its metrics port."""
         at = at or self.free_address()
-        metrics = self.free_address(at.partition(":")[0])
+        metrics = self.free_address("127.0.0.1" if "[" in at else at.partition(":")[0])
         changes |= {"rendezvous": None, "listen": at, "metrics-port": metrics.partition(":")[2]}
         worker = self.start(rank, *flags, **changes)
         worker.address, worker.url = at, f"http://{metrics}"

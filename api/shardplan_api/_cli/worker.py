@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ from shardplan_api._cli.output import report
 
 def worker(
     plan_file: Annotated[Path, typer.Argument(metavar="PLAN", help="The launcher's plan.")],
-    weights: Annotated[Path, typer.Option(metavar="DIR", help="The launcher's folder.")],
+    weights: Annotated[str, typer.Option(metavar="DIR", help="The launcher's folder.")],
     rendezvous: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where its one launcher listens.")
     ] = None,
@@ -39,7 +40,7 @@ def worker(
         typer.Option(
             metavar="HOST",
             show_default="the one that leads to the launcher",
-            help="The address at which the launcher reaches this worker.",
+            help="With --rendezvous: the address at which this worker listens.",
         ),
     ] = None,
     emulate: Annotated[
@@ -52,27 +53,42 @@ def worker(
         int | None,
         typer.Option(metavar="PORT", min=1, max=65535, help="Serve /metrics and /healthz."),
     ] = None,
+    tls: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            show_default="the credentials in --weights",
+            help="A folder with ca.crt, tls.crt and tls.key.",
+        ),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Speak plain text, behind a service mesh.")
+    ] = False,
 ) -> None:
     """Serve one rank of a remote device group, until SIGTERM or Ctrl-C.
 
-    It needs --listen or --rendezvous. There is no authentication: run workers on a private network.
+    It needs --listen or --rendezvous. Only a launcher with the same credentials gets in.
     """
     _on_signals(_stop)
     if (listen is None) == (rendezvous is None):
         raise InvalidRequestError.at("--listen", "or --rendezvous is needed, and only one of them")
+    if tls and insecure:
+        raise InvalidRequestError.at("--insecure", "turns off what --tls asks for: pass only one")
     plan = Plan.load(plan_file)
     rank_id = _checked_rank(plan, device_group, rank)
     logger = logging.getLogger("shardplan")
     logger.setLevel(logging.INFO)
     logger.addHandler(_RankLog(rank_id))
     logger.propagate = False
-    # Otherwise torch prints a C++ stack each time that a launcher goes away.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
+    from shardplan_torch._remote.worker.grpc_log import take_over_grpc_log
     from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
     from shardplan_torch._store.folder import path_of
 
-    options = WorkerOptions(rendezvous, listen, bind, emulate, mmap, metrics_port)
+    take_over_grpc_log()
+    options = WorkerOptions(
+        rendezvous, listen, bind, emulate, mmap, metrics_port, False if insecure else tls
+    )
     running = RunningWorker(plan, path_of(weights), rank_id, options)
     signals: list[int] = []
 
@@ -110,9 +126,9 @@ def _checked_rank(plan: Plan, name: str | None, rank: int | None) -> RankId:
 
 
 def _stop(*_: object) -> NoReturn:
-    """Exit at once. There is nothing to save, and Python cannot stop threads that wait in gloo."""
+    """Exit at once. There is nothing to save, and Python cannot stop threads that are in a load."""
     try:
-        os.write(2, b"the worker has stopped\n")
+        os.write(sys.stderr.fileno(), b"the worker has stopped\n")
     finally:
         os._exit(0)
 

@@ -1,6 +1,6 @@
-"""Ranks in other processes: the launcher's side and the worker's, over gloo.
+"""Ranks in other processes: the launcher's side and the worker's, over gRPC with mutual TLS.
 
-Either side may listen, and the other dials. On that socket they agree on a rank and its weights
-(`handshake`), and set up a process group of their own (`link`), so that one process's fault never
-touches another. `launcher.calls` sends requests (`wire`), and `worker.server` answers them.
+A worker has a `listener`, to which each launcher opens a `connection`. On that, the launcher keeps
+one stream, in which the two tell each other their versions, and makes a call for each lookup.
+`wire` has the messages. At a rendezvous the launcher listens too, to be told workers' addresses.
 """

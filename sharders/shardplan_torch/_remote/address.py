@@ -68,6 +68,8 @@ def bound(address: Address, name: str, if_taken: str = "") -> socket.socket:
         host = resolve(address.host)
         listener = socket.socket(_family(host))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         listener.bind((host, address.port))
     except OSError as error:
         if listener is not None:
@@ -79,7 +81,18 @@ def bound(address: Address, name: str, if_taken: str = "") -> socket.socket:
     return listener
 
 
-def bound_rendezvous(rendezvous: Address, bind: str | None) -> socket.socket:
+def reserved(address: Address, name: str, if_taken: str = "") -> socket.socket:
+    """A socket that keeps the port from any other process, and refuses connections."""
+    reservation = bound(address, name, if_taken)
+    if address.port:
+        # Linux lets others bind beside a socket with SO_REUSEADDR, unless that has listened.
+        reservation.listen()
+        reservation.shutdown(socket.SHUT_RD)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return reservation
+
+
+def reserved_rendezvous(rendezvous: Address, bind: str | None) -> socket.socket:
     try:
         host = own_address(rendezvous.host, "rendezvous")
     except InvalidRequestError as error:
@@ -94,16 +107,14 @@ def bound_rendezvous(rendezvous: Address, bind: str | None) -> socket.socket:
         "torchrun's. In one process, workers(model).close() frees it. Launchers share workers that "
         "listen, through connect="
     )
-    return bound(Address(host, rendezvous.port), "rendezvous", if_taken)
+    return reserved(Address(host, rendezvous.port), "rendezvous", if_taken)
 
 
-def dial(address: Address, timeout_s: float) -> socket.socket:
-    connection = socket.create_connection((resolve(address.host), address.port), timeout_s)
-    # On one host, TCP can connect a socket to itself at a port where nobody listens.
-    if connection.getsockname() == connection.getpeername():
-        connection.close()
-        raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-    return connection
+def own_address_towards(other: Address) -> str:
+    """This machine's address on the way to a numeric one. Nothing is sent."""
+    with socket.socket(_family(other.host), socket.SOCK_DGRAM) as trial:
+        trial.connect(other)
+        return str(trial.getsockname()[0])
 
 
 def _checked_host(host: object, name: str) -> str:

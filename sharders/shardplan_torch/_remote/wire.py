@@ -1,121 +1,147 @@
-"""What crosses a link: a request from the launcher, then answers and a receipt from the worker.
+"""The protocol between a launcher and a worker: four gRPC methods, and their messages.
 
-A request is a header of fixed size and a payload: a table of `(type, length)` and those flat
-arrays, each padded to 8 bytes. The header announces the payload's size and the answers'. gloo
-accepts a message shorter than the buffer that waits for it, so a request that fits the worker's
-inbox is one message. A larger one sends its payload after the header.
+    Greet     the first call on any connection: a `Greeting` for an `Offer`, or at a rendezvous an
+              `Announcement` for a `Greeting`
+    Attach    a stream in which each `Demand` is answered by a `Standing`. For as long as it lasts,
+              the worker keeps the launcher's version
+    LookUp    [kernels], then ids, offsets, weights and `as_rows` for each -> their answers
+    Read      [shard], its rows -> those rows
 
-The receipt comes last because gloo does not wake a receive whose sender dies in the middle of it.
-The launcher waits for the small receipt, and by then the answers before it are whole.
+The first two speak JSON, and readers ignore fields that they do not know. A request of the others
+is a `Header`, a table of `(type, length)` and those flat arrays, each padded to 8 bytes. It says
+all that the answer depends on, so any replica may take it, and more than one.
 """
 
 import struct
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
-import torch
+from pydantic import BaseModel
 
 from shardplan import Plan
 from shardplan._schema import RankId
 from shardplan_torch._fused.slots import Array
+from shardplan_torch._store.catalog import Version
 
-MAGIC = int.from_bytes(b"shardpl1", "little")
-HEADER = struct.Struct("<10q")
-#: The request's number, the bytes answered, the `Outcome`, whether the worker has the request's
-#: version, whether it is draining, and why it refused or is behind.
-RECEIPT = struct.Struct("<5q472s")
+#: Releases with the same number work together. It must rise with any change that an earlier one
+#: would misread, here or in what `_layout.py` makes of a plan.
+PROTOCOL = 1
+SERVICE = "shardplan.Remote"
+GREET, ATTACH, LOOK_UP, READ = "Greet", "Attach", "LookUp", "Read"
 #: How many versions a worker offers at once.
 MOST_OFFERED = 512
-INBOX_BYTES = 8 << 20
-INBOX_TAG = 0
-UNUSED_TAG = 1
+HEADER = struct.Struct("<6q")
 
-_TYPES = tuple(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32)))
+_TYPES = tuple(map(np.dtype, (np.bool_, np.int32, np.int64, np.float32)))
 _CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
 _ENTRY = struct.Struct("<2q")
-_LEAST_LIMIT_BYTES = 1 << 30
+_LEAST_LIMIT_BYTES, _GRPC_LIMIT_BYTES = 1 << 30, 2**31 - 1
 
 
-class Kind(IntEnum):
-    """What a request asks for. Its first array lists the kernels or shards that it is about."""
+class Greeting(BaseModel, frozen=True):
+    """What every release understands."""
 
-    PING = 0
-    LOOKUP = 1  # ids, offsets and weights for each kernel -> an answer for each
-    OFFER = 2  # -> the number and digest of each version that it has after the request's, then -1s
-    READ = 3  # [start, stop] for each shard -> those rows
+    protocol: int = PROTOCOL
 
 
-class Outcome(IntEnum):
-    """What became of a request."""
+class Offer(Greeting, frozen=True):
+    """The rank that a worker serves."""
 
-    ANSWERED = 0
-    REFUSED = 1  # which ends the link
-    OTHER_VERSION = 2  # the worker cannot get to the request's version. Each answer is one byte
+    plan: str
+    device_group: str
+    rank: int
+    layout: int  # its fingerprint
+    worker: int  # a random number, which tells one worker under two addresses from two
+    limit_bytes: int
+
+    @property
+    def place(self) -> RankId:
+        return RankId(self.device_group, self.rank)
+
+
+class Announcement(Greeting, frozen=True):
+    """Where a worker listens, and the names in its certificate."""
+
+    address: str
+    names: tuple[str, ...]
+
+
+class Demand(BaseModel, frozen=True):
+    """What a launcher has for the worker's rank."""
+
+    launcher: int  # a random number
+    plan: str
+    layout: int
+    checkpoint: Version
+    version: Version
+    wanted: Version  # the one that it would move to
+    follows: bool  # if not, it stays at its version
+
+
+class Standing(BaseModel, frozen=True):
+    """What a worker can do for that launcher."""
+
+    is_loading: bool = False
+    is_draining: bool = False
+    versions: frozenset[Version] = frozenset()  # from the launcher's on
+    fault: str = ""  # why it reads no more changes
 
 
 class Header(NamedTuple):
-    """The fields of `HEADER`, with which every request starts."""
+    """The fields of `HEADER`."""
 
-    magic: int
-    number: int
-    received: int  # the launcher has every answer up to this number
-    kind: int
-    arrays: int
-    payload_bytes: int
-    answer_bytes: int
-    answers: int  # those that are not empty
+    launcher: int
+    layout: int
     version: int  # at which to answer
     digest: int
+    answer_bytes: int
+    arrays: int
 
 
 class RefusedError(Exception):
-    """A request or a launcher that the worker will not serve. The message goes back to it."""
+    """One side will not work with the other, or a worker will not run a request."""
+
+
+def refusal(what: str, workers: object, launchers: object) -> str:
+    return f"the worker has {what} {workers} and the launcher has {what} {launchers}"
 
 
 def limit_bytes(plan: Plan, place: RankId) -> int:
-    """The most that one request, or its answers, may take."""
+    """The most that one request, or its answer, may take."""
     rank = next(rank for rank in plan.ranks if (rank.device_group, rank.rank) == place)
-    return max(_LEAST_LIMIT_BYTES, 4 * rank.buffer_bytes)
+    return min(max(_LEAST_LIMIT_BYTES, 4 * rank.buffer_bytes), _GRPC_LIMIT_BYTES)
 
 
-def tag_of(number: int) -> int:
-    """The tag of a request's late payload and its answers. The next one is its receipt's.
-
-    Tags of their own keep one request's answer out of another's buffer.
-    """
-    return 2 + 2 * (number % 2**29)
-
-
-def tensor_of(message: bytearray) -> torch.Tensor:
-    return torch.frombuffer(message, dtype=torch.uint8)
-
-
-def pack(arrays: Sequence[Array]) -> bytearray:
-    """A request with room for its header."""
-    parts: list[bytes | memoryview] = [bytes(HEADER.size)]
+def pack(header: Header, arrays: Sequence[Array]) -> bytes:
+    parts: list[bytes | memoryview] = [HEADER.pack(*header)]
     parts += [_ENTRY.pack(_CODES[array.dtype], array.size) for array in arrays]
     for array in arrays:
         if size := array.nbytes:
             parts += (array.data if array.flags.c_contiguous else array.tobytes()), bytes(-size % 8)
-    return bytearray().join(parts)
+    return b"".join(parts)
 
 
-def unpack(payload: Array, count: int) -> list[Array]:
-    """Views of a payload's arrays."""
-    start = count * _ENTRY.size
-    if not 0 <= start <= len(payload):
-        raise RefusedError(f"a payload of {len(payload)} bytes cannot have {count} arrays")
-    arrays = []
-    for code, length in _ENTRY.iter_unpack(payload.data[:start]):
+def header_of(request: bytes) -> Header:
+    if len(request) < HEADER.size:
+        raise RefusedError(f"a request of {len(request)} bytes has no header")
+    return Header._make(HEADER.unpack_from(request))
+
+
+def unpack(request: bytes, count: int, most: int) -> list[Array]:
+    """A request's arrays, in a copy of it, since compiled code takes none that is read-only."""
+    start = HEADER.size + count * _ENTRY.size
+    if not 0 <= count <= most or start > len(request):
+        raise RefusedError(f"a request of {len(request)} bytes cannot have {count} arrays")
+    arrays, own = [], bytearray(request)
+    for code, length in _ENTRY.iter_unpack(request[HEADER.size : start]):
         if not 0 <= code < len(_TYPES):
             raise RefusedError(f"no type of array has the code {code}")
         size = length * _TYPES[code].itemsize
-        if not 0 <= size <= len(payload) - start:
-            raise RefusedError(f"an array of length {length} does not fit its payload")
-        arrays.append(np.frombuffer(payload, _TYPES[code], length, start))
+        if not 0 <= size <= len(own) - start:
+            raise RefusedError(f"an array of length {length} does not fit its request")
+        arrays.append(np.frombuffer(own, _TYPES[code], length, start))
         start += size + -size % 8
-    if start != len(payload):
-        raise RefusedError(f"the payload has {len(payload)} bytes, and its arrays {start}")
+    if start != len(own):
+        raise RefusedError(f"the request has {len(own)} bytes, and its arrays end at {start}")
     return arrays

@@ -3,8 +3,9 @@ from unittest import mock
 
 import pytest
 
-from tests.support.cluster import WORKER_ENVIRONMENT
-from tests.support.remote_models import cluster_of
+from tests.support.builders import table_wise
+from tests.support.cluster import WORKER_ENVIRONMENT, farm
+from tests.support.remote_models import TABLES, check, cluster_of
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,6 +25,14 @@ def cluster(tmp_path):
 def running(cluster):
     """The same, with its three workers."""
     return cluster.start_all()
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    """One table on one remote rank, with nothing started. `check(model)` makes a call."""
+    with cluster_of(tmp_path, TABLES[:1], {"whole": table_wise(*farm(0))}) as cluster:
+        cluster.check = lambda model: check(model, cluster.oracle, tables=TABLES[:1])
+        yield cluster
 
 
 @pytest.fixture(scope="module")

@@ -119,7 +119,7 @@ def test_threads_get_their_own_answers_and_never_half_a_change(running):
             done.result()
 
 
-def test_requests_larger_than_one_message(tmp_path):
+def test_requests_larger_than_grpcs_default_limit(tmp_path):
     tables = [Table("wide", rows=150_000, data_type="FP32")]
     with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}) as cluster:
         model = cluster.start_all().shard()
@@ -131,7 +131,7 @@ def test_requests_larger_than_one_message(tmp_path):
 
 
 def test_a_call_beyond_the_limit_is_the_callers_error(tmp_path):
-    tables = [Table("wide", dim=1024)]
+    tables = [Table("wide", dim=1024, data_type="FP32")]
     with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}, pooled=False) as cluster:
         model = cluster.start_all().shard()
         with pytest.raises(ShardplanError, match=r"rank 0 of device group 'farm'.* limit is 1"):

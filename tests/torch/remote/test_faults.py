@@ -36,14 +36,14 @@ def test_a_killed_worker_is_named_without_a_timeout_and_its_replacement_joins(ru
 
 
 def test_a_worker_killed_in_the_middle_of_its_answer_is_named_without_a_timeout(tmp_path):
-    tables = [Table("wide", dim=1024)]
+    tables = [Table("wide", dim=1024, data_type="FP32")]
     with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}, pooled=False) as cluster:
         model = cluster.start_all().shard(timeout=NEVER)
-        batch, launcher = make_batch({"wide": [[0] * 100_000]}), psutil.Process()
+        batch, launcher = make_batch({"wide": [[0] * 50_000]}), psutil.Process()
         before = launcher.memory_info().rss
         with ThreadPoolExecutor(1) as thread:
             call = thread.submit(lambda: [model(batch) and None for _ in range(1000)])
-            # The answer's 400 MB become resident as they arrive.
+            # The answer's 200 MB become resident as they arrive.
             while launcher.memory_info().rss < before + 20e6 and not call.done():
                 time.sleep(0.001)
             cluster.workers[0].kill()
@@ -66,7 +66,7 @@ def test_a_hung_worker_times_out_and_its_late_answer_reaches_nobody(running):
 
 
 def test_all_ranks_are_asked_before_any_has_answered(running, monkeypatch):
-    monkeypatch.setattr("shardplan_torch._remote.launcher.links._HEARTBEAT_S", NEVER)
+    monkeypatch.setattr("shardplan_torch._remote.launcher.link.HEARTBEAT_S", NEVER)
     model = running.shard()
     processes = [psutil.Process(worker.pid) for worker in running.workers.values()]
     for worker in running.workers.values():
@@ -74,9 +74,8 @@ def test_all_ranks_are_asked_before_any_has_answered(running, monkeypatch):
     batch = make_batch({table.name: [list(range(100))] * 8 for table in TABLES})
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(model, batch)
-        # A stopped process reads nothing, so what gloo sends waits in its socket:
-        # at least 48 bytes each for the request, an answer and the receipt.
-        wait_for(lambda: all(_unread_bytes(process) >= 3 * 48 for process in processes))
+        # A stopped process reads nothing, so its 400 ids or more wait in its socket.
+        wait_for(lambda: all(_unread_bytes(process) >= 400 * 4 for process in processes))
         assert not call.done()
         for worker in running.workers.values():
             worker.resume()
@@ -85,7 +84,7 @@ def test_all_ranks_are_asked_before_any_has_answered(running, monkeypatch):
 
 def _unread_bytes(process):
     ends = {(c.laddr.port, c.raddr.port) for c in process.net_connections() if c.raddr}
-    with open("/proc/net/tcp") as table:
+    with open("/proc/net/tcp6") as table:
         rows = [line.replace(":", " ").split() for line in table][1:]
     return sum(int(row[7], 16) for row in rows if (int(row[2], 16), int(row[4], 16)) in ends)
 
@@ -140,7 +139,7 @@ def test_a_restarted_launcher_finds_the_workers(running):
 
 def test_idle_workers_outlast_the_timeout_and_end_cleanly(running):
     model = running.shard(timeout=2)
-    time.sleep(6)  # beyond the handshake's timeout too, which is the process group's own
+    time.sleep(6)  # beyond that of a TLS handshake too
     workers(model).wait()
     check(model, running.oracle)
     running.workers[0].signal(signal.SIGTERM)

@@ -44,7 +44,8 @@ def hosts():
 
 def listening(host):
     lines = ip("netns", "exec", host, "ss", "--no-header", "--listening", "--tcp", "--numeric")
-    return {line.split()[3].rpartition(":")[0] for line in lines.splitlines()}
+    hosts = (line.split()[3].rpartition(":")[0] for line in lines.splitlines())
+    return {host.strip("[]").removeprefix("::ffff:") for host in hosts}
 
 
 def test_a_link_that_is_cut_and_restored(hosts, tmp_path):

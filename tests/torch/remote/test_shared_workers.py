@@ -4,19 +4,21 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from unittest import mock
+from socketserver import BaseRequestHandler, ThreadingTCPServer
+from threading import Thread
 
 import httpx
-import numpy as np
+import psutil
 import pytest
 
 from shardplan import InvalidRequestError, RankDownError
 from shardplan_torch import counters, reload, workers
-from shardplan_torch._ranks.protocol import Job
-from tests.support.builders import Table, plan_for, table_wise
-from tests.support.cluster import farm, health, metric, states, topology
+from shardplan_torch._remote.address import parse_address, reserved
+from tests.support.builders import plan_for, table_wise
+from tests.support.cluster import farm, health, metric, replicas, states, topology
+from tests.support.network import forwarder
 from tests.support.publishing import publish, reaches
-from tests.support.remote_models import MIXED, TABLES, busy, check, cluster_of
+from tests.support.remote_models import MIXED, busy, check, cluster_of
 from tests.support.server import wait_for
 
 
@@ -26,17 +28,6 @@ def fleet(tmp_path_factory):
     with cluster_of(tmp_path_factory.mktemp("fleet")) as cluster:
         cluster.fleet = [cluster.listen(rank) for rank in (2, 0, 1)]
         yield cluster
-
-
-@pytest.fixture
-def one_rank(tmp_path):
-    with cluster_of(tmp_path, TABLES[:1], {"whole": table_wise(*farm(0))}) as cluster:
-        cluster.check = lambda model: check(model, cluster.oracle, tables=TABLES[:1])
-        yield cluster
-
-
-def replicas(model, count):
-    wait_for(lambda: counters(model)["replicas_up"] == count)
 
 
 def test_a_launcher_that_hangs_or_dies_harms_no_other(fleet):
@@ -104,19 +95,6 @@ def test_calls_are_spread_and_none_fails_in_a_rolling_restart(one_rank):
     assert states(model) == ["down"]
 
 
-def test_a_call_to_a_hung_replica_is_answered_by_the_other(one_rank):
-    pair = [one_rank.listen(0) for _ in range(2)]
-    model = one_rank.connect(pair, timeout=2)
-    replicas(model, 2)
-    pair[0].hang()
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(one_rank.check, [model] * 8))
-    replicas(model, 1)
-    pair[0].resume()
-    pair[1].kill()
-    one_rank.check(model)
-
-
 def test_a_name_stands_for_all_its_addresses_and_is_resolved_again(one_rank, monkeypatch):
     first = one_rank.listen(0)
     port = int(first.address.partition(":")[2])
@@ -136,20 +114,6 @@ def test_a_name_stands_for_all_its_addresses_and_is_resolved_again(one_rank, mon
     one_rank.check(model)
     assert metric(second, "shardplan_ids_total") > 0
     workers(model).close()
-
-
-def test_a_launcher_that_never_takes_its_answers_holds_only_some(tmp_path):
-    tables = [Table("wide", dim=1024)]
-    with cluster_of(tmp_path, tables, {"wide": table_wise(*farm(0))}, pooled=False) as cluster:
-        worker = cluster.listen(0)
-        (rank,) = cluster.connect([worker]).engine.ranks.values()
-        job = Job(0, np.zeros(5000, np.int64), np.array([0, 5000]), None)
-        with mock.patch.object(rank.replicas.callers[0].link, "receive"):
-            for _ in range(30):  # of 20 MB each
-                rank.start([job], True)
-        wait_for(lambda: metric(worker, "shardplan_lookups_total") == 4)
-        check(cluster.connect([worker]), cluster.oracle, tables=tables)
-        assert metric(worker, "shardplan_lookups_total") == 5
 
 
 def test_a_reload_moves_to_other_workers_and_another_plan_with_no_failed_call(cluster):
@@ -194,3 +158,66 @@ def test_bad_arguments_of_the_worker(fleet):
         worker = fleet.start(0, **options)
         assert worker.exit_status() == 2
         assert message in worker.log()
+
+
+def test_a_port_is_kept_from_others_while_its_worker_loads(one_rank):
+    address = one_rank.free_address()
+    with reserved(parse_address(address, "--listen"), "--listen"):  # as a worker that loads has it
+        second = one_rank.listen(0, at=address)
+        assert second.exit_status() == 2
+        assert f"{address} is in use" in second.log()
+        assert "loaded" not in second.log()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(parse_address(address, "connect"))
+
+
+def test_a_worker_at_the_ipv6_wildcard_listens_on_both_families(one_rank):
+    port = one_rank.free_address().partition(":")[2]
+    worker = one_rank.listen(0, at=f"[::]:{port}")
+    for host in ("127.0.0.1", "[::1]"):
+        one_rank.check(one_rank.shard(rendezvous=None, connect=[f"{host}:{port}"]))
+    assert health(worker) == (200, "ready\n")
+
+
+def test_a_worker_behind_a_forwarder_is_waited_for_and_served_through_it(one_rank):
+    inner = one_rank.free_address()
+    with forwarder(inner) as outer, ThreadPoolExecutor(1) as thread:
+        launch = thread.submit(one_rank.shard, rendezvous=None, connect=[outer.address])
+        wait_for(lambda: outer.connections > 3 or launch.done())
+        worker = one_rank.listen(0, at=inner)
+        one_rank.check(launch.result())
+        ports = psutil.Process(worker.pid).net_connections()
+        assert len({c.laddr.port for c in ports}) == 2  # the other is that of its metrics
+
+
+def test_no_call_fails_while_a_replica_behind_a_forwarder_drains_and_is_gone(one_rank):
+    pair = [one_rank.listen(0) for _ in range(2)]
+    wait_for(lambda: all(health(worker)[0] == 200 for worker in pair))
+    with forwarder(*(worker.address for worker in pair)) as service:
+        model = one_rank.connect([service])
+        with busy(lambda: one_rank.check(model)):
+            pair[1].signal(signal.SIGTERM)
+            assert pair[1].exit_status() == 0
+    with forwarder(*(worker.address for worker in pair)) as service:  # dead, alive, dead
+        one_rank.check(one_rank.connect([service]))
+
+
+def test_a_mesh_that_has_no_worker_yet_is_waited_for(one_rank):
+    class Sidecar(BaseRequestHandler):
+        def handle(self):
+            self.request.recv(4096)
+            self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Sidecar) as mesh:
+        Thread(target=mesh.serve_forever, args=[0.05], daemon=True).start()
+        address = "{}:{}".format(*mesh.server_address)
+        with pytest.raises(RankDownError, match=r"no worker answers at .* after a wait of 2 s"):
+            one_rank.shard(rendezvous=None, connect=[address], tls=False, connect_timeout=2)
+        mesh.shutdown()
+
+
+def test_a_launcher_ignores_the_proxy_in_its_environment(one_rank, monkeypatch):
+    for name in ("http_proxy", "https_proxy", "grpc_proxy"):
+        monkeypatch.setenv(name, f"http://{one_rank.free_address()}")
+    monkeypatch.setenv("no_proxy", "")
+    one_rank.check(one_rank.connect([one_rank.listen(0)]))

@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +26,9 @@ COMMANDS = Path(sysconfig.get_path("scripts"))
 
 def listening(pid):
     connections = psutil.Process(pid).net_connections()
-    return {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN}
+    return {
+        c.laddr.ip.removeprefix("::ffff:") for c in connections if c.status == psutil.CONN_LISTEN
+    }
 
 
 def other_plan(cluster):
@@ -35,6 +39,7 @@ def other_plan(cluster):
 
 def other_weights(cluster):
     save_weights(collection(TABLES, seed=1), cluster.folder / "other")
+    shutil.copy(cluster.weights / "credentials.pem", cluster.folder / "other")
     return cluster.folder / "other"
 
 
@@ -127,13 +132,23 @@ def test_only_the_addresses_given_are_listened_on(cluster):
     cluster.start(0)
     cluster.start(1, bind="127.0.0.2")
     cluster.start(2, rendezvous=cluster.rendezvous.replace("127.0.0.1", "localhost"))
-    for options, own in [({}, {"127.0.0.1"}), ({"bind": "127.0.0.3"}, {"127.0.0.1", "127.0.0.3"})]:
+    for options in [{}, {"bind": "127.0.0.3"}]:
         launcher = cluster.launcher(**options)
         launcher.call(check, cluster.oracle)
-        assert listening(launcher.pid) == own
+        assert listening(launcher.pid) == {"127.0.0.1"}
         for rank, address in enumerate(["127.0.0.1", "127.0.0.2", "127.0.0.1"]):
             assert listening(cluster.workers[rank].pid) == {address}
         assert launcher.finish() == 0
+
+
+def outlive_the_main_thread(model):
+    threading._shutdown()  # as Python does when the main thread returns
+
+
+def test_a_rendezvous_goes_on_after_the_launchers_main_thread_has_returned(one_rank):
+    launcher = one_rank.start_all().launcher()
+    launcher.call(outlive_the_main_thread)
+    one_rank.restart(0).says("serving the launcher")
 
 
 def look_up_in_a_fork(model):
@@ -153,8 +168,9 @@ def look_up_in_a_fork(model):
 
 def test_a_fork_of_the_launcher_is_refused_and_does_it_no_harm(running):
     launcher = running.launcher()
-    assert "of which this is a fork" in launcher.call(look_up_in_a_fork)
-    launcher.call(check, running.oracle)
+    for _ in range(5):
+        assert "of which this is a fork" in launcher.call(look_up_in_a_fork)
+        launcher.call(check, running.oracle)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +186,8 @@ def test_a_fork_of_the_launcher_is_refused_and_does_it_no_harm(running):
         ({"rendezvous": "0.0.0.0:29600"}, "would listen on every network"),
         ({"rendezvous": "[::]:29600"}, "would listen on every network"),
         ({"bind": "0"}, "bind: 0 would listen on every network"),
+        ({"tls": True}, "tls: is a folder with ca.crt, tls.crt and tls.key, or False, not"),
+        ({"tls": "nowhere"}, "tls: cannot read .*nowhere/tls.key: No such file"),
         ({"timeout": 0}, "timeout: is a number of seconds above 0"),
         ({"connect_timeout": float("nan")}, "connect_timeout: is a number"),
     ],
@@ -187,6 +205,7 @@ def test_bad_arguments_of_shard(idle, options, message):
         ({"rank": 0, "device-group": "host"}, 2, "not among the plan's remote groups"),
         ({"rank": 0, "rendezvous": "29600"}, 2, "--rendezvous: is HOST:PORT"),
         ({"rank": 0, "bind": "0.0.0.0"}, 2, "--bind: 0.0.0.0 would listen on every network"),
+        ({"rank": 0, "tls": "nowhere"}, 2, "cannot read nowhere/tls.key"),
         ({"rank": 0, "weights": "nowhere"}, 1, "cannot open the checkpoint"),
     ],
 )

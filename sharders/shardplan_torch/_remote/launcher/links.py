@@ -1,55 +1,51 @@
-"""A launcher's links to the workers of one plan and checkpoint: admitting and watching them."""
+"""A launcher's links to the workers of one plan and checkpoint, and the version that they serve."""
 
-import logging
-import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from threading import Event, Lock, Thread, current_thread
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from threading import Event, Lock, current_thread
 from time import monotonic, sleep
 from typing import NamedTuple
-from weakref import ref
-
-import torch
 
 from shardplan import RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._remote.handshake import SHARDPLAN, Demand, Handshake, Offer, Reply
-from shardplan_torch._remote.launcher.calls import Caller
-from shardplan_torch._remote.launcher.replicas import Replicas
-from shardplan_torch._remote.link import HANDSHAKE, LAUNCHER, cause_of
-from shardplan_torch._remote.wire import MOST_OFFERED, Kind
+from shardplan_torch._remote.address import Address
+from shardplan_torch._remote.connection import Connection, refused_at
+from shardplan_torch._remote.grpc_core import prepare_grpc
+from shardplan_torch._remote.launcher.dialler import Dialler
+from shardplan_torch._remote.launcher.link import Link
+from shardplan_torch._remote.launcher.replicas import Replicas, behind
+from shardplan_torch._remote.notes import LOG
+from shardplan_torch._remote.tls import Credentials
+from shardplan_torch._remote.wire import MOST_OFFERED, Demand, Offer, RefusedError
 from shardplan_torch._replica.choose_version import choose_version
 from shardplan_torch._store.bookmark import Bookmark
 from shardplan_torch._store.catalog import UNVERSIONED, Version
 
-_LOG = logging.getLogger("shardplan.remote")
-_HEARTBEAT_S = 0.25
-_POLL_S = 0.01
-_ASKS = 6  # before a launcher goes on without a replica that lags
+#: Numeric addresses of workers, each with the names that its certificate may have.
+Found = Mapping[Address, Sequence[str]]
+
+_POLL_S = 0.002
+_LAGGING_S = 0.05  # before a launcher goes on without a replica that lags
+_FIRST_ANSWER_S = 2.0  # before it starts without one that hangs
+_MENDING_S = 2.0  # after a lost link, in which calls wait for another
+_CLOSING_S = 2.0
 
 
 class LinkSettings(NamedTuple):
     """What all links of one launcher share."""
 
+    credentials: Credentials
     follows: bool  # if not, it stays at its version
-    bind: str | None
     timeout_s: float
-    errors: dict[RankId, int]  # of calls, by rank
-
-
-class Admission(NamedTuple):
-    """How a handshake ended: with a link, with a refusal, or with no need of this worker."""
-
-    place: RankId
-    # Weakly, so that a link is destroyed in a thread that `close` waits for.
-    caller: Callable[[], Caller | None] = lambda: None
-    ended: Event | None = None
-    refusal: str | None = None
+    errors: dict[RankId, int]  # of requests, by rank
+    absence: str  # what to say of a rank that has never had a worker
+    is_listed: bool  # no worker will come but at the addresses that are first given to `dial`
 
 
 class Links:
-    """The `Replicas` of each remote rank. Whoever meets a worker hands it to `admit`."""
+    """The `Replicas` of each remote rank. Whoever finds workers gives their addresses to `dial`."""
 
     def __init__(
         self,
@@ -58,207 +54,208 @@ class Links:
         bookmark: Bookmark | None,
         settings: LinkSettings,
     ) -> None:
-        self.closed, self.settings = Event(), settings
+        prepare_grpc()
+        self.closed, self.name = Event(), secrets.randbits(63)
+        self.credentials, self.timeout_s = settings.credentials, settings.timeout_s
+        self.errors = settings.errors
+        self.ranks = {layout.place: Replicas(layout, settings.absence) for layout in layouts}
+        #: The version that calls ask for. It never changes during one.
+        self.version = self._wanted = bookmark.version if bookmark else UNVERSIONED
         self._checkpoint = bookmark.checkpoint.version if bookmark else UNVERSIONED
-        self._asked_for = version = bookmark.version if bookmark else UNVERSIONED
-        self.ranks = {x.place: Replicas(x, version, settings.errors) for x in layouts}
-        #: Whether some worker's first handshake is still to come.
-        self.is_searching: Callable[[], bool] = lambda: False
-        #: Why no worker will come for a rank, if that is known.
-        self.why_unserved: Callable[[Replicas], str | None] = lambda _: None
-        self._plan_id = plan_id
-        self._name = uuid.uuid4().hex
-        self._lock = Lock()
-        self._joining: list[Offer] = []
-        self._admitting: set[Thread] = set()
-        self._watchers: list[Thread] = []
+        self._plan_id, self._settings = plan_id, settings
+        self._lock, self._heard = Lock(), Event()
+        self._found: dict[object, Found] = {}
+        self._diallers: tuple[Dialler, ...] = ()
 
     def are_for(self, layouts: Sequence[RankLayout]) -> bool:
         """Whether the links are open, and to ranks with exactly these layouts."""
         own = {rank.fingerprint for rank in self.ranks.values()}
         return not self.closed.is_set() and own == {layout.fingerprint for layout in layouts}
 
-    def matches(self, offer: Offer) -> bool:
-        rank = self.ranks.get(_place(offer))
-        return rank is not None and rank.fingerprint == offer.layout
-
-    def needs(self, offer: Offer) -> bool:
-        if not self.matches(offer) or self.closed.is_set():
-            return False
-        held = [caller.worker for caller in self.ranks[_place(offer)].connected()]
-        held += [other.worker for other in self._joining if _place(other) == _place(offer)]
-        return offer.worker not in held
-
-    def admit(self, handshake: Handshake, offer: Offer, peer: str) -> Admission:
-        """The rest of a handshake. It waits while the worker loads the weights."""
+    def dial(self, found: Mapping[object, Found]) -> None:
+        """Takes these addresses in place of those that were last given under the same keys."""
         with self._lock:
-            if needed := self.needs(offer):
-                self._joining.append(offer)
-            self._admitting.add(current_thread())
-        try:
-            return self._admit(handshake, offer, peer, needed)
-        except (OSError, RankDownError) as error:
-            cause = error.reason if isinstance(error, RankDownError) else cause_of(error)
-            if needed:
-                self._lose(self.ranks[_place(offer)], f"the handshake with {peer} failed: {cause}")
-            raise ConnectionError(cause) from None
-        finally:
-            with self._lock:
-                self._admitting.discard(current_thread())
-                if needed:
-                    self._joining.remove(offer)
+            self._found |= found
+            wanted = {at: names for own in self._found.values() for at, names in own.items()}
+            diallers = [x for x in self._diallers if x.is_wanted or x.thread.is_alive()]
+            for dialler in (x for x in diallers if x.is_wanted):
+                dialler.is_wanted = dialler.address in wanted
+                dialler.names = wanted.pop(dialler.address, dialler.names)
+            new = [Dialler(*x, self.credentials, self.timeout_s, self._use) for x in wanted.items()]
+            self._diallers = (*diallers, *new)
+            for dialler in new:
+                dialler.is_wanted = not self.closed.is_set()
+                dialler.thread.start()
+
+    def search(self, rank: Replicas, tried: Collection[Link], seconds: float) -> Link | None:
+        """Dials at once wherever the rank may have a worker, and waits for those that answer."""
+        deadline, asked = monotonic() + seconds, {x: x.hurry() for x in self._diallers_for(rank)}
+        while not self.closed.is_set() and monotonic() < deadline:
+            unlinked = [x for x in asked if x.link not in rank.connected()]
+            is_over = all(x.finished >= asked[x] for x in unlinked)
+            if link := rank.choose(self.version, tried):
+                return link
+            if is_over:
+                # Behind a forwarder, or across a change of credentials, another try may do.
+                asked = {x: x.hurry() for x in unlinked if x.outcome.is_open}
+                if not asked or monotonic() > rank.lost_at + _MENDING_S:
+                    break
+            sleep(_POLL_S)
+        return None
 
     def agree_on(self, own: Sequence[Version]) -> Version | None:
-        """Asks the workers what they have, and gives the last of these versions to move to.
+        """The last of these versions that every rank has, if any.
 
-        It waits a moment for all replicas, so that calls can go on being spread over them.
+        It waits a moment for all prompt replicas, so that calls can go on being spread over them.
         """
         own = own[:MOST_OFFERED]
-        for _ in range(1 if own[-1] == self._asked_for else _ASKS):
-            callers = self._ask_for_offers()
-            if all(own[-1] in caller.offered or caller.fault for caller in callers):
+        deadline = monotonic() + _LAGGING_S * (own[-1] != self._wanted)
+        self._wanted = own[-1]
+        while True:
+            self._heard.clear()
+            links = [link for rank in self.ranks.values() for link in rank.connected()]
+            lagging = [link for link in links if own[-1] not in link.standing.versions]
+            for link in lagging:
+                link.ask()
+            if all(link.standing.fault or link.is_silent() for link in lagging):
                 break
-            sleep(_POLL_S / 2)
-        self._asked_for = own[-1]
+            if (left_s := deadline - monotonic()) <= 0 or not self._heard.wait(left_s):
+                break
         # Calls do without a rank that has only copies, and that is down.
-        ranks = (rank for rank in self.ranks.values() if rank.is_needed or rank.connected())
-        return choose_version(own, [[x.offered for x in rank.connected()] for rank in ranks])
-
-    def serve(self, version: Version) -> None:
-        """Between calls: the version that the next ones ask for."""
-        for rank in self.ranks.values():
-            rank.version = version
-            for caller in rank.callers:
-                caller.serves = version if version in caller.offered else caller.serves
+        ranks = (rank for rank in self.ranks.values() if rank.is_needed or _heard_from(rank))
+        offers = [[link.standing.versions for link in _heard_from(rank)] for rank in ranks]
+        return choose_version(own, offers)
 
     def wait(self, timeout_s: float) -> None:
         """Returns when every rank has a worker, and raises as soon as one never will."""
         deadline = monotonic() + timeout_s
         while True:
-            is_searching = self.is_searching()
-            absent = [rank for rank in self.ranks.values() if not rank.serving()]
+            is_searching = any(map(_is_awaited, self._diallers))
+            absent = [rank for rank in self.ranks.values() if not rank.serving(self.version)]
             late = monotonic() > deadline
             if not absent and (late or not is_searching):
                 return
             for rank in absent:
                 if self.closed.is_set():
-                    raise rank.down()
+                    raise RankDownError(*rank.place, rank.absence)
                 if not is_searching and (cause := self._hopeless(rank)):
                     raise RankDownError(*rank.place, cause)
             if late:
                 others = f". {len(absent)} ranks in all have no worker" if len(absent) > 1 else ""
-                reason = f"{absent[0].down().reason}, after a wait of {timeout_s:g} s{others}"
-                raise RankDownError(*absent[0].place, reason)
-            sleep(_POLL_S)
+                waited = f"{self.why_down(absent[0])}, after a wait of {timeout_s:g} s{others}"
+                raise RankDownError(*absent[0].place, waited)
+            sleep(5 * _POLL_S)
+
+    def why_down(self, rank: Replicas) -> str:
+        if connected := rank.connected():
+            return behind(self.version, connected[0].standing.fault)
+        failures = (link.failure for link in rank.links if link.failure)
+        reason = self.refusal_for(rank) or next(failures, rank.absence)
+        if reason is self._settings.absence:
+            for dialler in self._diallers_for(rank):
+                if failure := dialler.outcome.failure:
+                    return f"{reason} ({failure})"
+        return reason
+
+    def refusal_for(self, rank: Replicas) -> str | None:
+        """Why a worker that is, or may be, one of that rank's was refused at the last attempt."""
+        outcomes = [x.outcome for x in self._diallers if x.is_wanted and x.outcome.refusal]
+        own = (x.refusal for place in (rank.place, None) for x in outcomes if x.place == place)
+        return None if rank.connected() else next(own, None)
 
     def close(self, reason: str) -> None:
         """Takes no lock: the garbage collector may call it, in any thread."""
         self.closed.set()
         for rank in self.ranks.values():
-            rank.absence, rank.refusal = reason, None
-            for caller in rank.callers:
-                caller.fail(reason)
-        # A thread that comes back from gloo while Python shuts down would abort the process.
-        deadline = monotonic() + 6 * HANDSHAKE.total_seconds()
-        while self._admitting - {current_thread()} and monotonic() < deadline:
-            sleep(_POLL_S)
-        for watcher in set(self._watchers) - {current_thread()}:
-            watcher.join(max(deadline - monotonic(), 0))
+            rank.absence = reason
+        ending = []
+        for dialler in self._diallers:
+            dialler.is_wanted = False
+            dialler.hurry()
+            if link := dialler.link:
+                link.fail(reason)
+                ending.append(dialler.thread)
+        deadline = monotonic() + _CLOSING_S
+        for thread in set(ending) - {current_thread()}:
+            thread.join(max(deadline - monotonic(), 0))
+        self.credentials.close()
 
-    def _ask_for_offers(self) -> list[Caller]:
-        """Gives those that have answered."""
-        calls, answered = [], []
-        for rank in self.ranks.values():
-            for caller in rank.connected():
-                with suppress(RankDownError):
-                    spec = (MOST_OFFERED, 2), torch.int64
-                    calls.append(caller.start(rank.version, Kind.OFFER, (), [spec]))
-        for call in calls:
-            with suppress(RankDownError):
-                offered = call.collect()[0].numpy()
-                call.caller.offered = set(map(Version._make, offered[offered[:, 0] >= 0].tolist()))
-                answered.append(call.caller)
-        return answered
+    def _diallers_for(self, rank: Replicas) -> list[Dialler]:
+        """Those whose address has, or may have, a worker of that rank."""
+        return [x for x in self._diallers if x.is_wanted and x.place in (rank.place, None)]
 
     def _hopeless(self, rank: Replicas) -> str | None:
         if connected := rank.connected():
-            return rank.down().reason if all(caller.fault for caller in connected) else None
-        return rank.refusal or self.why_unserved(rank)
+            is_stuck = all(link.standing.fault for link in connected)
+            return self.why_down(rank) if is_stuck else None
+        outcomes = [dialler.outcome for dialler in self._diallers if dialler.is_wanted]
+        own = [outcome.refusal for outcome in outcomes if outcome.place == rank.place]
+        if own:
+            return own[0] if all(own) else None
+        have_answered = bool(outcomes) and all(outcome.has_answered for outcome in outcomes)
+        if have_answered or not any(outcome.place for outcome in outcomes):
+            if refusal := self.refusal_for(rank):
+                return refusal
+            if have_answered and self._settings.is_listed:
+                return f"every worker in `connect` serves another rank: {rank.absence}"
+        return None
 
-    def _admit(self, handshake: Handshake, offer: Offer, peer: str, needed: bool) -> Admission:
-        rank = self.ranks.get(_place(offer))
-        version = rank.version if rank else UNVERSIONED
-        handshake.send(
-            Demand(
-                shardplan=SHARDPLAN,
-                plan=self._plan_id,
-                layout=rank.fingerprint if rank else "",
-                checkpoint=self._checkpoint,
-                version=version,
-                follows=self.settings.follows,
-                needed=needed,
-                launcher=self._name,
-            )
+    def _demand(self, rank: Replicas | None) -> Demand:
+        return Demand(
+            launcher=self.name,
+            plan=self._plan_id,
+            layout=rank.fingerprint if rank else 0,
+            checkpoint=self._checkpoint,
+            version=self.version,
+            wanted=self._wanted,
+            follows=self._settings.follows,
         )
-        reply = handshake.receive(Reply)
-        if rank is not None and needed and reply.state in ("loading", "ready"):
-            rank.refusal = None  # that was an earlier worker, and this one is worth the wait
-        while reply.state == "loading" and not self.closed.is_set():
-            reply = handshake.receive(Reply)
-        if reply.state == "refused":
-            if rank is not None:
-                self._note_refusal(rank, reply.reason)
-            return Admission(_place(offer), refusal=reply.reason)
-        if rank is None or not needed or reply.state != "ready":
-            return Admission(_place(offer))
-        link = handshake.link(LAUNCHER, self.settings.bind)
-        caller = Caller(link, rank.place, offer, self.settings.timeout_s)
-        caller.start(rank.version, Kind.PING).collect()
+
+    def _use(self, dialler: Dialler, connection: Connection, offer: Offer) -> str | None:
+        """Runs a link until it ends, and gives the reason. Calls get it once it is ready."""
+        rank = self.ranks.get(offer.place)
+        link = Link(
+            connection, offer, partial(self._demand, rank), self.credentials, self.timeout_s
+        )
         with self._lock:
-            rank.refusal = None
-            rank.callers += (caller,)
-            watcher = Thread(target=self._watch, args=(rank, caller, peer), daemon=True)
-            watcher.start()
-            self._watchers = [watcher, *(x for x in self._watchers if x.is_alive())]
-        if self.closed.is_set():
-            caller.fail(rank.absence)
-        _LOG.info("%s is up at %s", rank.place, peer)
-        return Admission(rank.place, ref(caller), caller.ended)
+            if any(x.link and x.link.offer.worker == offer.worker for x in self._diallers):
+                return None
+            dialler.link = link
+        try:
+            if self.closed.is_set():
+                return None
+            link.run(partial(self._hear, rank, link, dialler.address))
+        except RefusedError as error:
+            if rank:  # the reason outlasts a worker that exits for it
+                rank.absence = refused_at(dialler.address, error)
+            raise
+        finally:
+            with self._lock:
+                dialler.link = None
+                if rank and link in rank.links:
+                    rank.absence, rank.lost_at = link.failure or rank.absence, monotonic()
+                    rank.links = tuple(other for other in rank.links if other is not link)
+        return link.failure
 
-    def _note_refusal(self, rank: Replicas, reason: str) -> None:
-        for caller in rank.connected():  # it may stand in for one that has died unnoticed
-            with suppress(RankDownError):
-                caller.start(rank.version, Kind.PING).collect()
-                return
-        self._lose(rank, reason)
-        rank.refusal = reason
-
-    def _watch(self, rank: Replicas, caller: Caller, peer: str) -> None:
-        """Returns when the link has ended. An idle link is tried, so that no lookup has to."""
-        with suppress(RankDownError):
-            received = caller.received
-            while not (self.closed.is_set() or caller.ended.wait(_HEARTBEAT_S)):
-                # A worker answers in order, so after a ping no earlier call is left.
-                is_draining = caller.is_draining
-                if caller.received == received or is_draining:
-                    caller.start(rank.version, Kind.PING).collect()
-                if is_draining:
-                    break
-                received = caller.received
-        reason = caller.fail(rank.absence if self.closed.is_set() else "it was stopped").reason
-        if rank.connected() and not self.closed.is_set():
-            _LOG.warning("%s has lost its worker at %s: %s", rank.place, peer, reason)
-        else:
-            self._lose(rank, reason)
-        with self._lock:
-            rank.callers = tuple(other for other in rank.callers if other is not caller)
-
-    def _lose(self, rank: Replicas, reason: str) -> None:
-        if not self.closed.is_set():
-            if reason != rank.absence and not rank.connected():
-                _LOG.warning("%s is down: %s", rank.place, reason)
-            rank.absence = reason
+    def _hear(self, rank: Replicas | None, link: Link, address: Address) -> None:
+        if rank and link not in rank.links and _is_ready(link):
+            with self._lock:
+                rank.links = (*rank.connected(), link)
+            LOG.info("%s is up at %s", rank.place, address)
+        self._heard.set()
 
 
-def _place(offer: Offer) -> RankId:
-    return RankId(offer.device_group, offer.rank)
+def _is_ready(link: Link | None) -> bool:
+    return link is not None and link.failure is None and not link.standing.is_loading
+
+
+def _is_awaited(dialler: Dialler) -> bool:
+    """Whether its first attempt, which includes the worker's load, is worth waiting for."""
+    if dialler.finished or _is_ready(link := dialler.link):
+        return False
+    return link is not None or monotonic() < dialler.made_at + _FIRST_ANSWER_S
+
+
+def _heard_from(rank: Replicas) -> list[Link]:
+    """What a silent replica once offered counts only if there is no other."""
+    return [link for link in rank.connected() if not link.is_silent()] or rank.connected()

@@ -1,114 +1,82 @@
 """The workers of one rank, over which a launcher spreads its calls."""
 
-import os
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Collection
 from itertools import count
 
-import torch
-
-from shardplan import ModelError, RankDownError
-from shardplan._schema import RankId
-from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._remote.launcher.calls import AnswerSpec, Call, Caller, behind
-from shardplan_torch._remote.wire import Kind
+from shardplan_torch._remote.launcher.link import Link
 from shardplan_torch._store.catalog import Version
+
+# An answer is late after this many times the usual, and never sooner than the second.
+_LATE, _LEAST_PATIENCE_S = 4, 0.02
+# A call's fixed costs take about as long as moving this many bytes.
+_FIXED_BYTES = 512 << 10
+# Each call earns this part of a second request, and so many can be saved up.
+_EXTRA_LOAD, _MOST_SAVED = 0.05, 10.0
 
 
 class Replicas:
-    """The links to one rank's workers. `redial` looks for more, and returns when it has tried."""
+    """The links to one rank's workers, and how long their answers usually take."""
 
-    def __init__(self, layout: RankLayout, version: Version, errors: dict[RankId, int]) -> None:
+    def __init__(self, layout: RankLayout, absence: str) -> None:
         self.place, self.fingerprint = layout.place, layout.fingerprint
-        self.version = version  # which the launcher serves. It never changes during a lookup
-        self.callers: tuple[Caller, ...] = ()
-        self.absence = ""  # why it has no link
-        self.refusal: str | None = None  # a mismatch with its last worker, which no wait mends
-        self.is_needed = any(
-            not kernel.copies for kernel in layout.kernels
-        )  # no other has its rows
-        self.redial: Callable[[Callable[[], bool]], None] = lambda _: None
-        self.errors = errors
+        self.links: tuple[Link, ...] = ()
+        self.absence = absence  # why it has no link
+        self.lost_at = -math.inf  # when a link last ended
+        self.is_needed = any(not x.copies for x in layout.kernels)  # no other rank has its rows
         self._turns = count()
-        self._pid = os.getpid()
+        self._usual_s_per_byte, self._saved = _LEAST_PATIENCE_S / _LATE / _FIXED_BYTES, _MOST_SAVED
 
-    def connected(self) -> list[Caller]:
-        return [caller for caller in self.callers if caller.failure is None]
+    def connected(self) -> list[Link]:
+        return [link for link in self.links if link.failure is None]
 
-    def serving(self) -> list[Caller]:
-        """Those that have the launcher's version."""
-        return [caller for caller in self.connected() if caller.serves == self.version]
+    def serving(self, version: Version) -> list[Link]:
+        return [link for link in self.connected() if version in link.standing.versions]
 
-    def up(self) -> list[Caller]:
+    def up(self, version: Version) -> list[Link]:
         """Those that can be expected to answer the next lookup."""
-        return [caller for caller in self.serving() if not caller.is_draining]
+        return [link for link in self.serving(version) if not link.standing.is_draining]
 
-    def call(self, kind: Kind, arrays: Sequence[Array], specs: Sequence[AnswerSpec]) -> "Retried":
-        if os.getpid() != self._pid:
-            # It shares the parent's sockets, and either could be given the other's answers.
-            raise ModelError(
-                f"{self.place} is served to process {self._pid}, of which this is a fork. "
-                "Threads may share a model with remote groups; each process calls shard() itself"
+    def choose(self, version: Version, tried: Collection[Link]) -> Link | None:
+        """The least busy of those that are up and prompt, or else any. Equals take turns."""
+        links = [link for link in self.links if link.failure is None and link not in tried]
+        if len(links) < 2:
+            return links[0] if links else None
+
+        def reluctance(link: Link) -> tuple[int, ...]:
+            standing = link.standing
+            is_behind = version not in standing.versions
+            return (
+                link.is_silent(),
+                is_behind,
+                link.is_slow(),
+                standing.is_draining,
+                len(link.under_way),
             )
-        return Retried(self, (kind, arrays, specs))
 
-    def choose(self, tried: Sequence[Caller]) -> Caller | None:
-        """The least busy of those that are up, or failing that any. Equals take turns."""
-        callers = [c for c in self.callers if c.failure is None and c not in tried]
-        if len(callers) < 2:
-            return callers[0] if callers else None
-        turn = next(self._turns) % len(callers)
-        return min(callers[turn:] + callers[:turn], key=self._reluctance)
+        turn = next(self._turns) % len(links)
+        return min(links[turn:] + links[:turn], key=reluctance)
 
-    def _reluctance(self, caller: Caller) -> tuple[bool, bool, int]:
-        return caller.serves != self.version, caller.is_draining, caller.waiting
+    def patience_s(self, size_bytes: int) -> float:
+        """After how long the answer to a call that moves so many bytes is late."""
+        return max(_LATE * self._usual_s_per_byte * (size_bytes + _FIXED_BYTES), _LEAST_PATIENCE_S)
 
-    def down(self) -> RankDownError:
-        if (connected := self.connected()) and not self.serving():
-            return RankDownError(*self.place, behind(self.version, connected[0].fault))
-        failures = [caller.failure for caller in self.callers if caller.failure]
-        return RankDownError(*self.place, self.refusal or next(iter(failures), self.absence))
+    def count_answer(self, size_bytes: int, seconds: float) -> None:
+        """One stall must not make lateness the rule, so an answer counts as just late at most."""
+        each = min(seconds, self.patience_s(size_bytes)) / (size_bytes + _FIXED_BYTES)
+        self._usual_s_per_byte += (each - self._usual_s_per_byte) / 16
+        self._saved = min(self._saved + _EXTRA_LOAD, _MOST_SAVED)
+
+    def spend_extra_request(self) -> bool:
+        """Where all replicas are slow because they are busy, asking twice would make it worse."""
+        may = self._saved >= 1
+        self._saved -= may
+        return may
 
 
-class Retried:
-    """A request to a rank, as a `Pending`. If its worker fails, it goes to another."""
-
-    def __init__(
-        self, replicas: Replicas, request: tuple[Kind, Sequence[Array], Sequence[AnswerSpec]]
-    ) -> None:
-        self._replicas, self._request = replicas, request
-        self._tried: list[Caller] = []
-        self._has_redialled = False
-        self._call = self._start(None)
-
-    def collect(self) -> list[torch.Tensor]:
-        while True:
-            try:
-                return self._call.collect()
-            except RankDownError as error:
-                self._replicas.errors[self._replicas.place] += 1
-                self._call = self._start(error)
-
-    def abandon(self) -> None:
-        """Does nothing: the answers arrive in the call's own buffers, which are then dropped."""
-
-    def _start(self, error: RankDownError | None) -> Call:
-        replicas = self._replicas
-        while caller := replicas.choose(self._tried) or self._redialled():
-            self._tried.append(caller)
-            try:
-                return caller.start(replicas.version, *self._request)
-            except RankDownError as failure:
-                replicas.errors[replicas.place] += 1
-                error = failure
-        if error is None:
-            replicas.errors[replicas.place] += 1
-        raise error if error and not replicas.refusal else replicas.down()
-
-    def _redialled(self) -> Caller | None:
-        """A worker may be up and not yet found."""
-        if self._has_redialled:
-            return None
-        self._has_redialled = True
-        self._replicas.redial(lambda: self._replicas.choose(self._tried) is not None)
-        return self._replicas.choose(self._tried)
+def behind(version: Version, fault: str) -> str:
+    return (
+        f"the launcher serves version {version.number}, and its worker is behind: "
+        f"{fault or 'its folder does not have that yet'}"
+    )

@@ -1,4 +1,4 @@
-"""A worker's `/healthz` and `/metrics`."""
+"""A worker's `/healthz` and `/metrics`, and whether it is ready."""
 
 from collections.abc import Iterator
 from http.server import ThreadingHTTPServer
@@ -25,7 +25,7 @@ def serve_health(worker: Worker, address: Address) -> None:
         registry, timeout = own, 10
 
         def do_GET(self) -> None:
-            path, fault = urlsplit(self.path).path, _why_not_ready(worker)
+            path, fault = urlsplit(self.path).path, why_not_ready(worker)
             if path == "/metrics":
                 super().do_GET()
             elif path == "/healthz":
@@ -47,9 +47,9 @@ def serve_health(worker: Worker, address: Address) -> None:
     Thread(target=server.serve_forever, name="shardplan: health", daemon=True).start()
 
 
-def _why_not_ready(worker: Worker) -> str | None:
+def why_not_ready(worker: Worker) -> str | None:
     """One that cannot get to the folder's current version is ready while it answers rightly."""
-    inventory, sessions = worker.inventory, list(worker.inventory.sessions)
+    inventory, sessions = worker.inventory, worker.inventory.attached()
     if worker.draining.is_set():
         return "draining"
     if not (worker.is_started and inventory.loaded):
@@ -80,8 +80,8 @@ class _Collector(Collector):
         worker = self._worker
         yield from lookup_metrics(worker.tally)
         yield GaugeMetricFamily(
-            "shardplan_links", "Launchers served.", len(worker.inventory.sessions)
+            "shardplan_links", "Launchers served.", len(worker.inventory.attached())
         )
-        yield GaugeMetricFamily("shardplan_ready", "As /healthz.", _why_not_ready(worker) is None)
+        yield GaugeMetricFamily("shardplan_ready", "As /healthz.", why_not_ready(worker) is None)
         if standings := [_standing(loaded) for loaded in worker.inventory.loaded]:
             yield from version_metrics(*min(standings, key=lambda x: (x[1], x[0])))

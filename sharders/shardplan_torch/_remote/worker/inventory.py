@@ -1,44 +1,45 @@
 """What a worker has loaded: its rank, once for each checkpoint that some launcher serves."""
 
-import logging
+import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from threading import Lock
 from time import monotonic, sleep
 
 from shardplan import ShardplanError, WeightsError
+from shardplan_torch._bucket.place import Place
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._ranks.local import LocalRank
-from shardplan_torch._remote.handshake import refusal
-from shardplan_torch._remote.link import Link
-from shardplan_torch._remote.wire import RefusedError
+from shardplan_torch._remote.notes import LOG
+from shardplan_torch._remote.wire import RefusedError, refusal
 from shardplan_torch._remote.worker.shards import Shards
 from shardplan_torch._replica.follower import FURTHEST_BACK, Follower
-from shardplan_torch._replica.owner import Owner
+from shardplan_torch._replica.owner import Owner, retry_time
 from shardplan_torch._replica.replica import Replica, bookmark_of
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._store.catalog import UNVERSIONED, Version
-from shardplan_torch._store.folder import check_ours, open_log, root_of
+from shardplan_torch._store.folder import open_log, root_of
 from shardplan_torch._store.folder_weights import FolderWeights, open_version
 from shardplan_torch._store.leases import claims
 
-_LOG = logging.getLogger("shardplan.remote")
 _TEND_S = 0.25
 _FIRST_LAUNCHERS_S = 3.0  # in which all launchers have found a new worker
 _CATCH_UP_S = 2.0  # for which a request waits for a version that another replica had first
 _MOST_SEEKING_S = 1.0
+_LINGER_S = 3.0  # for which a launcher's version is kept after its link has ended
 
 
 @dataclass(eq=False)
 class Session:
     """One launcher's use of the worker. `version` is the last that it asked for."""
 
-    launcher: str
+    launcher: int
     checkpoint: Version
     version: Version
     follows: bool
-    link: Link | None = None
+    is_served: bool = False  # its shards have been loaded
+    ends_at: float = math.inf  # once its link has ended
     seeking_s: float = 0.0  # spent in going back to it from far ahead
 
 
@@ -73,8 +74,12 @@ class Loaded:
 
     def provide(self, version: Version) -> bool:
         """Whether it has that version now, or may come to have it by following."""
-        with self.owner.turn:
-            replica, follower = self.replica, self.follower
+        replica, follower, turn = self.replica, self.follower, self.owner.turn
+        while not turn.acquire(timeout=_TEND_S):
+            if replica.has(version):  # its owner waits for storage, and will then see the launcher
+                return True
+        with ExitStack() as held:
+            held.callback(turn.release)
             if follower and not replica.has(version):
                 follower.retry()
                 follower.read()
@@ -92,12 +97,13 @@ class Inventory:
     first of `loaded` that has its version."""
 
     def __init__(
-        self, weights: Path | WeightSource, load: Callable[[WeightSource], LocalRank]
+        self, weights: Place | WeightSource, load: Callable[[WeightSource], LocalRank]
     ) -> None:
         self._weights, self._load, self._owner = weights, load, Owner()
         self.loaded: list[Loaded] = []
-        self.sessions: set[Session] = set()
-        self._keeps_all_until, self._retry_at, self._said = float("inf"), 0.0, ""
+        self._sessions: dict[int, Session] = {}  # by launcher. It is replaced, and never changed
+        self._lock = Lock()
+        self._keeps_all_until, self._retry_at, self._said = math.inf, 0.0, ""
 
     def start(self) -> None:
         """Loads the folder's current version, and those that running launchers will ask for."""
@@ -110,7 +116,7 @@ class Inventory:
         if not self.loaded:
             raise errors[-1]
         for failure in errors:
-            _LOG.warning("one of the folder's checkpoints cannot be loaded: %s", failure)
+            LOG.warning("one of the folder's checkpoints cannot be loaded: %s", failure)
         self._keeps_all_until = monotonic() + _FIRST_LAUNCHERS_S
         self._owner.start(self._tend, _TEND_S)
 
@@ -120,11 +126,16 @@ class Inventory:
     def find(self, version: Version) -> Loaded | None:
         return next((x for x in self.loaded if x.replica.has(version) and not x.damage), None)
 
-    def find_soon(self, session: Session, version: Version) -> Loaded | None:
-        deadline = monotonic() + _CATCH_UP_S
+    def find_soon(
+        self, launcher: int, version: Version, seconds: float = _CATCH_UP_S
+    ) -> Loaded | None:
+        deadline = monotonic() + seconds
         while (loaded := self.find(version)) is None and monotonic() < deadline:
-            if not (main := self.main_of(session.checkpoint)) or main.fault:
+            session = self.session_of(launcher)
+            if not (main := session and self.main_of(session.checkpoint)) or main.fault:
                 break
+            if main.follower:
+                main.follower.retry()
             main.owner.wake()
             sleep(0.002)
         return loaded
@@ -135,32 +146,38 @@ class Inventory:
         return min(own, key=lambda x: bool(x.follower and x.follower.is_stopped), default=None)
 
     def sessions_at(self, loaded: Loaded) -> list[Session]:
-        return [session for session in list(self.sessions) if self.find(session.version) is loaded]
+        return [session for session in self.sessions() if self.find(session.version) is loaded]
 
-    def versions_after(self, session: Session) -> list[Version]:
-        """Those that it could answer that launcher at. It also has each replica look for more."""
-        found: set[Version] = set()
-        for loaded in self.loaded:
-            if loaded.checkpoint == session.checkpoint and not loaded.damage:
-                loaded.owner.wake()
-                found.update(loaded.replica.versions_after(session.version.number))
-        return sorted(found)
+    def versions_from(self, session: Session) -> list[Version]:
+        """Those that it could answer that launcher at."""
+        own = (x for x in self.loaded if x.checkpoint == session.checkpoint and not x.damage)
+        last = session.version.number - 1
+        return sorted({version for x in own for version in x.replica.versions_after(last)})
 
-    def check(self, session: Session) -> None:
-        """Refuses a launcher whose version the folder does not have. It loads nothing."""
-        if self.find(session.version) is None:
-            self._source_for(session)
+    def sessions(self) -> list[Session]:
+        """Also those that may come back, after a renewal of credentials or a lost connection."""
+        now = monotonic()
+        return [session for session in self._sessions.values() if session.ends_at > now]
 
-    def admit(self, session: Session) -> None:
-        """It may take as long as a load."""
-        self.sessions.add(session)
-        try:
-            if not self._has_or_will_have(session):
-                with self._owner.turn:
-                    self._provide(session)
-        except BaseException:
-            self.sessions.discard(session)
-            raise
+    def attached(self) -> list[Session]:
+        return [session for session in self._sessions.values() if session.ends_at == math.inf]
+
+    def session_of(self, launcher: int) -> Session | None:
+        return self._sessions.get(launcher)
+
+    def enter(self, session: Session) -> None:
+        """It takes the place of its launcher's last."""
+        with self._lock:
+            self._sessions = {each.launcher: each for each in (*self.sessions(), session)}
+
+    def leave(self, session: Session) -> None:
+        session.ends_at = monotonic() + _LINGER_S * session.is_served
+
+    def provide(self, session: Session) -> None:
+        """It may take as long as a load. Raises `RefusedError` if the folder lacks its version."""
+        if not self._has_or_will_have(session):
+            with self._owner.turn:
+                self._provide(session)
 
     def _has_or_will_have(self, session: Session) -> bool:
         main = self.main_of(session.checkpoint)
@@ -170,15 +187,15 @@ class Inventory:
     def _provide(self, session: Session) -> None:
         if not self._has_or_will_have(session):
             source = self._source_for(session)
-            self._drop_unused()
+            self._drop_unused(self.attached())
             try:
                 self._add(source)
             except ShardplanError as error:
-                raise RefusedError(f"refused at the handshake: {error}") from None
+                raise RefusedError(str(error)) from None
 
     def _tend(self) -> None:
-        if self.may_forget() and self.sessions:  # with none, the last ones are kept for the next
-            self._drop_unused()
+        if self.may_forget() and self.sessions():  # with none, the last ones are kept for the next
+            self._drop_unused(self.sessions())
         elif self.may_forget():
             self._drop(self.loaded[:-1])
         if (start := monotonic()) < self._retry_at:
@@ -187,13 +204,13 @@ class Inventory:
             for loaded in [x for x in self.loaded if x.follower and not x.is_renewed]:
                 self._renew(loaded)
                 self._relieve(loaded)
-            for session in list(self.sessions):
-                if session.link and self.find(session.version) is None:
+            for session in self.attached():
+                if session.is_served and self.find(session.version) is None:
                     self._provide(session)
         except (ShardplanError, RefusedError) as error:
             if str(error) != self._said:
-                _LOG.warning("cannot load the shards anew: %s", error)
-            self._retry_at, self._said = start + max(1, 10 * (monotonic() - start)), str(error)
+                LOG.warning("cannot load the shards anew: %s", error)
+            self._retry_at, self._said = retry_time(start, error), str(error)
 
     def _renew(self, old: Loaded) -> None:
         assert old.follower is not None
@@ -212,7 +229,8 @@ class Inventory:
 
     def _relieve(self, loaded: Loaded) -> None:
         """Gives a launcher that stays far behind a replica of its own, lest it hold others up."""
-        sessions, replica = self.sessions_at(loaded), loaded.replica
+        sessions = [x for x in self.sessions_at(loaded) if x.ends_at == math.inf]
+        replica = loaded.replica
         versions = sorted({session.version for session in sessions})
         is_costly = any(session.seeking_s > _MOST_SEEKING_S for session in sessions)
         if len(versions) > 1 and (
@@ -234,8 +252,7 @@ class Inventory:
         self.loaded = [*self.loaded[:place], loaded, *self.loaded[place:]]
         loaded.owner.start(loaded.follow)
 
-    def _drop_unused(self) -> None:
-        sessions = list(self.sessions)
+    def _drop_unused(self, sessions: list[Session]) -> None:
         used = [self.find(x.version) for x in sessions] + [
             self.main_of(x.checkpoint) for x in sessions
         ]
@@ -250,7 +267,6 @@ class Inventory:
         """None stands for the current one, which comes last."""
         if isinstance(self._weights, WeightSource):
             return [None]
-        check_ours(self._weights, "a worker")
         log = open_log(root_of(self._weights))
         catalog = log.head().catalog
         chosen = [catalog.current.number] if catalog.current.number >= 0 else []
@@ -299,7 +315,7 @@ class Inventory:
                 if catalog.current.number >= 0:
                     own = f"of {catalog.checkpoint_of(catalog.current.number).version}"
         except ShardplanError as error:
-            raise RefusedError(f"refused at the handshake: {error}") from None
+            raise RefusedError(str(error)) from None
         raise RefusedError(refusal("weights", own, f"of {session.checkpoint}"))
 
 

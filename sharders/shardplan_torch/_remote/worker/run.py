@@ -1,34 +1,42 @@
 """`shardplan worker`: loads one rank's shards, and serves them until it is told to stop."""
 
-import logging
+import resource
 import socket
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from threading import Thread
 from time import monotonic, sleep
 from typing import NamedTuple
 
-from shardplan import Plan, RankDownError
+import torch
+from grpc_health.v1.health import HealthServicer
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+
+from shardplan import Plan
+from shardplan._cores import cores
 from shardplan._schema import RankId, format_bytes
+from shardplan_torch._bucket.place import Place
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._ranks.loading import load_ranks
 from shardplan_torch._ranks.local import LocalRank
-from shardplan_torch._remote.accepting import Acceptor
-from shardplan_torch._remote.address import Address, bound, dial, own_address, parse_address
-from shardplan_torch._remote.link import HANDSHAKE, cause_of
-from shardplan_torch._remote.wire import RefusedError
-from shardplan_torch._remote.worker.health import serve_health
+from shardplan_torch._remote.address import Address, own_address, parse_address, reserved
+from shardplan_torch._remote.grpc_core import prepare_grpc
+from shardplan_torch._remote.listener import Listener
+from shardplan_torch._remote.notes import LOG
+from shardplan_torch._remote.tls import Credentials, Tls
+from shardplan_torch._remote.wire import SERVICE
+from shardplan_torch._remote.worker.announcing import announce
+from shardplan_torch._remote.worker.health import serve_health, why_not_ready
 from shardplan_torch._remote.worker.inventory import Inventory
 from shardplan_torch._remote.worker.worker import Worker
 from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.folder import check_ours
 from shardplan_torch._store.opening import naming_tables
 
-_LOG = logging.getLogger("shardplan.remote")
-_REDIAL_S = 0.1
-_REDIAL_SERVING_S = 1.0
+_LEAVING_S = 2.0  # in which launchers hear that it drains, and stop calling
 _DRAIN_S = 10.0
-_POLL_S = 0.1
+_POLL_S = 0.25
 
 
 class WorkerOptions(NamedTuple):
@@ -40,6 +48,7 @@ class WorkerOptions(NamedTuple):
     emulate: bool = False
     mmap: bool = False
     metrics_port: int | None = None
+    tls: Tls = None
 
 
 class RunningWorker:
@@ -48,86 +57,91 @@ class RunningWorker:
     def __init__(
         self,
         plan: Plan,
-        weights: Path | WeightSource,
+        weights: Place | WeightSource,
         place: RankId,
         options: WorkerOptions,
     ) -> None:
-        self._place, self._last_note = place, ""
+        prepare_grpc()
+        _use_what_the_host_gives()
         self._fatal: BaseException | None = None
+        self._listener: Listener | None = None
+        self._health, self._is_ready = HealthServicer(), False
         bind = None if options.bind is None else own_address(options.bind, "--bind")
         if options.listen is None:
-            address, listener = parse_address(options.rendezvous, "--rendezvous"), None
+            address, reservation = parse_address(options.rendezvous, "--rendezvous"), None
         else:
-            # Bound now, so that a port in use is known before the load. It listens after that.
-            listener = bound(parse_address(options.listen, "--listen", anywhere=True), "--listen")
-            address = Address(*listener.getsockname()[:2])
+            address = parse_address(options.listen, "--listen", anywhere=True)
+            reservation = reserved(address, "--listen")
         layout = lay_out(plan)[place]
         inventory = Inventory(weights, partial(_load, plan, layout, options))
-        self._worker = worker = Worker(plan, layout, inventory, bind, listener is not None)
+        self._worker = worker = Worker(plan, layout, inventory)
         if options.metrics_port is not None:
-            host = address.host if listener else bind or "127.0.0.1"
+            host = reservation.getsockname()[0] if reservation else bind or "127.0.0.1"
             serve_health(worker, Address(host, options.metrics_port))
         with naming_tables([stored.shard for stored in layout.shards if layout.on_disk]):
+            if folder := None if isinstance(weights, WeightSource) else weights:
+                check_ours(folder, "a worker")
+            self._credentials = Credentials(options.tls, folder)
             inventory.start()
-        self._acceptor = None
-        if listener is None:
-            self._in_thread(partial(self._dial, address))
+        if reservation is None:
+            Thread(target=self._announce, args=(address, bind), daemon=True).start()
         else:
-            self._acceptor = Acceptor(listener, self._attend)
-            self._acceptor.start()
-            _LOG.info("listening at %s, with no authentication", address)
+            self._listen(reservation)
         worker.is_started = True
+        self._report_health()
 
     def wait(self, should_stop: Callable[[], bool]) -> None:
         """Returns once it has drained: each launcher has let go, or has had long enough to."""
         while not should_stop():
             if self._fatal is not None:
                 raise self._fatal
+            self._report_health()
             sleep(_POLL_S)
         self._worker.draining.set()
-        if self._acceptor is not None:
-            self._acceptor.close()
-        deadline = monotonic() + _DRAIN_S
-        while self._worker.inventory.sessions and monotonic() < deadline:
-            sleep(_POLL_S)
+        self._report_health()
+        start = monotonic()
+        while self._worker.inventory.attached() and monotonic() < start + _LEAVING_S:
+            sleep(_POLL_S / 5)
+        if self._listener is not None:
+            self._listener.close(_DRAIN_S - _LEAVING_S)
 
-    def _in_thread(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                work()
-            except BaseException as error:
-                self._fatal = error
+    def _listen(self, reservation: socket.socket) -> Address:
+        worker, identities = self._worker, self._credentials.current
+        self._listener = Listener(
+            reservation,
+            identities,
+            lambda _: worker.offer,
+            is_worker=True,
+            methods=worker.methods,
+            add=partial(add_HealthServicer_to_server, self._health),
+            limit_bytes=worker.offer.limit_bytes,
+        )
+        how = "with mutual TLS" if identities()[0].key else "in plain text, to anyone"
+        LOG.info("listening at %s, %s", self._listener.address, how)
+        return self._listener.address
 
-        Thread(target=run, daemon=True).start()
+    def _announce(self, rendezvous: Address, bind: str | None) -> None:
+        def listen(host: str) -> Address:
+            return self._listen(reserved(Address(bind or host, 0), "--bind"))
 
-    def _attend(self, connection: socket.socket) -> None:
         try:
-            self._worker.attend(connection)
-        except RefusedError as error:
-            self._note(str(error))
+            announce(self._worker, rendezvous, self._credentials, listen)
+        except BaseException as error:
+            self._fatal = error
 
-    def _dial(self, rendezvous: Address) -> None:
-        """It dials while it serves too, since only the launcher knows when it needs a link."""
-        worker = self._worker
-        while not worker.draining.is_set():
-            worker.link_ended.clear()
-            try:
-                with dial(rendezvous, HANDSHAKE.total_seconds()) as connection:
-                    worker.attend(connection)
-                self._last_note = ""
-            except RefusedError as error:
-                # One that has served stays, so that a wrong launcher cannot stop a fleet.
-                if not worker.has_served:
-                    raise RankDownError(*self._place, str(error)) from None
-                self._note(str(error))
-            except OSError as error:
-                self._note(f"waiting for a launcher at {rendezvous}: {cause_of(error)}")
-            worker.link_ended.wait(_REDIAL_SERVING_S if worker.inventory.sessions else _REDIAL_S)
+    def _report_health(self) -> None:
+        if (is_ready := why_not_ready(self._worker) is None) != self._is_ready:
+            status = HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
+            for service in ("", SERVICE):
+                self._health.set(service, status)
+        self._is_ready = is_ready
 
-    def _note(self, message: str) -> None:
-        if message != self._last_note:
-            _LOG.info("%s", message)
-        self._last_note = message
+
+def _use_what_the_host_gives() -> None:
+    """torch does not heed a cgroup's quota, and the usual limit on files suits `select`."""
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def _load(
@@ -139,7 +153,7 @@ def _load(
     count, size = len(layout.shards), format_bytes(layout.size_bytes)
     shards = "1 shard" if count == 1 else f"{count} shards"
     where = "disk" if layout.on_disk else rank.device
-    _LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, where)
+    LOG.info("loaded %s of plan %.12s, %s on %s", shards, plan.id, size, where)
     if not count:
-        _LOG.warning("the plan puts nothing here, so no launcher will call")
+        LOG.warning("the plan puts nothing here, so no launcher will call")
     return rank

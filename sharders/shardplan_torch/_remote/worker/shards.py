@@ -3,16 +3,17 @@
 The kernels trust their arguments, so nothing reaches them that could read out of bounds.
 """
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
 import torch
 
 from shardplan_torch._fused.batch_loops import compiled_check
+from shardplan_torch._fused.copy_loop import compiled_copy
 from shardplan_torch._fused.slots import ZERO_ROW, Array
 from shardplan_torch._layout import KernelLayout
+from shardplan_torch._ranks.fused import FusedKernel
 from shardplan_torch._ranks.local import LocalRank
 from shardplan_torch._ranks.protocol import Job
+from shardplan_torch._remote.stored_rows import Forms
 from shardplan_torch._remote.wire import RefusedError
 
 
@@ -20,50 +21,62 @@ class Shards:
     """A worker's request handlers. Each takes the arrays, and the answer's announced bytes."""
 
     def __init__(self, rank: LocalRank) -> None:
-        self._rank = rank
-        self._layout = rank.layout
+        self._rank, self._layout = rank, rank.layout
         self._heights = [np.array([slot.rows for slot in k.slots]) for k in rank.layout.kernels]
+        self._forms = [Forms(k, rank.layout.compute_device) for k in rank.layout.kernels]
         # One compiled call clears a good job. The checks in numpy say what is wrong with any other.
         self._is_sound = compiled_check()
+        compiled_copy()
 
-    def look_up(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
+    def look_up(self, arrays: list[Array], answer_bytes: int) -> bytes:
         jobs, size = [], 0
-        for index, (ids, offsets, weights) in _items(arrays, 3, len(self._heights)):
-            kernel = self._layout.kernels[index]
-            _check_bags(kernel, ids, offsets, weights)
-            if not self._is_sound(ids, offsets, self._heights[index]):
+        for position, index in enumerate(_listed(arrays, 4, len(self._forms))):
+            ids, offsets, weights, as_rows = arrays[1 + 4 * position : 5 + 4 * position]
+            forms, heights = self._forms[index], self._heights[index]
+            _check_bags(forms.kernel, ids, offsets, weights)
+            if not self._is_sound(ids, offsets, heights):
                 _check_offsets(ids, offsets)
-                _check_ids(ids, offsets, self._heights[index])
-            rows, columns = kernel.answer_shape(len(ids), len(offsets))
-            size += rows * columns * kernel.dtype.itemsize
-            jobs.append(Job(index, ids, offsets, weights if len(weights) else None))
-        check_size(size, answer_bytes)
-        return self._rank.start(jobs, to_host=True).collect()
+                _check_ids(ids, offsets, heights)
+            if len(as_rows):
+                _check_marks(as_rows, len(heights) * forms.may_send_rows)
+            job = Job(index, ids, offsets, weights if len(weights) else None)
+            jobs.append((job, as_rows))
+            size += forms.of(job, as_rows).size_bytes
+        _check_size(size, answer_bytes)
+        whole = iter(self._rank.start([j for j, rows in jobs if not len(rows)], True).collect())
+        parts = []
+        for job, as_rows in jobs:
+            if len(as_rows) and isinstance(kernel := self._rank.kernels[job.kernel], FusedKernel):
+                parts += kernel.with_stored_rows(job, as_rows)
+            else:
+                parts.append(next(whole))
+        return b"".join([x.contiguous().view(torch.uint8).numpy().data for x in parts if x.numel()])
 
-    def read(self, arrays: list[Array], answer_bytes: int) -> list[torch.Tensor]:
-        spans, size = [], 0
-        for index, (span,) in _items(arrays, 1, len(self._layout.shards)):
-            stored = self._layout.shards[index]
-            if (
-                span.dtype != np.int64
-                or len(span) != 2
-                or not 0 <= span[0] <= span[1] <= stored.rows
-            ):
-                raise RefusedError(f"shard {index} has no rows {span[:2].tolist()}")
-            spans.append((index, *span.tolist()))
-            size += int(span[1] - span[0]) * stored.row_bytes
-        check_size(size, answer_bytes)
-        return [torch.from_numpy(self._rank.take_rows(i, np.arange(*run))) for i, *run in spans]
+    def read(self, arrays: list[Array], answer_bytes: int) -> bytes:
+        indexes, rows = _listed(arrays, 1, len(self._layout.shards)), arrays[-1]
+        if len(indexes) != 1 or rows.dtype != np.int64:
+            raise RefusedError("a read takes one shard, and its rows as int64")
+        stored = self._layout.shards[indexes[0]]
+        if len(beyond := rows[(rows < 0) | (rows >= stored.rows)]):
+            raise RefusedError(f"shard {stored.index} has no row {beyond[0]}")
+        _check_size(len(rows) * stored.row_bytes, answer_bytes)
+        return self._rank.take_rows(stored.index, rows).tobytes()
 
 
-def _items(arrays: list[Array], each: int, count: int) -> Iterator[tuple[int, Sequence[Array]]]:
-    """The kernels or shards that the first array lists, with their `each` arrays."""
+def _listed(arrays: list[Array], each: int, count: int) -> list[int]:
+    """The kernels or shards that the first array lists. `each` arrays follow for each."""
     if not arrays or arrays[0].dtype != np.int64 or len(arrays) != 1 + each * len(arrays[0]):
         raise RefusedError(f"{len(arrays)} arrays do not make a request of this kind")
-    for position, index in enumerate(arrays[0].tolist()):
+    indexes: list[int] = arrays[0].tolist()
+    for index in indexes:
         if not 0 <= index < count:
             raise RefusedError(f"there is no kernel or shard {index}")
-        yield index, arrays[1 + each * position : 1 + each * (position + 1)]
+    return indexes
+
+
+def _check_marks(as_rows: Array, count: int) -> None:
+    if as_rows.dtype != np.bool_ or len(as_rows) != count or as_rows.view(np.uint8).max() > 1:
+        raise RefusedError(f"{len(as_rows)} marks do not say which of {count} slots go as rows")
 
 
 def _check_bags(kernel: KernelLayout, ids: Array, offsets: Array, weights: Array) -> None:
@@ -94,7 +107,7 @@ def _check_ids(ids: Array, offsets: Array, heights: Array) -> None:
         raise RefusedError(f"id {largest[beyond][0]} is out of range")
 
 
-def check_size(size: int, announced: int) -> None:
-    """gloo aborts a process that is sent more than it expects."""
+def _check_size(size: int, announced: int) -> None:
+    """The worker's limits were applied to what was announced."""
     if size != announced:
         raise RefusedError(f"the answer has {size} bytes, and the header announced {announced}")

@@ -1,117 +1,102 @@
-"""A worker's side of its links: the handshake, a thread for each link, and draining."""
+"""A worker's gRPC service: whom it serves, and what it tells them."""
 
-import logging
-import socket
-import uuid
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from datetime import timedelta
-from threading import Event, Thread
+import secrets
+from collections.abc import Iterator
+from concurrent.futures import wait
+from threading import Event
+from time import monotonic
+
+import grpc
+from pydantic import ValidationError
 
 from shardplan import Plan
 from shardplan_torch._counters import Tally
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._remote.handshake import SHARDPLAN, Demand, Handshake, Offer, Reply, refusal
-from shardplan_torch._remote.link import WORKER, Link, cause_of
-from shardplan_torch._remote.wire import RefusedError, limit_bytes
+from shardplan_torch._remote import wire
+from shardplan_torch._remote.listener import NewThreads
+from shardplan_torch._remote.notes import LOG, Notes
+from shardplan_torch._remote.wire import Demand, Offer, RefusedError, Standing
 from shardplan_torch._remote.worker.inventory import Inventory, Session
-from shardplan_torch._remote.worker.server import Server, ServerSettings
+from shardplan_torch._remote.worker.requests import Requests
 
-#: Each takes three threads, four files, and up to 72 MiB besides one answer.
 MOST_LINKS = 256
 
-_LOG = logging.getLogger("shardplan.remote")
+_LOADING_S = 0.25  # between two answers to a launcher that waits for a load
+_WANTED_S = 0.02  # for which an answer waits for the version that the launcher has already read
 
 
 class Worker:
-    """Serves one rank to each launcher that it meets."""
+    """Serves one rank to each launcher that attaches."""
 
-    def __init__(
-        self, plan: Plan, layout: RankLayout, inventory: Inventory, bind: str | None, listens: bool
-    ) -> None:
+    def __init__(self, plan: Plan, layout: RankLayout, inventory: Inventory) -> None:
         self.inventory, self.tally, self.draining = inventory, Tally(), Event()
         self.is_started = self.has_served = False
-        self.link_ended = Event()
-        self._bind = bind
-        limit, (group, rank) = limit_bytes(plan, layout.place), layout.place
-        # A hung launcher must give up its link where others want one.
-        silence = timedelta(minutes=1) if listens else timedelta(days=1)
-        self._settings = ServerSettings(limit, silence, self.tally, self.draining)
-        self._offer = Offer(
-            shardplan=SHARDPLAN,
+        #: Why it last refused a launcher, and since when it has been refusing.
+        self.refusal: tuple[str, float] | None = None
+        self.offer = Offer(
             plan=plan.id,
-            device_group=group,
-            rank=rank,
+            device_group=layout.place.device_group,
+            rank=layout.place.rank,
             layout=layout.fingerprint,
-            worker=uuid.uuid4().hex,
-            limit_bytes=limit,
+            worker=secrets.randbits(63),
+            limit_bytes=wire.limit_bytes(plan, layout.place),
+        )
+        requests = Requests(layout, inventory, self.offer.limit_bytes, self.tally)
+        self.methods = {
+            wire.ATTACH: grpc.stream_stream_rpc_method_handler(self._attach),
+            wire.LOOK_UP: grpc.unary_unary_rpc_method_handler(requests.look_up),
+            wire.READ: grpc.unary_unary_rpc_method_handler(requests.read),
+        }
+        self._notes = Notes()
+
+    def _attach(self, texts: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        session, peer = None, _host_of(context.peer())
+        try:
+            for demand in map(Demand.model_validate_json, texts):
+                if session is None:
+                    session = self._session_for(demand, context)
+                    self.inventory.enter(session)
+                    admitted = NewThreads().submit(self.inventory.provide, session)
+                if not session.is_served and wait([admitted], _LOADING_S).done:
+                    admitted.result()
+                    session.is_served = self.has_served = True
+                    LOG.info("serving the launcher at %s", peer)
+                yield self._standing(session, demand).model_dump_json().encode()
+        except (RefusedError, ValidationError) as error:
+            why = str(error) if isinstance(error, RefusedError) else "its demand is not shardplan's"
+            self.refusal = why, self.refusal[1] if self.refusal else monotonic()
+            self._notes.warn(f"refused the launcher at {peer}: {why}")
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, why)
+        finally:
+            if session is not None:
+                self.inventory.leave(session)
+                if session.is_served:
+                    LOG.info("the link to the launcher ended: %s has gone", peer)
+
+    def _session_for(self, demand: Demand, context: grpc.ServicerContext) -> Session:
+        if self.draining.is_set():
+            context.abort(grpc.StatusCode.UNAVAILABLE, "it is draining")
+        if demand.layout != self.offer.layout:
+            differ = wire.refusal("plan", self.offer.plan, demand.plan)
+            raise RefusedError(f"{differ}, and the two have other shards on this rank")
+        if len(self.inventory.attached()) >= MOST_LINKS:
+            raise RefusedError(f"it has {MOST_LINKS} launchers already")
+        return Session(demand.launcher, demand.checkpoint, demand.version, demand.follows)
+
+    def _standing(self, session: Session, demand: Demand) -> Standing:
+        if not session.is_served:
+            return Standing(is_loading=True)
+        session.version = demand.version
+        if demand.wanted > demand.version:
+            self.inventory.find_soon(session.launcher, demand.wanted, _WANTED_S)
+        main = self.inventory.main_of(session.checkpoint)
+        return Standing(
+            is_draining=self.draining.is_set(),
+            versions=frozenset(self.inventory.versions_from(session)[: 1 + wire.MOST_OFFERED]),
+            fault=(main and main.fault) or "",
         )
 
-    def attend(self, connection: socket.socket) -> None:
-        """A handshake, after which a thread serves the link. Raises `RefusedError` for a launcher
-        that it cannot serve, and `OSError` for any other fault."""
-        handshake = Handshake(connection)
-        handshake.send(self._offer)
-        demand = handshake.receive(Demand)
-        try:
-            self._check(demand)
-            session = Session(demand.launcher, demand.checkpoint, demand.version, demand.follows)
-            if not demand.needed or self.draining.is_set():
-                self.inventory.check(session)
-                handshake.send(Reply(state="standing by"))
-                return
-            self._admit(session, lambda: handshake.send(Reply(state="loading")))
-        except RefusedError as error:
-            handshake.send(Reply(state="refused", reason=str(error)))
-            raise
-        try:
-            for other in list(self.inventory.sessions):
-                if other.launcher == session.launcher and other.link is not None:
-                    other.link.close()
-            handshake.send(Reply(state="ready"))
-            session.link = handshake.link(WORKER, self._bind)
-            peer, own = connection.getpeername()[0], self._bind or connection.getsockname()[0]
-            Thread(target=self._serve, args=(session.link, session), daemon=True).start()
-        except BaseException:
-            self.inventory.sessions.discard(session)
-            raise
-        self.has_served = True
-        _LOG.info("serving the launcher at %s from %s", peer, own)
 
-    def _check(self, demand: Demand) -> None:
-        if demand.shardplan != SHARDPLAN:
-            raise RefusedError(refusal("shardplan", SHARDPLAN, demand.shardplan))
-        if demand.layout != self._offer.layout:
-            differ = refusal("plan", self._offer.plan, demand.plan)
-            raise RefusedError(f"{differ}, and the two differ on this rank")
-        if len(self.inventory.sessions) >= MOST_LINKS:
-            raise RefusedError(f"refused at the handshake: it has {MOST_LINKS} launchers already")
-
-    def _admit(self, session: Session, still_loading: Callable[[], None]) -> None:
-        admitted: Future[None] = Future()
-
-        def load() -> None:
-            try:
-                self.inventory.admit(session)
-                admitted.set_result(None)
-            except Exception as error:
-                admitted.set_exception(error)
-
-        Thread(target=load, daemon=True).start()
-        try:
-            while not wait([admitted], 1).done:
-                still_loading()
-        except OSError:
-            admitted.add_done_callback(lambda _: self.inventory.sessions.discard(session))
-            raise
-        admitted.result()
-
-    def _serve(self, link: Link, session: Session) -> None:
-        try:
-            Server(link, session, self.inventory, self._settings).serve()
-        except RuntimeError as error:
-            _LOG.warning("the link to the launcher ended: %s", cause_of(error))
-        finally:
-            link.close()
-            self.inventory.sessions.discard(session)
-            self.link_ended.set()
+def _host_of(peer: str) -> str:
+    """gRPC gives "ipv4:HOST:PORT", or "ipv6:%5BHOST%5D:PORT"."""
+    return peer.partition(":")[2].rpartition(":")[0].removeprefix("%5B").removesuffix("%5D")
