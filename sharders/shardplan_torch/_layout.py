@@ -6,6 +6,7 @@ The layout follows from the plan alone, so a launcher and its workers each work 
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import starmap
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardplan import BatchError, Plan
+from shardplan import BatchError, Plan, Topology
 from shardplan._schema import (
     DataType,
     Module,
@@ -22,6 +23,7 @@ from shardplan._schema import (
     Shard,
     ShardingType,
     Table,
+    TablePlacement,
     kernel_call,
     row_bytes,
     shard_bytes,
@@ -128,7 +130,7 @@ class RankLayout:
     kernels: list[KernelLayout] = field(default_factory=list)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> int:
         """Equal for ranks that give the same answer to every job, whatever else their plans say."""
         calls = [
             (k.module.kind, k.module.is_weighted, k.averages, str(k.dtype), len(k.slots))
@@ -136,7 +138,7 @@ class RankLayout:
         ]
         slots = [[x.contents for x in stack.shards] for k in self.kernels for stack in k.slots]
         described = self.place, self.compute_device, calls, slots
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        return int(hashlib.sha256(json.dumps(described).encode()).hexdigest()[:15], 16)
 
 
 _TableShard = tuple[Table, Shard]
@@ -159,8 +161,9 @@ def lay_out(plan: Plan) -> dict[RankId, RankLayout]:
         for group in plan.request.topology.device_groups
         for place in (RankId(group.name, rank) for rank in range(group.world_size))
     }
+    placements = plan.placements()
     for module in plan.request.model.modules:
-        calls = _shards_by_call(module, plan)
+        calls = _shards_by_call(module, plan.request.topology, placements)
         averages, dtype = _arithmetic(module, [shard for call in calls.values() for shard in call])
         for (place, _, copies, in_process, _), shards in calls.items():
             rank = ranks[place]
@@ -180,9 +183,11 @@ def remote_ranks(plan: Plan) -> list[RankId]:
     return [place for place in used if group(place.device_group).remote]
 
 
-def _shards_by_call(module: Module, plan: Plan) -> dict[_Call, list[_TableShard]]:
+def _shards_by_call(
+    module: Module, topology: Topology, placements: Mapping[tuple[str, str], TablePlacement]
+) -> dict[_Call, list[_TableShard]]:
     """A module's shards that are not empty, by the kernel call that reads them."""
-    calls, placements, topology = defaultdict(list), plan.placements(), plan.request.topology
+    calls = defaultdict(list)
     for table in module.tables:
         placement = placements[module.path, table.name]
         places = tuple(RankId(group, shard.rank) for group, shard in placement.shards)

@@ -1,6 +1,6 @@
 """Trains managed collision and position weights on two gloo ranks, and saves them the usual way.
 
-`python -m tests.support.step_trainer FOLDER`. It also saves what rank 0 then answers for `batch()`.
+`python -m tests.support.step_trainer FOLDER`. It also saves what rank 0 then answers in eval mode.
 """
 
 import os
@@ -45,9 +45,14 @@ class Model(nn.Module):
         return torch.cat([self.users(users)[0].values(), self.history(items).values()], 1)
 
 
-def batch():
+SEEN = [raw * 2 for raw in RAW_IDS]
+# On both sides of the border between the ranks, at the end of the hash size, and negative.
+UNSEEN = [777_777, 2**63 - 2, 2**63 - 1, -1, -2, -(2**63), *range(2**62 - 42, 2**62 + 42)]
+
+
+def batch(raw_ids=SEEN):
     items = make_batch({"item": [[n, n + 1, n + 2] for n in range(90)]}, [1.0] * 270)
-    return make_batch({"user": [[raw * 2] for raw in RAW_IDS]}), items
+    return make_batch({"user": [[raw] for raw in raw_ids]}), items
 
 
 def train(rank, folder):
@@ -72,9 +77,9 @@ def train(rank, folder):
         trained(*batch()).square().mean().backward()
         optimizer.step()
     dcp.save({"model": trained.state_dict()}, checkpoint_id=folder / "dcp")
-    answer = trained.eval()(*batch()).detach()
+    answers = [trained.eval()(*each).detach() for each in (batch(), batch(UNSEEN))]
     if rank == 0:
-        torch.save(answer, folder / "answer.pt")
+        torch.save(answers, folder / "answers.pt")
     dist.destroy_process_group()
 
 

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torchsnapshot import Snapshot, StateDict
 
 from tests.support.builders import Table, float_collection
 
@@ -68,7 +69,17 @@ def save_all(rank, folder):
         ),
     }.items():
         dcp.save(state if name == "threads" else weights, storage_writer=writer)
+    by_key = {key: 1 + place % 3 for place, key in enumerate(weights)}
+    writer = dcp.HuggingFaceStorageWriter(
+        str(folder / "hugging face by key"), fqn_to_index_mapping=by_key, save_distributed=True
+    )
+    dcp.save(weights, storage_writer=writer)
     torch.save(state, folder / f"rank{rank}.pt")
+    # torchsnapshot cannot save a shard that has no rows.
+    whole = {key: value for key, value in values.items() if "one_row" in key}
+    Snapshot.take(
+        str(folder / "snapshot"), {"model": StateDict(weights | whole), "at": StateDict(step=3)}
+    )
 
     mesh = dist.init_device_mesh("cpu", (2,))
     cut = {
@@ -76,6 +87,9 @@ def save_all(rank, folder):
         for k, v in values.items()
     }
     dcp.save(cut, checkpoint_id=folder / "dtensors")
+    for name, own in {"each rank": state, "each rank's dtensors": cut}.items():
+        (folder / name).mkdir(exist_ok=True)
+        torch.save(own, folder / name / f"model_{rank}.pt")
     copied = {key: distribute_tensor(value, mesh, [Replicate()]) for key, value in values.items()}
     if rank == 0:
         torch.save(cut, folder / "cut dtensors.pt")

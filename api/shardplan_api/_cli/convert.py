@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from math import isfinite
 from pathlib import Path
 from typing import Annotated
@@ -20,11 +21,11 @@ from shardplan_api._cli.output import report
 from shardplan_api._cli.versions import Published
 
 Source = Annotated[
-    Path,
+    str,
     typer.Argument(
         metavar="SOURCE",
         help="A torch.distributed.checkpoint folder, a safetensors file or a folder of them, a "
-        "torch.save file, or shardplan's own checkpoint.",
+        "torch.save file, or shardplan's own checkpoint. It may be in a bucket.",
     ),
 ]
 DataTypes = Annotated[
@@ -49,6 +50,11 @@ Paths = Annotated[
         help="Modules to take, which may be plain embeddings. May be repeated.",
     ),
 ]
+
+
+class _Quantizer(Enum):
+    MINMAX = "minmax"
+    REFIT = "refit"
 
 
 def describe(
@@ -76,7 +82,7 @@ def describe(
 
 def convert(
     source: Source,
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write.")],
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A path, or a bucket's URL.")],
     data_type: DataTypes = None,
     prefix: Prefix = None,
     paths: Paths = None,
@@ -93,6 +99,14 @@ def convert(
     stage: Annotated[
         bool, typer.Option("--stage", help="Do not make it current until it is promoted.")
     ] = False,
+    quantizer: Annotated[
+        _Quantizer | None,
+        typer.Option(
+            case_sensitive=False,
+            show_default="as in FOLDER, or minmax",
+            help="minmax gives TorchRec's bytes. refit fits each row's scale and bias.",
+        ),
+    ] = None,
 ) -> None:
     """Add a trainer's checkpoint to shardplan's folder, and print each table's size and error."""
     if model_file and paths:
@@ -105,7 +119,7 @@ def convert(
     tables = converter.open_tables(source, data_types, prefix, paths or (), model, folder)
     for guess in tables.guesses:
         report(guess)
-    options = SaveOptions(step, published and published.value, stage)
+    options = SaveOptions(step, published and published.value, stage, quantizer and quantizer.value)
     version, errors = converter.convert(tables, folder, options)
     _print_costs(tables.model, errors, converter.ALTERNATIVES)
     report(
@@ -167,6 +181,9 @@ def _print_costs(
         figures = "".join(f"{cell:>{w + 2}}" for cell, w in zip(cells, widths[1:], strict=True))
         print((name + " " * (widths[0] - cell_len(name)) + figures).rstrip())
     print("\nAn error is the norm of the change in a table's values, over the norm of the values.")
+    print(
+        "`choose_data_types` measures what it does to a model's outputs, which is often far less."
+    )
     sys.stdout.flush()
 
 

@@ -8,23 +8,23 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import nn
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrec.modules.embedding_configs import DataType
-from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from shardplan import BatchError, ModelError
 from shardplan._schema import Module
 from shardplan_torch._lookup.engine import Engine
-from shardplan_torch._lookup.features import RawBatch, join, look_up, split
-from shardplan_torch._lookup.outputs import Outputs
+from shardplan_torch._lookup.features import RawBatch, look_up_batch
 from shardplan_torch._lookup.results import LookupResult
 from shardplan_torch._modules.custom_op import TracedLookup
 from shardplan_torch._modules.host import Host
 from shardplan_torch._modules.ties import Tie
-from shardplan_torch._spmd.sharded import Sharded
 from shardplan_torch._steps.steps import Steps
-from shardplan_torch._torchrec.internals import jagged_tensor, lookup_of, strides_of
+from shardplan_torch._torchrec.internals import fields_of, jagged_tensor, lookup_of
 
 
 class ShardedCollection(nn.Module):
@@ -37,8 +37,10 @@ class ShardedCollection(nn.Module):
 
     def __init__(self, host: Host, path: str, source: Any) -> None:
         super().__init__()
-        self.host = host
+        self.host, self._path = host, path
         self.spec = host.engines[path].outputs.module
+        self._keys, self._widths = self.engine.outputs.keys, self.engine.outputs.widths
+        self._is_pooled = self.spec.pooled
         self.ties: dict[str, Tie] = {}  # by table name
         self.traced = TracedLookup(self)
         self.training = source.training
@@ -46,7 +48,7 @@ class ShardedCollection(nn.Module):
 
     @property
     def engine(self) -> Engine:
-        return self.host.engines[self.spec.path]
+        return self.host.engines[self._path]
 
     @property
     def steps(self) -> Steps:
@@ -111,7 +113,7 @@ class ShardedCollection(nn.Module):
 
     def run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
         """The lookup, and if `remapped` is set, the joined features that its steps made."""
-        return self.host.look_up(self._run, batch, remapped)
+        return self.host.look_up(look_up_batch, self._path, (batch, remapped))
 
     def take_up(self, before: Engine) -> None:
         """After its engine was replaced, while the gate is still held alone."""
@@ -120,38 +122,34 @@ class ShardedCollection(nn.Module):
         if self.engine.sharded_layouts != before.sharded_layouts:
             self.traced = TracedLookup(self)
 
-    def _run(self, batch: RawBatch, remapped: bool) -> tuple[LookupResult, list[torch.Tensor]]:
-        steps = (engine := self.engine).steps
-        if not steps.all and batch.strides is None and batch.inverse is None:
-            return engine(batch.keys, batch.values, batch.lengths, batch.weights), []
-        features = split(batch, [output.feature for output in engine.outputs.all])
-        steps(features, engine.on_bad_id == "raise")
-        result = look_up(engine, features, batch)
-        return result, join([features[name] for name in steps.features]) if remapped else []
-
     def _answer(self, batch: RawBatch, remapped: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """`run`, with TorchRec's types for its result, and as one op where it is traced."""
-        if is_traced():
-            return self.traced(self, batch, remapped)
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            raise self._untraceable("torch.jit.trace")
-        result, features = self.run(batch, remapped)
-        return _torchrec_output(self.engine.outputs, result), features
+        if not is_eager():
+            if is_traced():
+                return self.traced(self, batch, remapped)
+            if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+                raise self._untraceable("torch.jit.trace")
+        result, features = self.host.look_up(look_up_batch, self._path, (batch, remapped))
+        if self._is_pooled and result.values:
+            return KeyedTensor([*self._keys], [*self._widths], result.values[0]), features
+        if result.sharded:
+            return dict(zip(self._keys, result.sharded, strict=True)), features
+        jagged = map(jagged_tensor, result.values, result.ids or repeat(None), result.lengths)
+        return dict(zip(self._keys, jagged, strict=True)), features
 
     def _fields(self, features: KeyedJaggedTensor, with_weights: bool = False) -> RawBatch:
         """What the module reads of a batch. Like TorchRec's, sequences ignore inverse indices."""
         if not isinstance(features, KeyedJaggedTensor):
             self._refuse_proxy(features)
             raise BatchError(f"a batch is a KeyedJaggedTensor, not a {type(features).__name__}")
-        weights = features.weights_or_none() if with_weights or self.spec.is_weighted else None
-        inverse = features.inverse_indices_or_none()
+        keys, values, lengths, weights, strides, inverse = fields_of(features)
         return RawBatch(
-            features.keys(),
-            features.values(),
-            lengths_of(features),
-            weights,
-            strides_of(features),
-            *(inverse if inverse is not None and self.spec.pooled else ()),
+            keys,
+            values,
+            lengths_of(features) if lengths is None else lengths,
+            weights if with_weights or self.spec.is_weighted else None,
+            strides,
+            *(inverse if inverse is not None and self._is_pooled else ()),
         )
 
     def _refuse_proxy(self, batch: object) -> None:
@@ -220,16 +218,14 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or get_proxy_mode() is not None
 
 
-def _torchrec_output(
-    outputs: Outputs, result: LookupResult
-) -> KeyedTensor | dict[str, JaggedTensor] | dict[str, Sharded]:
-    values, sharded, lengths, ids = result
-    if sharded:
-        return dict(zip(outputs.keys, sharded, strict=True))
-    if not lengths:
-        return KeyedTensor(list(outputs.keys), list(outputs.widths), values[0])
-    jagged = map(jagged_tensor, values, ids or repeat(None), lengths)
-    return dict(zip(outputs.keys, jagged, strict=True))
+def is_eager() -> bool:
+    """A quick way to tell that no tracer is at work. Each leaves one of these marks."""
+    return not (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+    )
 
 
 def _typed(configs: Sequence[Any], spec: Module) -> list[Any]:

@@ -7,11 +7,12 @@ names no instance: it sees `update_rows`, and serves every model of the same for
 import json
 import secrets
 from functools import lru_cache
+from threading import local
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
@@ -108,6 +109,10 @@ torch.library.define(
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
 )
 _LOOKUP = torch.ops.shardplan.lookup.default
+#: The place of `record` among its arguments.
+RECORD = 6
+#: Its `error` is the last that a lookup raised in this thread. AOTInductor's code loses it.
+failed = local()
 
 
 # Where a graph breaks at the op, it runs eagerly, and torch.compile would trace into the engine.
@@ -136,13 +141,26 @@ def _lookup(
     batch = RawBatch(
         _decode(keys), values, lengths, weights, strides, _decode(inverse_keys), inverse
     )
-    result, features = module.run(batch, remapped)
+    try:
+        result, features = module.run(batch, remapped)
+    except BaseException as error:
+        if hasattr(failed, "error"):
+            failed.error = error
+        raise
     if module.traced.number != number:
         raise ModelError(
             "this program was traced before a reload, whose plan cuts the sharded outputs in "
             "another way. Export it again, or if it is compiled, call it again"
         )
+    if module.engine.one_call and result.values and not (result.lengths or features):
+        return [*result.values]  # bags, in a new tensor
     return _unshared(flatten(result, strides is not None) + features)
+
+
+def lookups_in(graph: fx.GraphModule) -> list[fx.Node]:
+    """The op's nodes, including those in the subgraphs of `no_grad` and `cond`."""
+    modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    return [node for module in modules for node in module.graph.nodes if node.target is _LOOKUP]
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:

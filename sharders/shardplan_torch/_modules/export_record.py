@@ -13,6 +13,7 @@ from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.flat_outputs import forms_of
 from shardplan_torch._modules.ties import Tie
 from shardplan_torch._sources.source import chunks
+from shardplan_torch._steps.collision import rows_name
 from shardplan_torch._steps.steps import AnyStep, Steps
 
 # Format 1 has no `clamp_bad_ids`, and format 2 no `steps`.
@@ -86,7 +87,13 @@ def checksums(engine: Engine) -> dict[str, int]:
 
 
 def state_checksums(steps: Steps) -> dict[str, int]:
-    return {name: zlib.crc32(tensor.numpy().data) for name, tensor in steps.state.items()}
+    """Of MCH's map as a sorted list, which it no longer is once changes have been written to it."""
+    state = {name: tensor.numpy() for name, tensor in steps.state.items()}
+    for name in steps.state:
+        if rows := rows_name(name):
+            rising = state[name].argsort(kind="stable")
+            state[name], state[rows] = state[name][rising], state[rows][rising]
+    return {name: zlib.crc32(array.data) for name, array in state.items()}
 
 
 def tensor_checksum(tensor: Tensor) -> int:

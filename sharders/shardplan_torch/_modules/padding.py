@@ -27,8 +27,6 @@ def padding_rows(spec: Module, collection: nn.Module) -> dict[str, int]:
 
 
 def check_padding(spec: Module, rows: Mapping[str, int], weights: WeightSource) -> None:
-    if rows:
-        weights.check(spec)
     for table in spec.tables:
         row = rows.get(table.name)
         if row is not None and not (

@@ -9,7 +9,8 @@ from weakref import ref
 from torch import Tensor, nn, strided
 
 from shardplan_torch._sources.source import Key, Ties
-from shardplan_torch._torchrec.collections import is_sharded, table_weights
+from shardplan_torch._torchrec.collections import is_sharded, outermost, table_weights
+from shardplan_torch._torchrec.plain import PLAIN
 
 #: A loaded export has its tables in a stand-in for the model, which it keeps under the first name.
 #: The stand-in has the module with the dense layers under the second.
@@ -74,6 +75,20 @@ def ties_of(model: nn.Module, modules: Mapping[str, Any]) -> Ties:
     return [group for group in groups.values() if len(group) > 1]
 
 
+def dense_of(model: nn.Module, modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    """The dense layers beside these modules. A collection that is left out is none, and neither is
+    a table's own tensor."""
+    collections = (module for module in outermost(model).values() if not isinstance(module, PLAIN))
+    tables = (tie for tie in ties_of(model, modules) if tie[0][0] is not None)
+    tied = {key for tie in tables for module, key in tie if module is None}
+    return {
+        key: value
+        for key, value in outside(model, [*modules.values(), *collections]).items()
+        if isinstance(value, Tensor) and key not in tied and not nn.parameter.is_lazy(value)
+        if value.layout == strided and not value.is_quantized
+    }
+
+
 def with_tables(model: nn.Module) -> nn.Module:
     return cast(nn.Module, vars(model).get(STAND_IN, model))
 
@@ -92,6 +107,10 @@ def outside(model: nn.Module, modules: Iterable[nn.Module] = ()) -> dict[str, An
         for key, value in ({} if "" in inside else model.state_dict(keep_vars=True)).items()
         if inside.isdisjoint(accumulate(key.split("."), "{}.{}".format))
     }
+
+
+def storage_of(tensor: Tensor) -> object:
+    return _identity(tensor)[0]
 
 
 def _identity(weight: Tensor) -> tuple[Any, ...]:

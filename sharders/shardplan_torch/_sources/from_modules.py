@@ -54,8 +54,12 @@ class ModuleWeights(WeightSource):
             return joined
         rows = self._weights[module_path][table.name][start:stop]
         if rows.is_floating_point():
-            return quantize_table(rows, module_path, table, start)
+            return quantize_table(rows, module_path, table, start, self.quantizer)
         return rows[:, : row_bytes(table.data_type, table.embedding_dim, "cpu")]
+
+    def has_floats(self, module_path: str, table: Table) -> bool:
+        weights = self._weights.get(module_path)
+        return weights is not None and weights[table.name].is_floating_point()
 
     def order(self, module_path: str, table: str, in_place: bool = True) -> RowOrder | None:
         sharded = self._sharded.get(module_path)

@@ -29,7 +29,6 @@ def relative_errors(
         values = source.read(module_path, floats, start, stop).cpu().view(torch.float32)
         total += float(values.norm()) ** 2
         for kind in squares:
-            squares[kind] += (
-                float((decoded(quantize_rows(values, kind), kind) - values).norm()) ** 2
-            )
+            rows = quantize_rows(values, kind, source.quantizer)
+            squares[kind] += float((decoded(rows, kind) - values).norm()) ** 2
     return {kind: sqrt(square / total) if total else 0.0 for kind, square in squares.items()}

@@ -15,13 +15,16 @@ from rich.console import Console
 
 from shardplan import WeightsError
 from shardplan._schema import Module, Shard, Table, row_bytes
+from shardplan_torch._bucket.place import BucketPath, Place, read_ahead
 from shardplan_torch._fused.row_order import Orders, RowOrder, id_at, rising_rows
 from shardplan_torch._fused.slots import Array
-from shardplan_torch._rows.quantize import copy_columns, cuda_fault
+from shardplan_torch._rows.quantize import Quantizer, copy_columns, cuda_fault
 from shardplan_torch._transfer import HOST
 
 # Rows pass through memory in chunks of this size as FP32, the widest that a source has them.
 _CHUNK_BYTES = 2 << 20
+# What a bucket is asked for at once.
+_REQUEST_BYTES = 8 << 20
 
 # Rows that are this close are quicker to read together.
 _GAP_BYTES = 256 << 10
@@ -73,6 +76,10 @@ class WeightSource(ABC):
 
     #: Whether another process can make the very same rows, as workers must.
     is_shared = False
+    #: Where its files are, if it has any.
+    place: Place | None = None
+    #: What it quantizes float rows with.
+    quantizer: Quantizer = "minmax"
 
     @abstractmethod
     def check(self, module: Module) -> None:
@@ -81,6 +88,27 @@ class WeightSource(ABC):
     @abstractmethod
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         """Whole stored rows in the table's data type. They may be a view, and on any device."""
+
+    def runs(
+        self, module_path: str, table: Table, start: int, stop: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """These rows a few MiB at a time, as `read` gives them, each run with its first row."""
+        step = None
+        if isinstance(self.place, BucketPath):
+            step = max(1, _REQUEST_BYTES // self.own_row_bytes(module_path, table))
+        yield from read_ahead(
+            self.place,
+            lambda run: (run[0], self.read(module_path, table, *run)),
+            list(chunks(table, start, stop, step)),
+        )
+
+    def has_floats(self, module_path: str, table: Table) -> bool:
+        """Whether it quantizes a table's rows itself."""
+        return False
+
+    def own_row_bytes(self, module_path: str, table: Table) -> int:
+        """What a row takes in its files, at most."""
+        return 4 * table.embedding_dim
 
     def order(self, module_path: str, table: str, in_place: bool = True) -> RowOrder | None:
         """The order of a table's stored rows, unless that is the order of their ids. With
@@ -126,41 +154,42 @@ class WeightSource(ABC):
     ) -> None:
         """Writes a shard's padded rows to uint8 `out` on any device."""
         first = shard.offsets[0]
-        for start, stop in chunks(table, first, first + len(out)):
-            rows = self.read(shard.module, table, start, stop)
+        for start, rows in self.runs(shard.module, table, first, first + len(out)):
             if compute_device == "cuda" and (fault := cuda_fault(rows, table.data_type)):
                 where = f"table {table.name!r} of module {shard.module!r}"
                 row = id_at(self.order(shard.module, table.name), start + fault[0])
                 raise WeightsError(f"row {row} of {where} {fault[1]}")
-            target = out[start - first : stop - first]
+            target = out[start - first :][: len(rows)]
             copy_columns(rows, table.data_type, shard.offsets[1], shard.sizes[1], target)
             if advance:
                 advance(target.numel())
 
 
-def chunks(table: Table, start: int, stop: int) -> Iterator[tuple[int, int]]:
+def chunks(
+    table: Table, start: int, stop: int, step: int | None = None
+) -> Iterator[tuple[int, int]]:
     """The `(start, stop)` of each chunk of these rows."""
-    step = max(1, _CHUNK_BYTES // (4 * table.embedding_dim))
+    step = step or max(1, _CHUNK_BYTES // (4 * table.embedding_dim))
     for first in range(start, stop, step):
         yield first, min(first + step, stop)
 
 
 @contextmanager
-def progress_bar(label: str, total_bytes: int) -> Iterator[Advance]:
+def progress_bar(label: str, total: int, counts_bytes: bool = True) -> Iterator[Advance]:
     """A progress bar on standard error, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
+    amounts = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
     bar = progress.Progress(
         label,
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
+        *(amounts if counts_bytes else [progress.MofNCompleteColumn()]),
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
     )
     with bar:
-        task = bar.add_task(label, total=total_bytes)
+        task = bar.add_task(label, total=total)
         yield lambda done: bar.advance(task, done)

@@ -76,6 +76,14 @@ class Step(BaseModel):
         """The shapes and types of its state, as tensors on the meta device."""
         return {}
 
+    def extras(self) -> list[str]:
+        """The names of small integer tensors that it takes if the weights have them."""
+        return []
+
+    def fault(self, extras: State) -> str | None:
+        """Why it cannot serve weights with these extras, as what follows "the weights"."""
+        return None
+
     def code(self) -> object:
         """The model's own function or module that it calls, if any. No file can hold that."""
         return None

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import type_before_parametrizations
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules import embedding_modules as floats
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -28,7 +27,7 @@ from torchrec.quant import embedding_modules as quantized
 from shardplan import InvalidRequestError, ModelError
 from shardplan._schema import Module
 from shardplan_torch._arguments import check_model
-from shardplan_torch._steps.steps import needs, state_bytes
+from shardplan_torch._steps.steps import needs, planned_steps, state_bytes
 from shardplan_torch._torchrec.internals import (
     QUANTIZED_COLLISIONS,
     lookup_of,
@@ -38,6 +37,7 @@ from shardplan_torch._torchrec.internals import (
 from shardplan_torch._torchrec.plain import PLAIN, plain_fields, table_name
 from shardplan_torch._torchrec.stand_ins import WithSteps
 from shardplan_torch._torchrec.steps import steps_of
+from shardplan_torch._torchrec.subclasses import base_of
 
 _FLOAT = (floats.EmbeddingBagCollection, floats.EmbeddingCollection)
 _BARE: tuple[type, ...] = (*_FLOAT, quantized.EmbeddingBagCollection, quantized.EmbeddingCollection)
@@ -106,7 +106,7 @@ def collection_at(model: nn.Module, path: str) -> nn.Module:
 
 def is_float(module: nn.Module) -> bool:
     """A float collection is quantized as it is sharded, to the types that the plan gives."""
-    return isinstance(module, PLAIN) or type(lookup_of(module)) in _FLOAT
+    return isinstance(module, PLAIN) or isinstance(lookup_of(module), _FLOAT)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -130,6 +130,8 @@ def module_spec(path: str, module: nn.Module) -> Module:
     fields["kind"] = "embedding_bag" if pooled else "embedding"
     fields["is_weighted"] = pooled and lookup.is_weighted()
     fields["tables"] = [_table(path, lookup, config) for config in configs_of(lookup)]
+    for table in fields["tables"] if state else ():
+        table["steps"] = planned_steps(table["name"], state)
     return validated(fields)
 
 
@@ -186,15 +188,19 @@ def is_empty(module: nn.Module) -> bool:
 
 
 def _refuse_unsupported(path: str, module: nn.Module) -> None:
-    if type(module) in _WRAPPERS:
+    if base_of(module, _WRAPPERS):
         module = lookup_of(module)
         known, verb = _BARE, "wraps"
     else:
         known, verb = (*_BARE, *_QUANTIZED_WITH_STEPS, *PLAIN), "is"
-    if type_before_parametrizations(module) in known or is_sharded(module):
+    if base_of(module, known) or is_sharded(module):
         return
     features = [name for kind, name in _UNSUPPORTED.items() if isinstance(module, kind)]
-    feature = features[0] if features else "a subclass, whose own behaviour would be lost,"
+    feature = (
+        features[0]
+        if features
+        else "a subclass with methods or tensors of its own, which would be lost,"
+    )
     raise ModelError(
         f"module {path!r} {verb} a {type(module).__name__}: {feature} is not supported. Only "
         "TorchRec's own collections are, float or quantized, and nn.Embedding and nn.EmbeddingBag"

@@ -6,6 +6,12 @@ from typing import Any
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import Tensor, nn
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddingBagCollection
+from torchrec.distributed.mc_embedding_modules import BaseShardedManagedCollisionEmbeddingCollection
+from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.distributed.types import ShardedModule
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
@@ -71,12 +77,21 @@ def remap_fault(module: Any) -> str | None:
     return None
 
 
-def sorted_remap(module: Any, **fields: Any) -> SortedRemap:
+def remap_step(config: Any, module: Any) -> SortedRemap | HashedRemap:
+    """From a table's MCH or MPZCH module, or from one rank's part of it."""
+    make = _sorted_remap if isinstance(module, MCHManagedCollisionModule) else _hashed_remap
+    fields = {"table": config.name, "rows": config.num_embeddings}
+    return make(module, **fields, features=config.feature_names)
+
+
+def _sorted_remap(module: Any, **fields: Any) -> SortedRemap:
     function, size = module._input_hash_func, module.input_size()
-    return SortedRemap(**fields, hash_ids=function and (lambda ids: function(ids, size)))
+    return SortedRemap(
+        **fields, input_size=size, hash_ids=function and (lambda ids: function(ids, size))
+    )
 
 
-def hashed_remap(module: Any, **fields: Any) -> HashedRemap:
+def _hashed_remap(module: Any, **fields: Any) -> HashedRemap:
     return HashedRemap(
         **fields,
         edges=module._output_segments,
@@ -86,6 +101,58 @@ def hashed_remap(module: Any, **fields: Any) -> HashedRemap:
         drop_unknown=module.disable_fallback,
         opt_in_percent=module._opt_in_prob,
         reserved_rows=module.get_reserved_slots_per_bucket(),
+    )
+
+
+def process_group_of(module: Any) -> Any:
+    """The ranks over which a trainer has sharded this module. None for any other module."""
+    env = (
+        getattr(module, "_env", None)
+        if isinstance(module, ShardedModule | DistributedModelParallel)
+        else None
+    )
+    return getattr(env, "process_group", None)
+
+
+def parts_of_sharded(module: Any) -> tuple[Any, Any, Any]:
+    """Of a module that a trainer has sharded: its lookup, and its remaps and processors or None."""
+    if isinstance(module, BaseShardedManagedCollisionEmbeddingCollection):
+        return module._embedding_module, remaps_in(module._managed_collision_collection), None
+    if isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection):
+        return module._embedding_bag_collection, None, module._feature_processors
+    return module, None, None
+
+
+def configs_of_sharded(lookup: Any) -> tuple[list[Any], bool | None] | None:
+    """Its tables, and whether its bags are weighted, or None for sequences."""
+    if isinstance(lookup, ShardedEmbeddingBagCollection):
+        return lookup._embedding_bag_configs, lookup._is_weighted
+    if isinstance(lookup, ShardedEmbeddingCollection):
+        return lookup._embedding_configs, None
+    return None
+
+
+def fields_of(batch: KeyedJaggedTensor) -> tuple[Any, ...]:
+    """Its keys, values, lengths, weights, strides and inverse indices, with no method called."""
+    return (
+        batch._keys,
+        batch._values,
+        batch._lengths,
+        batch._weights,
+        batch._stride_per_key_per_rank,
+        batch._inverse_indices,
+    )
+
+
+def leaves_of(batch: KeyedJaggedTensor) -> tuple[Any, ...]:
+    """As pytree flattens it."""
+    return (
+        batch._values,
+        batch._weights,
+        batch._lengths,
+        batch._offsets,
+        batch._stride_per_key_per_rank,
+        batch._inverse_indices and batch._inverse_indices[1],
     )
 
 

@@ -10,6 +10,8 @@ from shardplan import ModelError
 from shardplan._schema import Module
 from shardplan_torch._steps.steps import AnyStep
 
+TAKES_ROWS = "_shardplan_takes_rows"
+
 
 class WithSteps(nn.Module):
     """A stand-in for a module that had steps in front of its lookup."""
@@ -18,6 +20,12 @@ class WithSteps(nn.Module):
         super().__init__()
         self.collection = collection
         self.steps = list(steps)
+
+
+def rows_only(spec: Module) -> nn.Module:
+    """A stand-in that is given rows for ids, whatever steps its weights were trained behind."""
+    vars(collection := collection_of(spec))[TAKES_ROWS] = True
+    return collection
 
 
 def collection_of(spec: Module, order: Iterable[str] = (), need_indices: bool = False) -> nn.Module:
@@ -52,7 +60,7 @@ def collection_of(spec: Module, order: Iterable[str] = (), need_indices: bool = 
 
 
 def stand_ins(
-    specs: Iterable[Module], build: Callable[[Module], nn.Module] = collection_of
+    specs: Iterable[Module], build: Callable[[Module], nn.Module] = rows_only
 ) -> nn.Module:
     root = nn.Module()
     for spec in specs:

@@ -34,20 +34,20 @@ def steps_of(path: str, module: Any) -> list[AnyStep]:
         except ModelError as error:
             raise ModelError(f"module {path!r} cannot be sharded: {error}") from None
     if (processors := internals.processors_of(module)) is not None:
-        configs = internals.lookup_of(module).embedding_bag_configs()
-        features = dict.fromkeys(name for config in configs for name in config.feature_names)
-        return [_processing(processors, tuple(features))]
+        return [processing_step(processors, internals.lookup_of(module).embedding_bag_configs())]
     return []
 
 
 def state_of(path: str, module: Any) -> State:
     """What its steps need of a module's own tensors. They may be on any device."""
-    if isinstance(steps := getattr(module, "steps", None), Steps):
-        return steps.state
+    if isinstance(bound := getattr(module, "steps", None), Steps):
+        return bound.state
     collisions, processors = internals.collisions_of(module), internals.processors_of(module)
     holder = processors if collisions is None else internals.remaps_in(collisions)
     held = {} if holder is None else holder.state_dict()
-    return {name: held[name] for name in needs(steps_of(path, module))}
+    steps = steps_of(path, module)
+    extras = (name for step in steps for name in step.extras() if name in held)
+    return {name: held[name] for name in (*needs(steps), *extras)}
 
 
 def _remaps(collisions: Any) -> list[AnyStep]:
@@ -73,14 +73,7 @@ def _remap(config: Any, module: nn.Module) -> AnyStep:
     _refuse_other(what, module, MCHManagedCollisionModule, HashZchManagedCollisionModule)
     if fault := internals.remap_fault(module):
         raise ModelError(f"{what} {fault}, which is not supported")
-    make = (
-        internals.sorted_remap
-        if type(module) is MCHManagedCollisionModule
-        else internals.hashed_remap
-    )
-    return make(
-        module, table=config.name, rows=config.num_embeddings, features=config.feature_names
-    )
+    return internals.remap_step(config, module)
 
 
 def _refuse_other(what: str, module: nn.Module, *kinds: type) -> None:
@@ -93,7 +86,8 @@ def _refuse_other(what: str, module: nn.Module, *kinds: type) -> None:
         raise ModelError(patch)
 
 
-def _processing(processors: Any, features: tuple[str, ...]) -> AnyStep:
+def processing_step(processors: Any, configs: Any) -> AnyStep:
+    features = tuple(dict.fromkeys(name for config in configs for name in config.feature_names))
     if _is_stock(processors, PositionWeightedModuleCollection):
         names = {key: f"position_weights.{key}" for key in processors.position_weights}
     elif isinstance(processors, nn.ModuleDict) and all(

@@ -144,7 +144,8 @@ def test_updates_take_rows_and_not_raw_ids():
 def test_the_plan_counts_the_state_that_is_held(remap, per_row, map_bytes):
     source = managed_collision(remap)
     module, (spec,) = sharded(source, PLACEMENTS), describe(source).modules
-    assert sum(t.nbytes for t in module.steps.state.values()) == 600 * per_row
+    by_row = [tensor for tensor in module.steps.state.values() if len(tensor) == 100]
+    assert sum(tensor.nbytes for tensor in by_row) == 600 * per_row
     assert spec.state_bytes == 600 * per_row + 6 * map_bytes
     assert describe(module).modules[0].state_bytes == spec.state_bytes
     with torch.device("meta"):
@@ -167,8 +168,8 @@ def test_samples_are_measured_in_rows():
 
 
 def test_state_on_the_meta_device_is_named():
-    with torch.device("meta"):
-        empty = managed_collision()
+    empty = managed_collision()
+    empty._managed_collision_collection.to("meta")
     with pytest.raises(WeightsError, match=r"'whole\._mch_sorted_raw_ids' .* on the meta device"):
         sharded(empty, PLACEMENTS)
 

@@ -102,13 +102,16 @@ def unsupported():
     configs = [Table("a").config(True, "FP32")]
 
     class Scaled(torchrec.EmbeddingBagCollection):
-        pass
+        def forward(self, features):
+            return super().forward(features).values() * 2
 
     class Logged(FeatureProcessedEmbeddingBagCollection):
-        pass
+        def __call__(self, features):
+            return print(features) or super().__call__(features)
 
     class Hashed(nn.Embedding):
-        pass
+        def forward(self, input):
+            return super().forward(input % 4)
 
     weighted = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
     positions = PositionWeightedModuleCollection({"a": 4})

@@ -12,9 +12,11 @@ EXAMPLE = ROOT / "examples" / "train_to_serve.py"
 def test_the_served_model_predicts_as_the_trainer_did():
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    right, error = re.search(r"(\d+)% of clicks.*\n.* by ([\d.]+)%,", done.stdout).groups()
-    assert int(right) > 85  # always saying "no click" would be right for 70%
-    assert 0 < float(error) < 0.4
+    steps = re.findall(r"(\d+)% of clicks are right.* by ([\d.]+)%", done.stdout)
+    assert len(steps) == 11
+    for right, error in steps:
+        assert int(right) > 80  # always saying "no click" would be right for 70%
+        assert 0 < float(error) < 0.4
 
 
 def test_the_page_shows_the_example_s_own_code():

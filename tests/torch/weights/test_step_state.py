@@ -13,7 +13,15 @@ from safetensors.torch import save_file
 from torch import nn
 
 from shardplan import Plan, WeightsError
-from shardplan_torch import describe, load_dense, publish_rows, save_weights, shard, update_rows
+from shardplan_torch import (
+    Publisher,
+    describe,
+    load_dense,
+    save_weights,
+    shard,
+    update_rows,
+)
+from shardplan_torch._torchrec.internals import lookup_of
 from tests.support import ROOT, step_trainer
 from tests.support.builders import (
     TOPOLOGY,
@@ -27,8 +35,10 @@ from tests.support.builders import (
 )
 from tests.support.sharded_models import PLACEMENTS
 from tests.support.step_models import (
+    CPU,
     assert_same,
     feature_processed,
+    known_ids,
     managed_collision,
     mch,
     mpzch,
@@ -41,7 +51,11 @@ from tests.support.step_models import (
 
 # isort: split
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.modules.mc_modules import ManagedCollisionCollection
+from torchrec.modules.mc_modules import (
+    LFU_EvictionPolicy,
+    ManagedCollisionCollection,
+    MCHManagedCollisionModule,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -65,8 +79,9 @@ def served(build, weights, **options):
     return shard(model, plan_for(model, PLACEMENTS, **options), weights=weights)
 
 
-@pytest.mark.parametrize(("build", "make_batch"), CASES.values(), ids=CASES)
-def test_a_model_on_the_meta_device_gets_its_state_from_any_checkpoint(build, make_batch, run):
+@pytest.mark.parametrize("case", CASES)
+def test_a_model_on_the_meta_device_gets_its_state_from_any_checkpoint(case, run):
+    build, make_batch = CASES[case]
     source = nn.ModuleDict({"sparse": build(seed=3)})
     state = {f"module.{key}": value for key, value in source.state_dict().items()}
     torch.save(
@@ -89,6 +104,8 @@ def test_a_model_on_the_meta_device_gets_its_state_from_any_checkpoint(build, ma
     printed = yaml.safe_load(run("describe", "a.pt")[1])["model"]["modules"][0]
     (expected,) = describe(source).model_dump()["modules"]
     assert printed["state_bytes"] == expected["state_bytes"]
+    (steps,) = {tuple(t["steps"]) for t in (*printed["tables"], *expected["tables"])}
+    assert steps == (case if case in ("mch", "mpzch") else "processor",)
     assert printed.get("is_weighted", False) == expected["is_weighted"]
 
 
@@ -112,13 +129,16 @@ def test_what_two_ranks_trained_is_converted_planned_and_served(run, tmp_path):
     Path("topology.yaml").write_text(yaml.safe_dump(TOPOLOGY))
     assert run("plan", "model.yaml", "topology.yaml", "-o", "plan.json")[0] == 0
     assert run("convert", "dcp", "ours")[0] == 0
-    expected = torch.load("answer.pt")
+    expected, for_unseen = torch.load("answers.pt")
+    assert len(for_unseen[:, 0].unique()) >= 2
     assert len(expected[:, 0].unique()) == len(expected)  # every raw id has a row of its own
-    for weights in ("dcp", "ours"):
+    for weights in ("dcp", "ours", "saved again"):
         with torch.device("meta"):
             model = step_trainer.Model()
         model = shard(model, Plan.load("plan.json"), weights=weights)
         torch.testing.assert_close(model(*step_trainer.batch()), expected)
+        torch.testing.assert_close(model(*step_trainer.batch(step_trainer.UNSEEN)), for_unseen)
+        save_weights(model, "saved again")
 
 
 def test_the_digest_covers_the_state(tmp_path):
@@ -135,9 +155,10 @@ def test_the_digest_covers_the_state(tmp_path):
 
 def test_publishing_and_compacting_keep_the_state(run):
     save_weights(nn.ModuleDict({"sparse": managed_collision()}), "weights")
-    expected, values = served(managed_collision, "weights"), torch.rand(100, 16)
-    update_rows(expected, "rows", range(100), values)
-    publish_rows("weights", "rows", range(100), values)
+    expected, values = served(managed_collision, "weights"), torch.ones(60, 16)
+    rows = expected["sparse"].steps.state["rows._mch_remapped_ids_mapping"][:60]
+    update_rows(expected, "rows", rows, values)
+    Publisher("weights").publish({"rows": (known_ids(1), values)})
     assert run("compact", "weights")[0] == 0
     found = served(managed_collision, "weights")
     assert_same(found["sparse"](raw_batch(9)), expected["sparse"](raw_batch(9)))
@@ -160,10 +181,10 @@ def test_state_of_many_blocks_is_verified(tmp_path):
     content = file.read_bytes()
     for damaged, message in (
         (
-            content[:-999] + b"?" + content[-998:],
+            content[:-9999] + b"?" + content[-9998:],
             "damaged: state 't._mch_sorted_raw_ids' of module '' fails its checksum",
         ),
-        (content[:-999], "truncated.*'t._mch_sorted_raw_ids'"),
+        (content[:-9999], "truncated.*'t._mch_sorted_raw_ids'"),
     ):
         file.write_bytes(damaged)
         with pytest.raises(WeightsError, match=message):
@@ -195,3 +216,46 @@ def test_state_of_another_shape_is_refused():
     state["sparse._feature_processors.position_weights.rows"] = torch.ones(5)
     with pytest.raises(WeightsError, match=r"'position_weights.rows' .* \[5\], but .* \[4\]"):
         served(feature_processed, state)
+
+
+@pytest.mark.parametrize("build", [managed_collision, feature_processed])
+def test_a_bare_collection_refuses_weights_that_were_trained_behind_steps(build, tmp_path):
+    source = nn.ModuleDict({"sparse": build()})
+    save_weights(source, tmp_path)
+    for weights in (tmp_path, source.state_dict()):
+        with pytest.raises(WeightsError, match="trained behind managed collision or feature"):
+            served(lambda: lookup_of(build()), weights)
+
+
+def test_a_folder_with_managed_collision_can_still_be_benchmarked(run):
+    model = nn.ModuleDict({"sparse": managed_collision()})
+    save_weights(model, "weights")
+    plan_for(model, PLACEMENTS).save("plan.json")
+    assert run("bench", "plan.json", "--weights", "weights", "--seconds", "0.1")[0] == 0
+
+
+def test_mpzch_state_with_another_number_of_buckets_is_refused(tmp_path):
+    source = nn.ModuleDict({"sparse": managed_collision(partial(mpzch, total_num_buckets=2))})
+    save_weights(source, tmp_path)
+    for weights in (tmp_path, source.state_dict()):
+        with pytest.raises(WeightsError, match=r"trained with 2 buckets .* the model has 4"):
+            served(partial(managed_collision, mpzch), weights)
+
+
+@pytest.mark.parametrize("input_size", [2**63 - 1, 100, 0])
+@pytest.mark.parametrize("edges", [[0, 4, 8], [0, 3, 6, 8]])
+def test_an_unseen_id_reads_the_last_row_of_the_rank_that_fbgemm_sends_it_to(input_size, edges):
+    bags = float_collection([Table("t", 8)])
+    remaps = {"t": MCHManagedCollisionModule(8, CPU, LFU_EvictionPolicy(), 1, input_size)}
+    collisions = ManagedCollisionCollection(remaps, bags.embedding_bag_configs())
+    model = ManagedCollisionEmbeddingBagCollection(bags, collisions, True).eval()
+    remaps["t"]._output_segments_tensor[: len(edges)] = torch.tensor(edges)
+    ids, ranks = torch.tensor([777_777, 0, 33, 34, 50, 99, 101, 103, 2**62, -1, -2]), len(edges) - 1
+    lengths, *_ = torch.ops.fbgemm.block_bucketize_sparse_features(
+        *(torch.ones_like(ids), ids, False, False, torch.tensor([-(-input_size // ranks)]), ranks),
+        total_num_blocks=torch.tensor([[ranks]]),
+        keep_orig_idx=True,
+    )
+    model = shard(model, plan_for(model, {"t": table_wise(0)}))
+    _, rows = model(make_batch({"t": [ids.tolist()]}))
+    assert rows.values().tolist() == [edges[x + 1] - 1 for x in lengths.view(ranks, -1).argmax(0)]

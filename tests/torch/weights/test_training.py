@@ -104,6 +104,11 @@ def prefixed(prefix, state):
         "hugging face",
         "dtensors",
         "dtensors.pt",
+        "each rank",
+        "each rank's dtensors",
+        "snapshot",
+        "snapshot/.snapshot_metadata",
+        "hugging face by key",
     ],
 )
 def test_what_two_ranks_saved_is_served(saved, plan, name):
@@ -246,6 +251,12 @@ def test_a_bad_table_is_refused(plan, state, change, message, tmp_path):
         refused(plan, weights, message)
 
 
+def zero(path):
+    status = path.stat()
+    path.write_bytes(bytes(status.st_size))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def cut(path, size=None):
     os.truncate(path, path.stat().st_size - 1 if size is None else size)
 
@@ -257,7 +268,7 @@ def cut(path, size=None):
         ("dcp", lambda p: (p / "__0_0.distcp").unlink(), r"table '\w+'.*__0_0.distcp is missing"),
         ("dcp", lambda p: (p / ".metadata").unlink(), r"no \.metadata.* did not finish"),
         ("dcp", lambda p: cut(p / ".metadata", 900), r"\.metadata is cut short or damaged"),
-        ("dcp", lambda p: (p / "__1_0.distcp").write_bytes(bytes(99_999)), "damaged.*whole"),
+        ("dcp", lambda p: zero(p / "__1_0.distcp"), "damaged.*whole"),
         ("uncoordinated", lambda p: (p / "__0.metadata").unlink(), "'rows'.* only 96 of its 208"),
         ("hugging face", lambda p: cut(max(p.iterdir())), r"table '\w+'.* is cut short"),
     ],

@@ -22,10 +22,10 @@ class Reordered(WeightSource):
     """`source`, in other orders. It is to be read table after table.
 
     A source gives only runs of rows. So a table's rows that move are first copied to a temporary
-    file in `folder`, in one pass, and then laid over the source's rows as those are read.
+    file, in `folder` if given, in one pass, and then laid over the source's rows as those are read.
     """
 
-    def __init__(self, source: WeightSource, orders: NewOrders, folder: Path) -> None:
+    def __init__(self, source: WeightSource, orders: NewOrders, folder: Path | None) -> None:
         self._source, self._orders, self._folder = source, orders, folder
         self._moves: tuple[tuple[str, str], Array, Array, Array] | None = None
 

@@ -3,45 +3,61 @@
 torch's own reader unpickles the index freely, and loads a whole chunk to give any part of it.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
+import io
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
-import torch
-
 from shardplan import WeightsError
-from shardplan_torch._sources.training import safetensors
-from shardplan_torch._sources.training.files import Box, File, parsing
-from shardplan_torch._sources.training.tensors import Chunk, SavedTensor
-from shardplan_torch._sources.training.torch_save import read_archive
+from shardplan_torch._bucket.place import Place, matching
+from shardplan_torch._sources.training.files import File, parsing, times_of
+from shardplan_torch._sources.training.safetensors import is_safetensors
+from shardplan_torch._sources.training.tensors import SavedTensor, joined
+from shardplan_torch._sources.training.torch_save import archived_chunk
 from shardplan_torch._sources.training.unpickle import dtype_of, size_of, unpickle
 
 
-def indexes_in(folder: Path) -> list[Path]:
-    """Its one index, or each rank's if it was saved with `use_collectives=False`."""
-    return list(folder.glob(".metadata")) or sorted(folder.glob("__*.metadata"))
+def indexes_in(folder: Place) -> list[Place]:
+    """Its one index, or each rank's if it was last saved with `use_collectives=False`."""
+    kinds = matching(folder, ".metadata"), matching(folder, "__*.metadata")
+    return max(kinds, key=lambda paths: max((x.stat().st_mtime_ns for x in paths), default=-1))
 
 
-def read_indexes(indexes: Iterable[Path]) -> dict[str, SavedTensor]:
-    tensors: dict[str, SavedTensor] = {}
-    seen: set[tuple[object, ...]] = set()
-    file_at = cache(File)
+def read_indexes(indexes: Iterable[Place]) -> dict[str, SavedTensor]:
+    tensors: list[tuple[str, SavedTensor]] = []
     for index in indexes:
         with parsing(index, "the index of a torch.distributed.checkpoint"):
-            for key, tensor in _read_index(index, file_at):
-                chunks = [c for c in tensor.chunks if (key, c.offsets, c.sizes) not in seen]
-                seen.update((key, c.offsets, c.sizes) for c in chunks)  # each rank has a replica
-                tensor.chunks = []
-                tensors.setdefault(key, tensor).chunks += chunks
-    return tensors
+            tensors += _read_index(index)
+    return joined(tensors)
 
 
-def _read_index(index: Path, file_at: Callable[[Path], File]) -> Iterable[tuple[str, SavedTensor]]:
-    with index.open("rb") as stream:
-        metadata = unpickle(stream).state
-    places = {}
+def _refuse_mix(index: Place, ends: Mapping[File, int]) -> None:
+    """A save writes over the files in place, and its index last. If it fails, the index of the
+    save before describes files of both. Their sizes or their times show that."""
+    if any(file.fault() for file in ends):
+        return  # which each table reports
+    written, made = times_of(index)
+    times = {file: times_of(file.path) for file in ends}
+    # In a safetensors file, the index does not count the header.
+    later = [file for file, end in ends.items() if file.size > end and not is_safetensors(file)]
+    if any(own < written for own, _ in times.values()):
+        # A copy that does not keep the times makes each file anew, in any order.
+        is_copy = {
+            x: made <= written <= born <= own or not born for x, (own, born) in times.items()
+        }
+        later += [file for file, (own, _) in times.items() if own > written and not is_copy[file]]
+    if later:
+        raise WeightsError(
+            f"{index.parent} is a mix of two saves: {later[0].path.name} was written after "
+            f"{index.name}, by a save that failed or is still running. Save it again, to a new "
+            f"folder. If only a copy has changed the files' times, `touch` its {index.name}"
+        )
+
+
+def _read_index(index: Place) -> Iterable[tuple[str, SavedTensor]]:
+    metadata = unpickle(io.BytesIO(index.read_bytes())).state
+    places, file_at, ends = {}, cache(File), Counter[File]()
     for entry, record in metadata["storage_data"].items():
         place = record.state
         if transforms := place.get("transform_descriptors"):
@@ -50,9 +66,14 @@ def _read_index(index: Path, file_at: Callable[[Path], File]) -> Iterable[tuple[
                 "place. Save it with no extension"
             )
         file = file_at(index.parent / place["relative_path"])
-        file.expect(place["offset"] + place["length"])
+        ends[file] = max(ends[file], place["offset"] + place["length"])
+        file.expect(ends[file])
         offsets = size_of(entry.state.get("offset") or ())
-        places[entry.state["fqn"], offsets] = file, place["offset"], place["length"]
+        places[entry.state["fqn"], offsets] = (
+            file,
+            range(place["offset"], place["offset"] + place["length"]),
+        )
+    _refuse_mix(index, ends)
     steps: Any = metadata.get("planner_data")
     for key, record in metadata["state_dict_metadata"].items():
         if record.name != "TensorStorageMetadata":
@@ -65,36 +86,7 @@ def _read_index(index: Path, file_at: Callable[[Path], File]) -> Iterable[tuple[
         for chunk in record.state["chunks"]:
             offsets, sizes = size_of(chunk.state["offsets"]), size_of(chunk.state["sizes"])
             if all(sizes):
-                file, start, size = places[key, offsets]
-                read = _ChunkReader(key, dtype, offsets, sizes, file, start, size)
-                tensor.chunks.append(Chunk(offsets, sizes, read, file))
+                tensor.chunks.append(
+                    archived_chunk(key, dtype, offsets, sizes, *places[key, offsets])
+                )
         yield key, tensor
-
-
-@dataclass
-class _ChunkReader:
-    """Reads a chunk, whose own header is opened only when its values are first needed."""
-
-    key: str
-    dtype: torch.dtype
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-    file: File
-    start: int
-    size: int
-
-    def __call__(self, box: Box) -> torch.Tensor:
-        return self._stored.read(box)
-
-    @cached_property
-    def _stored(self) -> Chunk:
-        with parsing(self.file.path, f"the file that holds key {self.key!r}"):
-            if safetensors.is_safetensors(self.file):
-                dtype, chunk = safetensors.read_header(self.file).chunks[self.key]
-            else:
-                archive = read_archive(self.file, self.start, self.size)
-                tensor: Any = archive.tensor(archive.content)
-                dtype, chunk = tensor.dtype, tensor.chunks[0]._replace(offsets=self.offsets)
-            if (dtype, chunk.offsets, chunk.sizes) != (self.dtype, self.offsets, self.sizes):
-                raise ValueError("not the chunk that the index lists")
-            return chunk

@@ -13,14 +13,15 @@ from shardplan_torch._sources.training.keys import (
     HOLDERS,
     LIKELY_WRAPPERS,
     WRAPPERS,
+    Steps,
     is_optimizer,
     listed,
     steps_of,
 )
 from shardplan_torch._sources.training.quantized import QuantizedRows
 from shardplan_torch._sources.training.source import FLOAT_ROWS
-from shardplan_torch._sources.training.step_keys import is_processed
-from shardplan_torch._sources.training.tensors import SavedState
+from shardplan_torch._sources.training.step_keys import StepKeys, module_prefix
+from shardplan_torch._sources.training.tensors import SavedState, SavedTensor
 from shardplan_torch._torchrec.collections import validated
 from shardplan_torch._torchrec.plain import table_name
 
@@ -28,8 +29,8 @@ _KINDS = {holder: kind for kind, holder in HOLDERS.items()}
 # A weight of this many values, with no bias beside it, is more likely a table than a layer.
 _LARGE_VALUES = 1 << 22
 _PLAIN = (
-    "These are taken for nn.EmbeddingBag modules. An nn.Embedding has the kind `embedding`, and "
-    "--path leaves out other layers:"
+    "These are taken for nn.EmbeddingBag modules, or under `embeddings` for nn.Embedding, which "
+    "has the kind `embedding`. --path leaves out other layers:"
 )
 _QUANTIZED = "These are quantized, so their types and widths are guessed from their bytes:"
 _LEFT_OUT = "These large weights are left out. If they are tables, name them with --path:"
@@ -41,6 +42,7 @@ class _Place(NamedTuple):
     path: str
     kind: str | None  # of its collection, if it is in one
     name: str
+    is_sequence: bool  # if it is in none
 
 
 class Inventory(NamedTuple):
@@ -63,9 +65,11 @@ def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) 
     state = state.under(prefix or "")
     keys = _chosen(state, paths)
     modules: dict[str, dict[str, Any]] = {}
-    for key, (path, kind, name) in keys.items():
-        module = modules.setdefault(path, {"path": path, "kind": kind or "embedding_bag"})
-        if "tables" not in module and is_processed(state, key):
+    processed = StepKeys(state).processed
+    for key, (path, kind, name, is_sequence) in keys.items():
+        kind = kind or ("embedding" if is_sequence else "embedding_bag")
+        module = modules.setdefault(path, {"path": path, "kind": kind})
+        if module_prefix(key) in processed:
             module["is_weighted"] = True
         module.setdefault("tables", []).append({"name": name, **_shape_and_type(state, key)})
     weights = _likely_tables(state, plain=True)
@@ -81,44 +85,60 @@ def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) 
     return Inventory(Model(modules=tuple(map(validated, modules.values()))), state, guesses)
 
 
-def _place(key: str, plain: bool = False) -> _Place:
-    """What a weight's key says. With `plain`, it is read as a plain embedding's in any case."""
-    *steps, _ = steps_of(key, WRAPPERS)
-    kind = _KINDS.get(steps[-2]) if len(steps) > 1 and not plain else None
-    # DistributedDataParallel's "module" is far more common than a layer of that name.
-    path = ".".join(step for step in (steps[:-2] if kind else steps) if step != "module")
-    return _Place(path, kind, steps[-1] if kind else table_name(path))
+def _places(state: SavedState, plain: bool = False) -> dict[str, _Place]:
+    """The keys that can be tables, and what they say. With `plain`, all are read as plain
+    embeddings'. So are those in a holder that has more than tables, which no collection does."""
+    steps = {key: steps_of(key, WRAPPERS) for key in state.tensors}
+    mixed = {
+        own[: at + 1]
+        for key, own in steps.items()
+        for at, step in enumerate(own[:-1])
+        if step in _KINDS and not _is_in_table(own[at + 2 :], state.tensors[key])
+    }
+    places = {}
+    for key, saved in state.tensors.items():
+        *own, last = steps[key] or [""]
+        if (
+            last == "weight"
+            and len(saved.shape) == 2
+            and not is_optimizer(tuple(saved.nesting.split(".")))
+        ):
+            holder = _KINDS.get(own[-2]) if len(own) > 1 else None
+            kind = None if plain or tuple(own[:-1]) in mixed else holder
+            # DistributedDataParallel's "module" is far more common than a layer of that name.
+            path = ".".join(step for step in (own[:-2] if kind else own) if step != "module")
+            is_sequence = tuple(own[:-1]) in mixed and holder == "embedding"
+            places[key] = _Place(path, kind, own[-1] if kind else table_name(path), is_sequence)
+    return places
 
 
-def _weights(state: SavedState) -> list[str]:
-    """The keys that can be tables."""
-    return [
-        key
-        for key, saved in state.tensors.items()
-        if key.rpartition(".")[2] == "weight"
-        and len(saved.shape) == 2
-        and saved.dtype in (*FLOAT_ROWS, torch.uint8)
-        and not is_optimizer(tuple(saved.nesting.split(".")))
-    ]
+def _is_in_table(steps: Steps, saved: SavedTensor) -> bool:
+    """For the steps after a table's name. A quantized table has more beside its weight."""
+    if steps == ("weight",):
+        return len(saved.shape) == 2
+    return bool(steps) and steps[0].startswith("weight")
 
 
-def _likely_tables(state: SavedState, plain: bool = False) -> list[str]:
+def _likely_tables(state: SavedState, plain: bool = False) -> dict[str, _Place]:
     """The collections' tables. If there are none, or with `plain`, the weights with no bias."""
-    weights = _weights(state)
-    in_collections = [] if plain else [key for key in weights if _place(key).kind]
-    return in_collections or [
-        key for key in weights if f"{key.removesuffix('weight')}bias" not in state.tensors
-    ]
+    places = _places(state, plain)
+    return {key: x for key, x in places.items() if x.kind} or _without_bias(state, places)
+
+
+def _without_bias(state: SavedState, places: dict[str, _Place]) -> dict[str, _Place]:
+    return {
+        k: x for k, x in places.items() if f"{k.removesuffix('weight')}bias" not in state.tensors
+    }
 
 
 def _chosen(state: SavedState, paths: Sequence[str]) -> dict[str, _Place]:
     """The tables to take, by key."""
-    weights = _weights(state)
-    chosen = {} if paths else {key: _place(key) for key in _likely_tables(state)}
+    chosen = {} if paths else _likely_tables(state)
+    # A model's own dict or list of plain embeddings may be called `embeddings` too.
+    readings = [item for plain in (True, False) for item in _places(state, plain).items()]
     for glob in paths:
-        # A model's own dict or list of plain embeddings may be called `embeddings` too.
-        readings = ((key, _place(key, plain)) for plain in (True, False) for key in weights)
         if not (named := {key: place for key, place in readings if fnmatchcase(place.path, glob)}):
+            weights = list(dict(readings))
             raise state.error(
                 f"has no module that --path {glob!r} matches:{listed(state, weights)}"
             )
@@ -126,12 +146,24 @@ def _chosen(state: SavedState, paths: Sequence[str]) -> dict[str, _Place]:
     if not chosen:
         others = f". Its keys are:{listed(state, list(state.tensors))}" if state.tensors else ""
         raise state.error(f"has no embedding table{others}")
+    others_too = () if paths else _without_bias(state, _places(state, plain=True))
+    if unread := [
+        x for x in {**chosen, **dict.fromkeys(others_too)} if not _is_readable(state.tensors[x])
+    ]:
+        raise state.error(
+            f"has tables in forms that cannot be read:{listed(state, unread, len(unread))}\n"
+            "Save those as floats, or take only the others with --path"
+        )
     return chosen
+
+
+def _is_readable(saved: SavedTensor) -> bool:
+    return saved.dtype in (*FLOAT_ROWS, torch.uint8) and not saved.obstacle
 
 
 def _likely_prefix(state: SavedState) -> str:
     """The dicts around all tables, and then the names that wrappers add."""
-    keys = _likely_tables(state)
+    keys = list(_likely_tables(state))
     copies: dict[str, list[str]] = {}
     for key in keys:
         copies.setdefault(key.removeprefix(state.tensors[key].nesting), []).append(key)

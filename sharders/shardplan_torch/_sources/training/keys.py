@@ -6,9 +6,11 @@ another module, and is what makes two copies of a model, such as "model" and "em
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, takewhile
 from typing import NamedTuple
+
+import torch
 
 from shardplan import WeightsError
 from shardplan._documents.messages import nearest
@@ -66,12 +68,15 @@ def find_keys(state: SavedState, wanted: Sequence[Wanted]) -> list[str]:
     for ignored in (WRAPPERS, WRAPPERS | LIKELY_WRAPPERS):
         matches = _matches(state.tensors, wanted, ignored)
         prefixes = [p for p in matches[0] if all(p in match for match in matches)]
-        if () in prefixes and ignored is WRAPPERS:
-            prefixes = [()]  # the model's very own keys
-        if prefixes:
-            prefixes = [p for p in prefixes if not is_optimizer(p)] or prefixes
+        if prefixes := [p for p in prefixes if not is_optimizer(p)] or prefixes:
+            pairs = list(zip(wanted, matches, strict=True))
+            fitting = [p for p in prefixes if all(_fitting(state, x, own[p]) for x, own in pairs)]
+            prefixes = fitting or prefixes
+            if () in prefixes and ignored is WRAPPERS:
+                prefixes = [()]  # the model's very own keys
             found = [sorted({key for p in prefixes for key in match[p]}) for match in matches]
             for item, keys in zip(wanted, found, strict=True):
+                keys[:] = _fitting(state, item, keys) or keys
                 if item.is_shared and len(prefixes) == 1:
                     keys[:] = [
                         x for x in keys if steps_of(x, ignored) == steps_of(keys[0], ignored)
@@ -93,15 +98,20 @@ def dense_keys(state: SavedState, modules: Mapping[str, str]) -> dict[str, str]:
     # A model may itself have a part that is called as a wrapper is.
     for step in reversed(list(takewhile(LIKELY_WRAPPERS.__contains__, path.split(".")))):
         root = root[:-1] if root[-1:] == [step] else root
-    start, sharded = "".join(f"{step}." for step in root), tuple(modules.values())
+    start, sharded = "".join(f"{step}." for step in root), set(modules.values())
     return {
         ".".join(steps_of(key.removeprefix(start), WRAPPERS)): key
         for key, saved in state.tensors.items()
         if key.startswith(start)
-        and not key.startswith(sharded)
+        and sharded.isdisjoint(_starts_of(key))
         and not _OPTIMIZER_STATE.search(key.removeprefix(start))
         and not is_optimizer(tuple(saved.nesting.removeprefix(start).split(".")[:1]))
     }
+
+
+def _starts_of(key: str) -> Iterator[str]:
+    """The empty text, and the key up to each of its dots."""
+    return accumulate((f"{step}." for step in key.split(".")[:-1]), initial="")
 
 
 def steps_of(key: str, ignored: Collection[str]) -> Steps:
@@ -113,15 +123,21 @@ def unwrapped(key: str) -> Steps:
     return steps_of(key, _ALL_WRAPPERS)
 
 
+def is_under(key: str, paths: Collection[Steps]) -> bool:
+    """Whether it is that of something in one of these `unwrapped` modules."""
+    steps = unwrapped(key)
+    return any(steps[:cut] in paths for cut in range(len(steps) + 1))
+
+
 def is_optimizer(prefix: Steps) -> bool:
     return any(map(_OPTIMIZER.search, prefix))
 
 
-def listed(state: SavedState, keys: Sequence[str]) -> str:
+def listed(state: SavedState, keys: Sequence[str], most: int = _SHOWN) -> str:
     """Keys for a message, a line each, with their shapes."""
-    lines = [f"{key!r}: {state.tensors[key]}" for key in keys[:_SHOWN]]
-    if len(keys) > _SHOWN:
-        lines.append(f"and {len(keys) - _SHOWN:,} more")
+    lines = [f"{key!r}: {state.tensors[key]}" for key in keys[:most]]
+    if len(keys) > most:
+        lines.append(f"and {len(keys) - most:,} more")
     return "".join(f"\n  {line}" for line in lines)
 
 
@@ -140,6 +156,16 @@ def _matches(
             for index in askers.get(steps[cut:], ()):
                 matches[index].setdefault(steps[:cut], []).append(key)
     return matches
+
+
+def _fitting(state: SavedState, item: Wanted, keys: list[str]) -> list[str]:
+    """Those with its shape, or failing any, quantized tables of its height."""
+    shapes = {key: state.tensors[key].shape for key in keys}
+    return [key for key in keys if shapes[key] == item.shape] or [
+        key
+        for key in keys
+        if state.tensors[key].dtype == torch.uint8 and shapes[key][:-1] == item.shape[:-1]
+    ]
 
 
 def _the_only(state: SavedState, wanted: Sequence[Wanted], found: list[list[str]]) -> list[str]:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 
 from shardplan._schema import DataType, Module, Table, row_bytes
+from shardplan_torch._bucket.place import matching
 from shardplan_torch._rows.quantize import FLOAT_DTYPES, quantize_table
 from shardplan_torch._sources.source import Key, StateTensor, Ties, WeightSource
 from shardplan_torch._sources.training.keys import Wanted, dense_keys, find_keys, wanted_table
 from shardplan_torch._sources.training.quantized import QuantizedRows
-from shardplan_torch._sources.training.step_keys import as_state, module_prefix, state_beside
+from shardplan_torch._sources.training.step_keys import StepKeys, as_state, module_prefix
 from shardplan_torch._sources.training.tensors import SavedState
 
 FLOAT_ROWS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -30,7 +31,7 @@ class TrainingWeights(WeightSource):
     """
 
     def __init__(self, state: SavedState, modules: Iterable[Module] = ()) -> None:
-        self.state = state
+        self.state, self.place, self._step_keys = state, state.path, StepKeys(state)
         self._modules = {module.path: module for module in modules}
         self._tables: dict[tuple[str, str], _Rows] = {}
         self._keys: dict[tuple[str, str], str] = {}
@@ -44,12 +45,28 @@ class TrainingWeights(WeightSource):
 
     def read(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
         rows = self._rows(module_path, table).read(start, stop)
-        return quantize_table(rows, module_path, table, start) if rows.is_floating_point() else rows
+        if not rows.is_floating_point():
+            return rows
+        return quantize_table(rows, module_path, table, start, self.quantizer)
+
+    def has_floats(self, module_path: str, table: Table) -> bool:
+        return not self._tables[module_path, table.name].integer_type
+
+    def floats(self, module_path: str, table: Table, start: int, stop: int) -> torch.Tensor:
+        """These rows as the trainer has them."""
+        if (rows := self._tables[module_path, table.name]).integer_type:
+            raise self.state.error(
+                f"has table {table.name!r} as {rows.integer_type}, not as floats"
+            )
+        return rows.read(start, stop)
+
+    def key_of(self, module_path: str, table: str) -> str:
+        return self._keys[module_path, table]
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
         self.check(self._modules[module_path])
         table = self._modules[module_path].tables[0]
-        return state_beside(self.state, self._keys[module_path, table.name])
+        return self._step_keys.state_beside(self._keys[module_path, table.name])
 
     def dense(self) -> dict[str, StateTensor]:
         """All else that is under the model's prefix, by its key in the model. A tensor that was on
@@ -68,6 +85,13 @@ class TrainingWeights(WeightSource):
                 own
             )
         return [group for group in groups.values() if len(group) > 1]
+
+    def guessed_shapes(self) -> list[str]:
+        """The tables' keys whose shapes no file states, so that a missing file may not show."""
+        path = self.state.path
+        if path is None or not (path.name.startswith("shard-") or matching(path, "shard-*")):
+            return []
+        return [key for key in self._keys.values() if self.state.tensors[key].is_open_ended]
 
     def _dense_keys(self) -> dict[str, str]:
         for module in self._modules.values():

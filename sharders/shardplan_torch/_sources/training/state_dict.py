@@ -10,7 +10,13 @@ from torch.distributed.tensor import DTensor
 from torchrec.tensor_types import UIntXTensor
 
 from shardplan import WeightsError
-from shardplan_torch._sources.training.tensors import SavedTensor, in_one_chunk, of_shards
+from shardplan_torch._sources.training.tensors import (
+    AO_QUANTIZED,
+    SavedTensor,
+    in_one_chunk,
+    of_shards,
+    unreadable,
+)
 from shardplan_torch._sources.training.unpickle import Record
 
 AsTensor = Callable[[object], SavedTensor | None]
@@ -40,16 +46,23 @@ def in_memory(value: Any) -> SavedTensor | None:
         items = held.__create_write_items__("", value)
         shards = [(i.index.offset, _plain(held.__get_tensor_shard__(i.index))) for i in items]
         return of_shards(value.dtype, value.shape, shards)
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return _plain(value)
-    return None
+    if not isinstance(value, torch.Tensor) or value.is_nested:
+        return None
+    if value.is_quantized or value.layout != torch.strided:
+        return unreadable(value.shape, AO_QUANTIZED if value.is_quantized else "sparse tensor")
+    if hasattr(value, "__tensor_flatten__"):  # it keeps its values in other tensors
+        return unreadable(value.shape, type(value).__name__)
+    return _plain(value)
 
 
 def _plain(tensor: torch.Tensor) -> SavedTensor:
     if tensor.is_meta:
         return SavedTensor(tensor.dtype, tuple(tensor.shape))
     place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return in_one_chunk(tensor.dtype, tensor.shape, tensor.detach().__getitem__, place)
+    values = tensor.detach()
+    return in_one_chunk(
+        tensor.dtype, tensor.shape, lambda box: values[box].resolve_neg(), (place, tensor.is_neg())
+    )
 
 
 def _walk(
@@ -59,7 +72,9 @@ def _walk(
         return
     for name, child in _children(value):
         if tensor := as_tensor(child):
-            yield f"{nesting}{name}", replace(tensor, nesting=nesting)
+            # torch.ao keeps an embedding's weight under another name.
+            key = f"{nesting}{name}".replace("_packed_params._packed_weight", "weight")
+            yield key, replace(tensor, nesting=nesting)
         else:
             yield from _walk(child, as_tensor, f"{nesting}{name}.", (*around, id(value)))
 

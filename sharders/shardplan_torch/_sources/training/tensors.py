@@ -1,18 +1,20 @@
 """A training checkpoint in any format, as tensors by key, each made of chunks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from shardplan import WeightsError
+from shardplan_torch._bucket.place import Place
 from shardplan_torch._sources.training.files import Box, File
 from shardplan_torch._transfer import HOST
+
+AO_QUANTIZED = "quantized by torch.ao"
 
 
 class Chunk(NamedTuple):
@@ -37,18 +39,26 @@ class SavedTensor:
     bits: int | None = None
     #: Where its values lie, if that is known. Tied weights have the same.
     place: object = None
+    #: Whether its shape is only as far as its chunks reach.
+    is_open_ended: bool = False
+    #: What it is, if its values cannot be read.
+    obstacle: str | None = None
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.shape)) or "scalar"
-        return f"{shape} {str(self.dtype).removeprefix('torch.')}"
+        return f"{shape} {self.obstacle or str(self.dtype).removeprefix('torch.')}"
 
     def is_covered(self) -> bool:
         """Whether its chunks fill it, with no gap and no overlap."""
         blocks = [(chunk.offsets, chunk.sizes) for chunk in self.chunks]
-        return _corners(blocks) == _corners([((0,) * len(self.shape), self.shape)])
+        return not self.obstacle and _corners(blocks) == _corners(
+            [((0,) * len(self.shape), self.shape)]
+        )
 
     def fault(self) -> str | None:
         """Why it cannot be read whole, if it cannot. This reads no values."""
+        if self.obstacle:
+            return f"it is {self}, which cannot be read"
         files = dict.fromkeys(chunk.file for chunk in self.chunks if chunk.file)
         if fault := next(filter(None, (file.fault() for file in files)), None):
             return fault
@@ -59,7 +69,7 @@ class SavedTensor:
             return f"it is saved more than once, in {', '.join(f.path.name for f in files)}"
         return (
             f"only {saved:,} of its {prod(self.shape):,} values are there. It was on the meta "
-            "device, or other ranks have the rest: save from all with torch.distributed.checkpoint"
+            "device, or other ranks have the rest: give the folder that has the files of all ranks"
         )
 
     def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
@@ -69,7 +79,7 @@ class SavedTensor:
             box[0] = slice(start, stop)
             chunks = [c for c in chunks if start - c.sizes[0] < c.offsets[0] < stop]
         shape = tuple(part.stop - part.start for part in box)
-        joined = torch.empty(shape, dtype=self.dtype, device=HOST)
+        whole = torch.empty(shape, dtype=self.dtype, device=HOST)
         for chunk in chunks:
             shared = [
                 slice(max(part.start, offset), min(part.stop, offset + size))
@@ -79,8 +89,8 @@ class SavedTensor:
                 values = chunk.read(_seen_from(chunk.offsets, shared))
                 if shared == box:
                     return values
-                joined[_seen_from([part.start for part in box], shared)] = values
-        return joined
+                whole[_seen_from([part.start for part in box], shared)] = values
+        return whole
 
 
 class SavedState(NamedTuple):
@@ -88,7 +98,7 @@ class SavedState(NamedTuple):
 
     name: str  # what messages call it
     tensors: dict[str, SavedTensor]
-    path: Path | None = None
+    path: Place | None = None
 
     def error(self, problem: str) -> WeightsError:
         return WeightsError(f"{self.name} {problem}")
@@ -120,12 +130,69 @@ def in_one_chunk(
     return SavedTensor(dtype, tuple(shape), [chunk], place=place)
 
 
+def unreadable(shape: Sequence[int], what: str) -> SavedTensor:
+    """A tensor in a form that is not read. It is listed, so that no table is passed over."""
+    return SavedTensor(torch.uint8, tuple(shape), obstacle=what)
+
+
+def ends_of(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(offset + size for offset, size in zip(offsets, sizes, strict=True))
+
+
+def joined(
+    parts: Iterable[tuple[str, SavedTensor]], of_ranks: bool = True
+) -> dict[str, SavedTensor]:
+    """Whole tensors from what each rank or file has of them. Of a chunk that several ranks have,
+    the first is read. Where the files are not `of_ranks`, a second copy is a fault."""
+    tensors: dict[str, SavedTensor] = {}
+    copies: dict[str, dict[object, list[Chunk]]] = defaultdict(lambda: defaultdict(list))
+    for key, part in parts:
+        whole = tensors.setdefault(key, replace(part, chunks=[]))
+        if whole.is_open_ended and len(part.shape) == len(whole.shape):
+            whole.shape = tuple(map(max, whole.shape, part.shape))
+        elif part.shape != whole.shape:
+            whole.obstacle = "tensor that has another shape in another file"
+        if part.dtype != whole.dtype:
+            whole.obstacle = "tensor that has another type in another file"
+        for chunk in part.chunks:
+            same = (chunk.offsets, chunk.sizes) if of_ranks or part.is_open_ended else object()
+            copies[key][same].append(chunk)
+    for key, own in copies.items():
+        tensors[key].chunks = [_first_of(key, same) for same in own.values()]
+    return tensors
+
+
+def _first_of(key: str, copies: list[Chunk]) -> Chunk:
+    """Ranks may keep different parts of a table under one key, and a folder may have two saves. So
+    what is read of a matrix is held against its second and last copy. Running statistics differ."""
+    first, *others = copies
+    if not others or len(first.sizes) < 2:
+        return first
+
+    def read(box: Box) -> torch.Tensor:
+        values = first.read(box)
+        for other in others[:: max(len(others) - 1, 1)]:
+            if not _bytes_of(values).equal(_bytes_of(other.read(box))):
+                files = " and ".join(x.file.path.name for x in (first, other) if x.file)
+                raise WeightsError(
+                    f"key {key!r} is saved more than once, with other values: in {files}. They are "
+                    "different saves, or parts of a tensor that do not say where they belong"
+                )
+        return values
+
+    return first._replace(read=read)
+
+
+def _bytes_of(values: torch.Tensor) -> torch.Tensor:
+    return values.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def of_shards(
     dtype: torch.dtype, shape: Sequence[int], shards: Iterable[tuple[Sequence[int], SavedTensor]]
 ) -> SavedTensor:
     """A tensor made of smaller ones, each given with its offsets."""
     chunks = [c._replace(offsets=tuple(at)) for at, shard in shards for c in shard.chunks]
-    return SavedTensor(dtype, tuple(shape), chunks)
+    return SavedTensor(dtype, tuple(shape), [chunk for chunk in chunks if all(chunk.sizes)])
 
 
 def _seen_from(corner: Sequence[int], box: Sequence[slice]) -> Box:

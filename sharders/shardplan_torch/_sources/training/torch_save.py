@@ -4,14 +4,25 @@ import io
 import struct
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from shardplan import WeightsError
-from shardplan_torch._sources.training.files import File, FileTensor
-from shardplan_torch._sources.training.tensors import SavedTensor, in_one_chunk, of_shards
+from shardplan_torch._sources.training import safetensors
+from shardplan_torch._sources.training.files import File, FileTensor, Window, parsing
+from shardplan_torch._sources.training.tensors import (
+    AO_QUANTIZED,
+    Chunk,
+    SavedTensor,
+    in_one_chunk,
+    of_shards,
+    unreadable,
+)
 from shardplan_torch._sources.training.unpickle import (
     Record,
     attributes,
@@ -37,6 +48,12 @@ _STORAGE_DTYPES = {
     "BoolStorage": torch.bool,
     "ComplexFloatStorage": torch.complex64,
     "ComplexDoubleStorage": torch.complex128,
+    "UntypedStorage": torch.uint8,
+    "QUInt8Storage": torch.uint8,
+    "QInt8Storage": torch.int8,
+    "QInt32Storage": torch.int32,
+    "QUInt4x2Storage": torch.uint8,
+    "QUInt2x4Storage": torch.uint8,
 }
 
 
@@ -52,8 +69,15 @@ class Archive(NamedTuple):
         if not isinstance(value, Record):
             return None
         match value.name, value.args:
-            case "_rebuild_tensor_v2" | "_rebuild_tensor", (storage, offset, shape, strides, *_):
-                return self._strided(storage, offset, shape, strides)
+            case "_rebuild_tensor_v2" | "_rebuild_tensor", args:
+                return self._strided(_STORAGE_DTYPES[args[0][1].name], *args[:4], *args[6:7])
+            case "_rebuild_tensor_v3", args:
+                return self._strided(dtype_of(args[6]), *args[:4], *args[7:8])
+            case "_rebuild_qtensor", (_, _, shape, *_):
+                return unreadable(size_of(shape), AO_QUANTIZED)
+            case "_rebuild_sparse_tensor", (_, parts):
+                shape = next(x for x in parts if isinstance(x, Record) and x.name == "Size")
+                return unreadable(size_of(shape), "sparse tensor")
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", (inner, *_):
                 return self.tensor(inner)
             case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
@@ -66,13 +90,21 @@ class Archive(NamedTuple):
                 return self.tensor(build(*args))
         return None
 
-    def _strided(self, storage: Any, offset: int, shape: Any, strides: Any) -> SavedTensor | None:
-        _, kind, key, *_ = storage
-        if (dtype := _STORAGE_DTYPES.get(kind.name)) is None:
-            return None
-        held = self.storage(key)
+    def _strided(
+        self,
+        dtype: torch.dtype,
+        storage: Any,
+        offset: int,
+        shape: Any,
+        strides: Any,
+        bits: Any = None,
+    ) -> SavedTensor:
+        held, flags = (
+            self.storage(storage[2]),
+            (bool(bits and bits.get(x)) for x in ("neg", "conj")),
+        )
         start = held.start + offset * dtype.itemsize
-        view = FileTensor(self.file, start, dtype, size_of(shape), size_of(strides))
+        view = FileTensor(self.file, start, dtype, size_of(shape), size_of(strides), *flags)
         if view.span_bytes and start + view.span_bytes > held.stop:
             raise ValueError("a tensor is larger than its storage")
         return in_one_chunk(dtype, view.shape, view.read, view, self.file)
@@ -86,10 +118,59 @@ class Archive(NamedTuple):
         if kind == "ShardedTensor":
             shards = [(s.state["metadata"].state, self.tensor(s.state["tensor"])) for s in state[0]]
             return of_shards(dtype, shape, [(at["shard_offsets"], s) for at, s in shards if s])
-        if kind == "DTensor":
-            local = self.tensor(state["_local_tensor"])
-            return local if local and local.shape == shape else SavedTensor(dtype, shape)
-        return None
+        if kind == "DTensor" and (local := self.tensor(state["_local_tensor"])):
+            corner = [0] * len(shape) if local.shape == shape else _corner(state["_spec"], shape)
+            return of_shards(dtype, shape, [(corner, local)] if corner is not None else [])
+        return unreadable(shape, kind)
+
+
+def _corner(spec: Record, shape: tuple[int, ...]) -> list[int] | None:
+    """Where a rank's part of a `DTensor` lies, if it was cut as `torch.chunk` cuts."""
+    corner, sizes = [0] * len(shape), list(shape)
+    with suppress(KeyError, AttributeError, TypeError):  # another release's mesh
+        mesh = spec.state["mesh"].state
+        axes = zip(mesh["_layout"].state["axes"], mesh["_coordinate_on_dim"], strict=True)
+        for placement, (axis, place) in zip(spec.state["placements"], axes, strict=True):
+            if placement.name == "Shard":
+                dim = placement.state["dim"]
+                each = -(-sizes[dim] // prod(axis.state["shape"]))
+                start = min(place * each, sizes[dim])
+                corner[dim], sizes[dim] = corner[dim] + start, min(each, sizes[dim] - start)
+            elif placement.name != "Replicate":
+                return None
+        return corner
+    return None
+
+
+def archived_chunk(
+    key: str,
+    dtype: torch.dtype,
+    offsets: tuple[int, ...],
+    sizes: tuple[int, ...],
+    file: File,
+    span: range,
+) -> Chunk:
+    """A chunk that an index lists. Its own header is opened only when its values are needed."""
+
+    @cache
+    def stored() -> Chunk:
+        with parsing(file.path, f"the file that holds key {key!r}"):
+            if safetensors.is_safetensors(file):
+                tensor: Any = safetensors.read_header(file)[key]
+                (chunk,) = tensor.chunks
+            else:
+                archive = read_archive(file, span.start, len(span))
+                tensor = archive.tensor(archive.content)
+                if tensor.obstacle:
+                    raise WeightsError(
+                        f"key {key!r} in {file.path} is {tensor}, which cannot be read"
+                    )
+                chunk = tensor.chunks[0]._replace(offsets=offsets)
+            if (tensor.dtype, chunk.offsets, chunk.sizes) != (dtype, offsets, sizes):
+                raise ValueError("not the chunk that the index lists")
+            return cast(Chunk, chunk)
+
+    return Chunk(offsets, sizes, lambda box: stored().read(box), file)
 
 
 def read_archive(file: File, start: int, size: int) -> Archive:
@@ -97,7 +178,7 @@ def read_archive(file: File, start: int, size: int) -> Archive:
     if file.read_bytes(start, len(ZIP_MAGIC)) != ZIP_MAGIC:
         return _read_unzipped(file, start)
     try:
-        with zipfile.ZipFile(_Window(file, start, size)) as archive:
+        with zipfile.ZipFile(Window(file, start, size)) as archive:
             entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     except zipfile.BadZipFile:
         raise WeightsError(
@@ -118,6 +199,11 @@ def read_archive(file: File, start: int, size: int) -> Archive:
         held = locate(name)
         return file.read_bytes(held.start, len(held))
 
+    if "constants.pkl" in entries:
+        raise WeightsError(
+            f"{file.path} is a TorchScript archive, and no state dict. If you trust its code, "
+            "torch.save(torch.jit.load(path).state_dict(), new_path) writes one"
+        )
     if "byteorder" in entries and content("byteorder") != b"little":
         raise WeightsError(f"{file.path} was saved on a big-endian machine, and cannot be read")
     return Archive(unpickle(io.BytesIO(content("data.pkl"))), file, lambda k: locate(f"data/{k}"))
@@ -125,14 +211,13 @@ def read_archive(file: File, start: int, size: int) -> Archive:
 
 def _read_unzipped(file: File, start: int) -> Archive:
     """The format before torch 1.6: five pickles, then each storage after its count of elements."""
-    with file.path.open("rb") as stream:
-        stream.seek(start)
+    with io.BufferedReader(Window(file, start, file.size - start)) as stream:
         if unpickle(stream) != _UNZIPPED_MAGIC:
             raise ValueError("another kind of pickle")
         _version, _system = unpickle(stream), unpickle(stream)
         references: list[Any] = []
         content, keys = unpickle(stream, references), unpickle(stream)
-        at = stream.tell()
+        at = start + stream.tell()
     sizes = {key: n * _STORAGE_DTYPES[kind.name].itemsize for _, kind, key, _, n, *_ in references}
     storages = {}
     for key in keys:
@@ -140,21 +225,3 @@ def _read_unzipped(file: File, start: int) -> Archive:
         at = storages[key].stop
     file.expect(at)
     return Archive(content, file, storages.__getitem__)
-
-
-class _Window(io.RawIOBase):
-    """Some bytes of a file as a file of their own, for `zipfile`."""
-
-    def __init__(self, file: File, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._size}[whence]
-        self._at = max(0, origin + offset)
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._size - self._at)
-        data = self._file.read_bytes(self._start + self._at, left if size < 0 else min(size, left))
-        self._at += len(data)
-        return data

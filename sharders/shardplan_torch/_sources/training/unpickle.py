@@ -10,7 +10,7 @@ from typing import IO, Any, ClassVar, Self
 
 import torch
 
-_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
 class Record:
@@ -69,7 +69,7 @@ def attributes(state: Any) -> Any:
 
 
 def dtype_of(pickled: type[Record]) -> torch.dtype:
-    return _DTYPES[pickled.name]
+    return DTYPES[pickled.name]
 
 
 def size_of(pickled: Record | Iterable[int]) -> tuple[int, ...]:
