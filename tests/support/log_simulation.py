@@ -15,14 +15,17 @@ import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 from greenlet import getcurrent, greenlet
 
 from shardplan import WeightsError
+from shardplan._schema import DataType
+from shardplan_torch._publishing.publisher import Publisher
 from shardplan_torch._store import folder, leases, log, save, upkeep
 from shardplan_torch._store.catalog import File, Span, Version
 from shardplan_torch._store.entry import Part, Rows
@@ -30,14 +33,13 @@ from shardplan_torch._store.file_format import HISTORY, LEDGER
 from shardplan_torch._store.folder_weights import open_version
 from shardplan_torch._store.log import Log
 from shardplan_torch._store.older_formats import MARKER_BYTES
-from shardplan_torch._store.publisher import Publisher
 from shardplan_torch._store.storage import DRAFT, MARKER
 
 ROOT, TABLE = Path("/dev/null/folder"), ("module", "table")
 MODEL = SimpleNamespace(
-    tables=lambda: [(SimpleNamespace(path=TABLE[0]), SimpleNamespace(name=TABLE[1]))]
+    modules=(), tables=lambda: [(SimpleNamespace(path=TABLE[0]), SimpleNamespace(name=TABLE[1]))]
 )
-CALL_S, MOST_CALLS = 0.001, 50_000
+CALL_S, MOST_CALLS, INLINE_BYTES = 0.001, 50_000, 300
 #: Each is a method of `Process`, and is drawn as often as it is named.
 ACTIONS = 4 * ["publish", "compact"] + 2 * ["save", "read", "follow"]
 ACTIONS += ["stage", "promote", "rollback", "read_named", "save_from_itself"]
@@ -255,12 +257,13 @@ class FaultyStorage:
 class TinyFile:
     """Stands in for a `WeightsFile`. In place of tables it has a tag, and the ids folded in."""
 
-    model, ties, checksums = MODEL, (), b""
+    model, ties, checksums, quantizer = MODEL, (), b"", "minmax"
+    tables = MappingProxyType({TABLE: SimpleNamespace(data_type=DataType.INT8, embedding_dim=95)})
 
     def __init__(self, storage, name, digest):
         if (data := storage.read(name, 0, 1 << 20)) is None:
             raise WeightsError(f"cannot open {name}")
-        self.name, self.tables, (self.tag, self.ids, self.records) = name, {}, pickle.loads(data)
+        self.name, (self.tag, self.ids, self.records) = name, pickle.loads(data)
         self.history = self.records.get(HISTORY, {}).get((None, ""), np.empty((0, 2), np.int64))
 
     def tensors(self, kind):
@@ -271,6 +274,9 @@ class TinyFile:
 
     def tables_tied_to(self, key):
         return [key]
+
+    def map_of(self, key):
+        return None
 
 
 def content_of(weights):
@@ -329,9 +335,10 @@ class Process(greenlet):
     def publish(self):
         publisher, self.publisher = self.publisher or Publisher(ROOT), None
         for _ in range(self.random.randint(1, 3)):
-            ids = [self.random.getrandbits(40)]
-            rows = {TABLE: Rows(np.array(ids), np.zeros((1, 99), np.uint8))}
-            self.commit("publish", lambda rows=rows: publisher._commit(rows, 1), ids=ids)
+            count = self.random.choice([1, 1, 3])  # three go to a row file
+            ids = sorted(self.random.getrandbits(40) for _ in range(count))
+            rows = {TABLE: Rows(np.array(ids), np.zeros((count, 99), np.uint8))}
+            self.commit("publish", partial(publisher.publish, rows, step=1), ids=ids)
         self.publisher = publisher
 
     def save(self, kind="save", may_keep=True):
@@ -433,10 +440,14 @@ def _simulated(now):
         "monotonic": clock.time,
         "secrets": SimpleNamespace(token_hex=lambda size: now.history.token(size)),
         "random": SimpleNamespace(uniform=lambda *ends: now.history.random.uniform(*ends)),
-        "Storage": lambda _: getcurrent().storage,
+        "storage_at": lambda _: getcurrent().storage,
         "WeightsFile": TinyFile,
         "drafted": tiny_draft,
+        "given_rows": lambda file, rows, rows_of: rows.items(),
+        "given_dense": lambda *_: (),
+        "INLINE_BYTES": INLINE_BYTES,
         "_rows": lambda _, key, ids, *rest: np.zeros((len(ids), 99), np.uint8),
+        "_quantizer": lambda *_: "minmax",
         "_log_for_drafts": folder.log_to_write,
         "_host": lambda: now.history.token(),
         "_live": SimpleNamespace(add=lambda _: None, data=()),
@@ -446,11 +457,13 @@ def _simulated(now):
         "LEASE_S": leases.LEASE_S,
         **dict.fromkeys(["root_of", "path_of"], lambda _: ROOT),
         **dict.fromkeys(["is_ours", "check_ours"], lambda *_: True),
-        **dict.fromkeys(["remove_older_files", "_start_renewing"], lambda *_: None),
+        **dict.fromkeys(
+            ["remove_older_files", "_start_renewing", "make_credentials"], lambda *_: None
+        ),
     }
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            if name.startswith("shardplan_torch._store."):
+            if name.startswith(("shardplan_torch._store.", "shardplan_torch._publishing.")):
                 for each in stand_ins.keys() & vars(module).keys():
                     stack.enter_context(patch.object(module, each, stand_ins[each]))
         stack.callback(gc.enable)

@@ -2,7 +2,6 @@
 
 import json
 from enum import Enum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,7 +17,10 @@ class Choice(Enum):
     DROP = "drop"
 
 
-Folder = Annotated[Path, typer.Argument(metavar="FOLDER", help="A folder of checkpoints.")]
+Folder = Annotated[
+    str,
+    typer.Argument(metavar="FOLDER", help="A folder of checkpoints: a path, or a bucket's URL."),
+]
 Published = Annotated[
     Choice | None,
     typer.Option(help="Carry over the published rows that the checkpoint lacks, or drop them."),

@@ -1,7 +1,7 @@
 """Reads a folder's log into a replica's moves, and holds the lease on what the replica needs."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import chain
 from time import monotonic
@@ -9,6 +9,8 @@ from time import monotonic
 import numpy as np
 
 from shardplan import BatchError, ShardplanError, WeightsError
+from shardplan_torch._bucket.place import read_ahead
+from shardplan_torch._replica.owner import retry_time
 from shardplan_torch._replica.replica import MOVES_BYTES, Move, Replica
 from shardplan_torch._replica.writes import Write, writes_for
 from shardplan_torch._rows.new_rows import requantized
@@ -29,7 +31,6 @@ FURTHEST_BACK = 1024
 DENSE_LAYERS: Key = None, ""
 
 _LOG = logging.getLogger("shardplan.follow")
-_LISTING_S = 1.0
 _RETRY_S = 0.2
 
 
@@ -57,8 +58,9 @@ class Follower:
         self._is_another = False  # some other checkpoint is current
         self._is_elsewhere = False  # the path is a link that has been switched
         self._head: Head | None = None
-        self._list_at = self._retry_at = 0.0
+        self._look_at = self._list_at = self._retry_at = 0.0
         self._load_at: int | None = None
+        self._held_on: object = None
         self._lease = Lease(self.log.storage)
         self.hold(is_moving=False)
 
@@ -74,6 +76,9 @@ class Follower:
     def read(self, check: Check = _take_any) -> None:
         """Adds the versions of its checkpoint that have come since. An error becomes `fault`."""
         start, before, fault = monotonic(), self._head, self.fault
+        if start < self._look_at:
+            return
+        self._look_at = start + self.log.storage.poll_s
         try:
             head = self._look()
             if before is None or head.written != before.written:
@@ -85,24 +90,27 @@ class Follower:
             self.fault, self.is_stopped = None, False
         except ShardplanError as error:
             self.fault, self.is_stopped = str(error), isinstance(error, ReplacedError)
-            self._list_at, self._retry_at = 0.0, start + max(_RETRY_S, 20 * (monotonic() - start))
+            self._list_at, self._retry_at = 0.0, retry_time(start, error, _RETRY_S)
             if self.fault != fault:
                 _LOG.warning("staying at version %d: %s", self._tip.version.number, error)
 
     def retry(self) -> None:
-        """Ends the wait after a fault."""
-        self._retry_at = 0.0
+        """Ends the wait for the next look, and that after a fault."""
+        self._look_at = self._retry_at = 0.0
 
     def hold(self, is_moving: bool) -> None:
         """Renews the claim on the replica's versions, and if it is moving, on all later ones."""
         replica, oldest = self._replica, self._replica.oldest
         assert oldest.bookmark is not None
+        is_moving = is_moving and not (self.fault or replica.is_full)
+        if (grounds := (oldest.bookmark, self._tip, self._head, is_moving)) == self._held_on:
+            return
+        self._held_on = grounds
         start, catalog = oldest.bookmark.start, self._head and self._head.catalog
         files = {self._tip.file.name, *(mapping.file.name for mapping in replica.mappings)}
         if catalog and catalog.has(oldest.version.number):
             file, start, _ = catalog.recipe(oldest.version.number)
             files.add(file.name)
-        is_moving = is_moving and not (self.fault or replica.is_full)
         span = Span(self.checkpoint.number, start, None if is_moving else self._tip.version.number)
         self._lease.hold(
             Claim(versions=span, files=tuple(sorted(files)), has_workers=self._has_workers)
@@ -157,7 +165,8 @@ class Follower:
             return known
         head = None if is_due else self.log.head(known)
         if head is None or known is None or head.position < known.position:
-            self._list_at, self.log = monotonic() + _LISTING_S, open_log(self.log.storage.root)
+            self._list_at = monotonic() + self.log.storage.listing_s
+            self.log = open_log(self.log.storage.root)
             head = self.log.head()
             self._is_elsewhere = root_of(self.path) != self.log.storage.root
         elif head is known:
@@ -227,13 +236,14 @@ class Follower:
             target = open_version(self.log, self.path, number, head)
             check(move := self._jump(before, target, previous, check))
             return move
-        parts = {(part[0], part[1]): Part._make(part) for part in entry.parts}
-        rows = {
-            key: decode_rows(part, self.log.content(entry, part))
-            for key, part in parts.items()
-            if self._is_wanted(key)
-        }
-        check(move := self._cut(before.after(Version(number, entry.digest)), previous, rows, parts))
+        parts = [Part(*fields) for fields in entry.parts]
+        rows = read_ahead(
+            self.log.storage.root,
+            lambda part: (part.key, decode_rows(part, self.log.content(entry, part))),
+            [part for part in parts if self._is_needed(part, before)],
+        )
+        after = before.after(Version(number, entry.digest))
+        check(move := self._cut(after, previous, rows, [part.key for part in parts]))
         return move
 
     def _jump(
@@ -256,32 +266,48 @@ class Follower:
             check(Move(target.after(), adds_dense=any(module is None for module, _ in added)))
             self._load_at = target.version.number if previous is self._replica.newest else None
             raise
-        rows = {}
+        rows = []
         for key in added.keys() | undone.keys():
             ids = np.unique(np.concatenate([x[key][:, ID] for x in (added, undone) if key in x]))
-            rows[key] = Rows(ids, target.rows_at(key, ids))
+            rows.append((key, Rows(ids, target.rows_at(key, ids))))
         return self._cut(target.after(), previous, rows, added)
 
     def _cut(
-        self, bookmark: Bookmark, previous: Move, rows: dict[Key, Rows], added: Collection[Key]
+        self,
+        bookmark: Bookmark,
+        previous: Move,
+        rows: Iterable[tuple[Key, Rows]],
+        added: Collection[Key],
     ) -> Move:
-        writes: list[Write] = []
-        for key in rows.keys() & self._replica.shards.keys():
-            shards, (ids, data, _) = self._replica.shards[key], rows[key]
-            first = shards[0][1]
+        writes, others = list[Write](), []
+        for key, new in rows:
+            if key[0] is None or key in self.watched:
+                others.append((key, new))
+            if not (shards := self._replica.shards.get(key)):
+                continue
+            first, (ids, data, _) = shards[0][1], new
             try:
-                data = requantized(ids, data, bookmark.file.tables[key].data_type, first.table)
+                stored, quantizer = bookmark.file.tables[key].data_type, bookmark.file.quantizer
+                data = requantized(ids, data, stored, first.table, quantizer)
                 order = bookmark.file.order(first.shard.module, first.table.name, True)
                 writes += writes_for(shards, order, ids, data)
             except BatchError as error:
                 raise refusal_of(bookmark.version, error) from None
-        others = {key: x for key, x in rows.items() if key[0] is None or key in self.watched}
         return Move(bookmark, previous, writes, others, any(key[0] is None for key in added))
 
     def _is_wanted(self, key: Key) -> bool:
         return (
             key in self._replica.shards
             or (key if key[0] is not None else DENSE_LAYERS) in self.watched
+        )
+
+    def _is_needed(self, part: Part, bookmark: Bookmark) -> bool:
+        """A part whose ids all lie in other processes' shards is not read."""
+        if part.key in self.watched or part.key not in self._replica.shards:
+            return self._is_wanted(part.key)
+        shards = [stored.shard for _, stored in self._replica.shards[part.key]]
+        return bookmark.file.order(shards[0].module, part.name, True) is not None or any(
+            part.reaches(range(x.offsets[0], x.offsets[0] + x.sizes[0])) for x in shards
         )
 
     def _check_not_diverged(self, head: Head, version: Version) -> None:

@@ -4,7 +4,10 @@ import logging
 import os
 from collections.abc import Callable
 from threading import Event, RLock, Thread, current_thread
+from time import monotonic
 from weakref import WeakMethod, WeakSet
+
+from shardplan_torch._bucket.client import BucketError
 
 #: How often a follower looks at the folder.
 POLL_S = 0.1
@@ -58,6 +61,13 @@ class Owner:
                     _LOG.exception("following the folder failed, and will be tried again")
                 seconds, said = 1.0, repr(error)
             del work
+
+
+def retry_time(start: float, error: Exception, least_s: float = 1.0) -> float:
+    """When to do again what began at `start` and failed. Work that fails takes a tenth of the time
+    at most. Waiting for a bucket is no work."""
+    now = monotonic()
+    return now + (least_s if isinstance(error, BucketError) else max(least_s, 10 * (now - start)))
 
 
 def _in_child() -> None:

@@ -5,7 +5,7 @@ follow the folder each at their own pace, so a worker must also go back, and kee
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardplan_torch._layout import StoredShard
@@ -29,15 +29,16 @@ class Move:
     bookmark: Bookmark | None  # None for weights that are in no folder
     previous: "Move | None" = None
     writes: list[Write] = field(default_factory=list)
-    #: Its dense tensors, and its rows of the tables that the model also holds in another form.
-    others: Mapping[Key, Rows] = field(default_factory=dict)
+    #: Its dense tensors and state, and its rows of tables that the model also holds in another
+    #: form.
+    others: Sequence[tuple[Key, Rows]] = ()
     adds_dense: bool = False  # and does not only take a change of dense layers back
     undo: list[Write] | None = None  # from when it was first made
 
     def __post_init__(self) -> None:
         self.version = self.bookmark.version if self.bookmark else UNVERSIONED
         size = sum(write.rows.nbytes + write.data.nbytes for write in self.writes)
-        self.size_bytes = 2 * size + sum(x.data.nbytes for x in self.others.values())
+        self.size_bytes = 2 * size + sum(x.data.nbytes for _, x in self.others)
         self.size_bytes += _BYTES_PER_MOVE
 
 
@@ -115,7 +116,7 @@ class Replica:
             self.move(version)
         self.oldest = self._moves[version]
         self.oldest.previous, self.oldest.writes, self.oldest.undo = None, [], None
-        self.oldest.others = {}
+        self.oldest.others = ()
         self._keep({key: move for key, move in self._moves.items() if key >= version})
 
     def forget_after(self, version: Version) -> None:

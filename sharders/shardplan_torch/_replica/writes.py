@@ -1,6 +1,6 @@
 """Cuts a table's new rows into writes for the shards that hold them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ class Write(NamedTuple):
 
     rank: LocalRank
     shard: int
+    ids: Array  # the model's own, of those rows
     rows: Array
     data: Array  # uint8, padded as the shard's rows are
 
@@ -31,11 +32,12 @@ class Write(NamedTuple):
 
 
 def writes_for(
-    shards: Iterable[tuple[LocalRank, StoredShard]], order: RowOrder | None, ids: Array, rows: Array
+    shards: Sequence[tuple[LocalRank, StoredShard]], order: RowOrder | None, ids: Array, rows: Array
 ) -> list[Write]:
     """Whole rows at rising ids, for each of these shards."""
-    writes = []
-    places, rising = rising_rows(order, ids)
+    writes, (rank, stored) = [], shards[0]
+    is_by_id = (stored.shard.module, stored.table.name) in rank.by_id
+    places, rising = rising_rows(None if is_by_id else order, ids)
     ids, rows = ids[rising], rows[rising]
     for rank, stored in shards:
         (top, left), (height, width), table = stored.shard.offsets, stored.shard.sizes, stored.table
@@ -52,5 +54,5 @@ def writes_for(
                 )
             data = np.empty((last - first, stored.row_bytes), np.uint8)
             copy_columns(whole, table.data_type, left, width, torch.from_numpy(data))
-        writes.append(Write(rank, stored.index, places[first:last] - top, data))
+        writes.append(Write(rank, stored.index, ids[first:last], places[first:last] - top, data))
     return writes

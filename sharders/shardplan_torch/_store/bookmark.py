@@ -2,10 +2,10 @@
 
 from array import array
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from shardplan_torch._bucket.place import Place
 from shardplan_torch._fused.id_map import Array
 from shardplan_torch._store.catalog import Checkpoint, Version
 from shardplan_torch._store.log import Log
@@ -17,7 +17,7 @@ class Bookmark:
     """A version, and the way by which it was made from its checkpoint. It never changes."""
 
     log: Log
-    path: Path  # the folder as it was named, which may be a link
+    path: Place  # the folder as it was named, which may be a link
     checkpoint: Checkpoint
     file: WeightsFile
     start: int  # the version of that file

@@ -1,19 +1,21 @@
 """Published rows that a new checkpoint lacks: finding them, and carrying them over to it."""
 
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 import torch
 
 from shardplan import BatchError, WeightsError
 from shardplan_torch._fused.id_map import Array
-from shardplan_torch._rows.new_rows import last_of_each, requantized
+from shardplan_torch._rows.new_rows import requantized
 from shardplan_torch._sources.source import Key
-from shardplan_torch._steps.collision import id_map_in
+from shardplan_torch._sources.step_state import owners_in
+from shardplan_torch._steps.collision import MAPS
 from shardplan_torch._store.catalog import Checkpoint
-from shardplan_torch._store.entry import ID, NO_STEP, SPENT, STEP, VERSION, Body, Rows
+from shardplan_torch._store.entry import ID, NO_STEP, SPENT, STEP, VERSION, Rows, state_name
 from shardplan_torch._store.file_format import DENSE, STATE
+from shardplan_torch._store.file_weights import FileWeights
 from shardplan_torch._store.folder_weights import FolderWeights
 from shardplan_torch._store.weights_file import WeightsFile
 
@@ -50,9 +52,11 @@ def lacking(
     folded = f"the rows of {_counted(unlisted, 'change')} that an older shardplan compacted"
     if new.published is None and (ledgers or unlisted):
         tensors = sum(module is None for module, _ in ledgers)
-        rows = sum(map(len, ledgers.values())) - tensors
+        state = sum(len(lines) for key, lines in ledgers.items() if state_name(key))
+        rows = sum(map(len, ledgers.values())) - tensors - state
         lost = {_counted(rows, "published row"): rows, folded: unlisted}
         lost[_counted(tensors, "published dense tensor")] = tensors
+        lost[f"{_counted(state, 'published value')} of id maps or feature processors"] = state
         raise WeightsError(
             f"this would drop {' and '.join(text for text, count in lost.items() if count)}, which "
             f"{current.log.storage.root} has at version {current.version.number}. Nothing has "
@@ -71,65 +75,69 @@ def only(ledgers: Ledgers, chosen: Callable[[Array], Array]) -> Ledgers:
     return {key: kept for key, lines in ledgers.items() if len(kept := lines[chosen(lines)])}
 
 
-def carried(current: FolderWeights, ledgers: Ledgers, new: WeightsFile) -> tuple[Body, int]:
-    """These rows in the types of the new checkpoint, and how many changes they are from."""
-    rows: dict[Key, Rows] = {}
+def count_changes(ledgers: Ledgers) -> int:
+    versions = [lines[:, VERSION] for lines in ledgers.values()]
+    return len(np.unique(np.concatenate(versions))) if versions else 0
+
+
+def carried(
+    current: FolderWeights, ledgers: Ledgers, new: WeightsFile
+) -> Iterator[tuple[Key, Rows]]:
+    """These rows in the types of the new checkpoint, a table at a time."""
+    for table in current.file.tables:
+        if table in ledgers or current.file.map_of(table) in ledgers:
+            _check_table(current, ledgers, new, table)
     for key, lines in ledgers.items():
         ids, marks = lines[:, ID].copy(), lines[:, STEP:]
-        if key[0] is None:
-            rows[key] = Rows(ids, _dense(current, key, new), marks)
-        elif key not in new.tables:
-            raise _refusal(f"rows of table {key[1]!r} of module {key[0]!r}", "it has no such table")
-        for tied in new.tables_tied_to(key):
-            own = Rows(ids, _rows(current, key, ids, new, tied), marks)
-            rows[tied] = joined(rows[tied], own) if tied in rows else own
-    versions = [lines[:, VERSION] for lines in ledgers.values()]
-    return Body(rows), len(np.unique(np.concatenate(versions))) if versions else 0
+        if key in current.file.tables:
+            for tied in new.tables_tied_to(key):
+                yield tied, Rows(ids, _rows(current, key, ids, new, tied), marks)
+        elif key[0] is not None and key[1].endswith(MAPS):
+            yield key, Rows(ids, current.rows_at(key, ids), marks)
+        else:
+            yield key, Rows(ids, _tensor(current, key, new), marks)
 
 
-def joined(first: Rows, second: Rows) -> Rows:
-    """Where both have an id, the second wins."""
-    every = [
-        None if a is None else np.concatenate([a, b]) for a, b in zip(first, second, strict=True)
-    ]
-    _, last = last_of_each(
-        np.r_[first.ids, second.ids], np.arange(len(first.ids) + len(second.ids))
-    )
-    return Rows._make(None if field is None else field[last] for field in every)
+def _check_table(current: FolderWeights, ledgers: Ledgers, new: WeightsFile, table: Key) -> None:
+    """Under managed collision, the entries that are carried over must make the maps equal."""
+    if table not in new.tables:
+        raise _refusal(_rows_of(table), "it has no such table")
+    is_same = (key := current.file.map_of(table)) == new.map_of(table)
+    if is_same and key and key[0] is not None:
+        was = current.state_rows(key)
+        now = owners_in(FileWeights(new).step_state(key[0]), state_name(key) or "")
+        if (is_same := len(was) == len(now)) and key in ledgers:
+            now[ledgers[key][:, ID]] = was[ledgers[key][:, ID]]
+        is_same = is_same and np.array_equal(was, now)
+    if not is_same:
+        raise _refusal(_rows_of(table), "it has another id map, so they would go to other ids")
 
 
-def id_map(file: WeightsFile, table: Key) -> list[torch.Tensor]:
-    """Empty unless the table has managed collision."""
-    state = file.tensors(STATE)
-    return id_map_in(
-        lambda x: state[table[0], x].whole() if (table[0], x) in state else None, table[1]
-    )
-
-
-def _rows(current: FolderWeights, key: Key, ids: Array, new: WeightsFile, target: Key) -> Array:
-    was, now = current.file.tables[key], new.tables[target]
-    what = f"rows of table {key[1]!r} of module {key[0]!r}"
+def _rows(current: FolderWeights, key: Key, ids: Array, new: WeightsFile, tied: Key) -> Array:
+    was, now, what = current.file.tables[key], new.tables[tied], _rows_of(key)
     if was.embedding_dim != now.embedding_dim:
         raise _refusal(what, f"their width is {was.embedding_dim}, and its is {now.embedding_dim}")
     if ids[-1] >= now.num_embeddings:
         raise _refusal(what, f"one has id {ids[-1]}, and its table has {now.num_embeddings} rows")
-    maps = id_map(current.file, key), id_map(new, target)
-    if len(maps[0]) != len(maps[1]) or not all(map(torch.equal, *maps)):
-        raise _refusal(what, "it has another id map, so they would go to other ids")
     try:
-        return requantized(ids, current.rows_at(key, ids), was.data_type, now)
+        return requantized(ids, current.rows_at(key, ids), was.data_type, now, new.quantizer)
     except BatchError as error:
         raise _refusal(what, str(error)) from None
 
 
-def _dense(current: FolderWeights, key: Key, new: WeightsFile) -> Array:
-    was = current.file.as_dense(key, current.rows_at(key, np.zeros(1, np.int64)))
-    now = new.tensors(DENSE).get(key)
+def _tensor(current: FolderWeights, key: Key, new: WeightsFile) -> Array:
+    was, name = current.file.as_tensor(key, current.state_rows(key)), state_name(key)
+    now = new.tensors(STATE).get((key[0], name)) if name else new.tensors(DENSE).get(key)
     if now is None or now.shape != was.shape:
-        found = "no such dense tensor" if now is None else f"the shape {list(now.shape)}"
-        what = f"values of {key[1]!r}"
+        kind = "state" if name else "dense tensor"
+        found = f"no such {kind}" if now is None else f"the shape {list(now.shape)}"
+        what = f"values of {name or key[1]!r}"
         raise _refusal(what, f"their shape is {list(was.shape)}, and it has {found}")
     return was.whole().to(now.dtype).view(-1).view(torch.uint8).numpy()[None]
+
+
+def _rows_of(table: Key) -> str:
+    return f"rows of table {table[1]!r} of module {table[0]!r}"
 
 
 def _counted(count: int, noun: str) -> str:

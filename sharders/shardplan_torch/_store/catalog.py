@@ -92,7 +92,7 @@ class Catalog:
     newest: int = -1  # the last number that was taken
     since: Version = UNVERSIONED  # the last save, promotion or rollback that became current
     keep: int = 1  # how many earlier checkpoints stay
-    doomed: tuple[str, ...] = ()  # weights files that retention may be deleting
+    doomed: tuple[str, ...] = ()  # files that retention may be deleting
 
     def has(self, number: int) -> bool:
         return any(run.first <= number <= run.last for run in self.runs)

@@ -2,14 +2,15 @@
 
 The line is the CRC-32 of its JSON in hex, a space, and the JSON. Each part after it has one table's
 rising ids as int64, and their whole rows in the checkpoint's type. The ids are the model's own, not
-stored rows. A dense tensor is a table of one row, in no module. Rows that were carried over from
-another checkpoint have two more int64 columns beside their ids, as in a ledger.
+stored rows. A dense tensor is a table of one row, in no module, and a module's state is made of
+tables too: see `state_key`. Rows that were carried over from another checkpoint have two more int64
+columns beside their ids, as in a ledger. The parts of a large change lie in files of their own.
 """
 
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -24,6 +25,18 @@ ID, VERSION, STEP, SPENT = range(4)
 NO_STEP = -1
 
 
+def state_key(module: str | None, name: str) -> Key:
+    """The table by which a tensor of a module's state is published. An id map has the raw id of
+    each row of its table, and any other tensor is one row. No real table's name starts with a
+    dot."""
+    return module, f".{name}"
+
+
+def state_name(key: Key) -> str | None:
+    """The tensor's own name, if this is a `state_key`."""
+    return key[1][1:] if key[0] is not None and key[1].startswith(".") else None
+
+
 class Rows(NamedTuple):
     """New contents for some rows of one table."""
 
@@ -33,15 +46,25 @@ class Rows(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Where one table's rows are in an entry."""
+    """Where some rows of one table are. Of two parts of an entry with one id, the later counts."""
 
     module: str | None
     name: str
     height: int
     row_bytes: int
     is_marked: bool
-    start: int  # after the header
+    start: int  # after the header, or in its file
     checksum: int
+    first: int = 0  # its lowest id
+    last: int = 2**63 - 1
+    file: str | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.module, self.name
+
+    def reaches(self, ids: range) -> bool:
+        return self.first < ids.stop and ids.start <= self.last
 
     @property
     def size_bytes(self) -> int:
@@ -67,19 +90,20 @@ class Entry(NamedTuple):
 
 
 class Body:
-    """Rows as an entry holds them. A writer that must try again encodes them only once."""
+    """An entry's parts, with the bytes of those that are in no file. A writer that must try again
+    encodes them only once."""
 
-    def __init__(self, rows: Mapping[Key, Rows] | None = None) -> None:
-        self.parts: list[list[Any]] = []
+    def __init__(self, parts: Iterable[tuple[Part, bytes]] = ()) -> None:
+        self.parts: list[Part] = []
         self.content: list[bytes] = []
         start, hashed = 0, hashlib.sha256()
-        for key, (ids, data, marks) in (rows or {}).items():
-            numbers = ids if marks is None else np.concatenate([ids, marks.ravel()])
-            self.content.append(part := numbers.astype("<i8").tobytes() + data.tobytes())
-            self.parts.append([*key, *data.shape, marks is not None, start, zlib.crc32(part)])
-            start += len(part)
-            hashed.update(part)
+        for part, data in parts:
+            self.parts.append(part if part.file else part._replace(start=start))
+            self.content.append(data)
+            start += len(data)
+            hashed.update(data)
         hashed.update(json.dumps(self.parts).encode())
+        self.files = sorted({part.file for part in self.parts if part.file})
         self._hash = hashed.hexdigest()
 
     def digest_on(self, base: int | str) -> int:
@@ -111,6 +135,14 @@ def decode_header(name: str, data: bytes, is_whole: bool) -> Entry | None:
     fields["catalog_at"] = tuple(fields["catalog_at"])
     fields["parts"] = tuple(map(tuple, fields["parts"]))
     return Entry._make((*_stored_of(fields), name, len(line) + 1, body if is_whole else b""))
+
+
+def encode_rows(key: Key, rows: Rows) -> tuple[Part, bytes]:
+    ids, data, marks = rows
+    numbers = ids if marks is None else np.concatenate([ids, marks.ravel()])
+    content = numbers.astype("<i8").tobytes() + data.tobytes()
+    form = len(ids), data.shape[1], marks is not None
+    return Part(*key, *form, 0, zlib.crc32(content), int(ids[0]), int(ids[-1])), content
 
 
 def decode_rows(part: Part, content: bytes) -> Rows:

@@ -194,7 +194,7 @@ def tensor_index(extents: Sequence[Extent[Stored]]) -> dict[str, Any]:
     return index
 
 
-def encode_header(stored: Sequence[Stored], ties: Ties) -> bytes:
+def encode_header(stored: Sequence[Stored], ties: Ties, quantizer: str = "minmax") -> bytes:
     """With nothing stored, it is the whole of a folder's marker."""
     lists: dict[str, list[Any]] = {"tables": [], "orders": [], **{kind: [] for kind in KINDS}}
     for item in stored:
@@ -204,6 +204,7 @@ def encode_header(stored: Sequence[Stored], ties: Ties) -> bytes:
             lists["tables" if isinstance(item, StoredTable) else "orders"].append(item)
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
     metadata |= {key: json.dumps(x) for key, x in (*lists.items(), ("ties", ties)) if x}
+    metadata |= {} if quantizer == "minmax" else {"quantizer": quantizer}
     extents, checksums = lay_out(stored)
     index = tensor_index(extents)
     if stored:

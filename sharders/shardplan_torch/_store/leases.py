@@ -1,25 +1,29 @@
 """Leases: files by which live processes, on any host, tell retention what they serve or write."""
 
+import atexit
 import os
 import secrets
 import socket
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from threading import RLock, Thread
 
 from pydantic import BaseModel, ValidationError
 
 from shardplan import WeightsError
+from shardplan_torch._bucket.place import BucketPath
 from shardplan_torch._store.catalog import Span
 from shardplan_torch._store.storage import DRAFT, OWN_NAME, Storage
 
 #: A lease outlasts its last renewal by this long, which also covers clocks that differ.
 LEASE_S = 600.0
 _RENEW_S = 20.0
+_EXIT_S = 2.0  # for which Python's exit waits for leases to be deleted from a bucket
 
 
 class Claim(BaseModel, frozen=True):
@@ -45,29 +49,31 @@ class Lease:
         self.is_written = False
         self._take_name()
         _live.add(self)
+        _start_renewing()
 
     def hold(self, claim: Claim) -> None:
         if claim != self._claim:
             self._claim = claim
             self.renew()
-            _start_renewing()
 
     def renew(self) -> None:
         with self._lock, suppress(WeightsError):
             # A reader writes nothing into a folder of an older format, which has no log.
-            if self._end.alive and (self._claim.versions is None or self._storage.names("log")):
+            is_held = self._end.alive and self._claim != Claim()
+            if is_held and (self._claim.versions is None or self._storage.names("log")):
                 own = {"until": time.time() + LEASE_S, "host": _host(), "pid": os.getpid()}
                 text = _Record(**dict(self._claim), **own).model_dump_json()
                 self._storage.write(self._name, [text.encode()], durable=False)
                 self.is_written = True
 
     def release(self) -> None:
-        with self._lock:
-            self._end()
+        self._end()
 
     def _take_name(self) -> None:
         self._name, self._lock = f"leases/{secrets.token_hex(8)}", RLock()
-        self._end = weakref.finalize(self, _remove, self._storage, self._name, os.getpid())
+        self._end = weakref.finalize(
+            self, _remove, self._storage, self._name, self._lock, os.getpid()
+        )
 
 
 def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
@@ -77,6 +83,8 @@ def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
             record = _Record.model_validate_json(storage.read(name, 0, 1 << 20) or b"")
         except ValidationError:
             record = None
+        if name in _leaving:
+            continue
         if record and record.until > time.time() and not _has_ended(record):
             yield record
         elif sweep and (record or not name.endswith(DRAFT)):
@@ -102,10 +110,26 @@ def _host() -> str:
         return secrets.token_hex(8)
 
 
-def _remove(storage: Storage, name: str, pid: int) -> None:
-    if os.getpid() == pid:
-        with suppress(WeightsError):
-            storage.delete(name)
+def _remove(storage: Storage, name: str, lock: RLock, pid: int) -> None:
+    """The garbage collector may call this in a served call, which must not wait for a bucket."""
+    if os.getpid() == pid and isinstance(storage.root, BucketPath):
+        _leaving[name] = partial(_delete, storage, name, lock)
+        _woken.put(None)
+    elif os.getpid() == pid:
+        _delete(storage, name, lock)
+
+
+def _delete(storage: Storage, name: str, lock: RLock) -> None:
+    with lock, suppress(WeightsError):
+        storage.delete(name)
+
+
+def _leave_buckets() -> None:
+    for lease in list(_live):
+        lease.release()
+    deadline = time.monotonic() + _EXIT_S
+    while _leaving and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 @cache
@@ -115,8 +139,13 @@ def _start_renewing() -> None:
             for reference in list(_live.data):  # type: ignore[attr-defined]
                 if lease := reference():
                     lease.renew()
-            lease = None
-            time.sleep(_RENEW_S)
+            lease, due = None, time.monotonic() + _RENEW_S
+            while (seconds := due - time.monotonic()) > 0:
+                for name, delete in list(_leaving.items()):
+                    delete()
+                    _leaving.pop(name, None)
+                with suppress(Empty):
+                    _woken.get(timeout=seconds)
 
     with suppress(RuntimeError):  # Python is shutting down
         Thread(target=renew, name="shardplan: leases", daemon=True).start()
@@ -125,6 +154,7 @@ def _start_renewing() -> None:
 def _renew_in_child() -> None:
     """A forked child may outlive its parent, so it takes leases of its own."""
     _start_renewing.cache_clear()
+    _leaving.clear()
     for lease in list(_live):
         if lease._end.detach():
             lease._take_name()
@@ -132,4 +162,8 @@ def _renew_in_child() -> None:
 
 
 _live: weakref.WeakSet[Lease] = weakref.WeakSet()
+#: By name, what deletes each lease that has ended in a bucket. The queue wakes their thread.
+_leaving: dict[str, Callable[[], None]] = {}
+_woken: SimpleQueue[None] = SimpleQueue()
+atexit.register(_leave_buckets)
 os.register_at_fork(after_in_child=_renew_in_child)

@@ -21,6 +21,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from shardplan import WeightsError
+from shardplan_torch._bucket.client import BucketError, uncertain
+from shardplan_torch._bucket.place import read_ahead
 from shardplan_torch._store.catalog import Catalog, Version
 from shardplan_torch._store.entry import Body, Entry, Part, decode_header, encode_header
 from shardplan_torch._store.storage import DRAFT, Storage
@@ -110,8 +112,10 @@ class Log:
         entries = []
         for numbers in filter(None, versions):
             shift = head.catalog.position_of(numbers.start) - numbers.start
-            for number in numbers:
-                entries.append(entry := self.entry(number + shift))
+            positions = range(numbers.start + shift, numbers.stop + shift)
+            found = read_ahead(self.storage.root, self.entry, positions)
+            for number, entry in zip(numbers, found, strict=True):
+                entries.append(entry)
                 if entry.version != number:
                     raise self.fault(entry.name, f"is damaged: it is not version {number}")
         if len(entries) > 1 or (entries and entries[0].token != head.token):
@@ -124,15 +128,15 @@ class Log:
 
     def content(self, entry: Entry, part: Part) -> bytes:
         """The verified bytes of one of an entry's parts."""
-        start, size = part.start, part.size_bytes
-        if entry.body:
+        name, start, size = part.file or entry.name, part.start, part.size_bytes
+        if entry.body and not part.file:
             content: bytes | None = entry.body[start : start + size]
         else:
-            content = self.storage.read(entry.name, entry.body_at + start, size)
+            content = self.storage.read(name, start + (0 if part.file else entry.body_at), size)
         if content is None:
-            raise self.fault(entry.name, "is missing")
+            raise self.fault(name, "is missing")
         if zlib.crc32(content) != part.checksum:
-            raise self.fault(entry.name, "is damaged: it fails its checksum")
+            raise self.fault(name, "is damaged: it fails its checksum")
         return content
 
     def commit(
@@ -155,14 +159,28 @@ class Log:
                 start, known = monotonic(), self.head(None if losses % 8 == 7 else known)
                 if (proposal := propose(known)) is None:
                     return known
+                self.check_not_doomed(known, proposal.body.files)
                 entry, after = _entry_after(known, proposal)
                 content = [encode_header(entry), *proposal.body.content]
                 is_made = self.storage.create(name_of(entry.position), content)
-            if self._is_committed(entry, is_made, has_landed):
-                return after
+            try:
+                if self._is_committed(entry, is_made, has_landed):
+                    return after
+            except BucketError as error:
+                raise uncertain(self.storage.root / name_of(entry.position), error) from None
             quickest_s = min(quickest_s, monotonic() - start)
             sleep(random.uniform(0, min(quickest_s, 0.01)))
         raise AssertionError
+
+    def check_not_doomed(self, head: Head, names: list[str]) -> None:
+        """For a writer that is about to commit files of its own on top of `head`."""
+        found = read_ahead(self.storage.root, self.exists, names)
+        for name, is_there in zip(names, found, strict=True):
+            if name in head.catalog.doomed or not is_there:
+                raise WeightsError(
+                    f"{self.storage.root / name} was removed before it was committed, since its "
+                    "writer stood still for longer than its lease. Nothing has changed: try again"
+                )
 
     def sweep(self, head: Head) -> None:
         """Deletes the entries that this head's catalog does not need, and so no later one's."""
@@ -270,10 +288,10 @@ class Log:
     ) -> bool:
         is_mine = is_made
         with suppress(_BadEntryError):
-            if not (is_mine := is_made or self.entry(entry.position).token == entry.token):
-                return False
-            self._check_never_freed(entry)
-            return True
+            found = entry if is_made else self.entry(entry.position)
+            is_mine = found.token == entry.token
+            self._check_never_freed(found)  # another's stray may lie where this one once did
+            return is_mine
         if entry.version is None:
             return False
         # Its name had been freed, or else others have gone on and compacted before it could look.
@@ -291,8 +309,12 @@ class Log:
 
     def _ask_for_pause(self, until: ExitStack, seconds: float) -> None:
         """A slow writer would otherwise lose to quick ones for ever. It is a plea, and no lock."""
-        until.callback(self.storage.delete, _PAUSE)
+        until.callback(self._end_pause)
         self.storage.create(_PAUSE, [f"{seconds:.3f} {secrets.token_hex(8)}".encode()])
+
+    def _end_pause(self) -> None:
+        with suppress(WeightsError):  # it runs out by itself, and the commit may have been made
+            self.storage.delete(_PAUSE)
 
     def _give_way(self) -> None:
         start, plea = monotonic(), self.storage.read(_PAUSE, 0, 64)

@@ -4,6 +4,7 @@ import mmap
 import os
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from shardplan import WeightsError
 from shardplan._schema import Shard, Table
 from shardplan_torch._sources.source import Advance, chunks
 from shardplan_torch._store import verified
+from shardplan_torch._store.cache import cached_copy
 from shardplan_torch._store.folder_weights import FolderWeights
 from shardplan_torch._store.pages import Pages
+from shardplan_torch._store.storage import LocalFile
 
 # Without it the system refuses a writable mapping that is larger than its memory.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -22,25 +25,30 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 class MappedFile:
     """A private mapping of a weights file: a write copies its page, and never reaches the file.
 
-    Rows are verified as they are asked for, unless the file is noted as `verified`.
+    Rows are verified as they are asked for, unless the file is noted as `verified`. Of a file in a
+    bucket, it maps a copy of these shards in the cache.
     """
 
-    def __init__(self, weights: FolderWeights) -> None:
+    def __init__(self, weights: FolderWeights, shards: Sequence[tuple[Table, Shard]]) -> None:
         self.file = file = weights.file
-        self._status = verified.settled_status(file.opened.descriptor)
-        self._is_verified = verified.is_noted(file, self._status)
+        for table, shard in shards:
+            self._check(shard.module, table)
+        own = file.opened
+        self.local = local = own if isinstance(own, LocalFile) else cached_copy(file, shards)
+        self._status = verified.settled_status(local.descriptor)
+        self._is_verified = local is not own or verified.is_noted(file, self._status)
         self._verified: dict[tuple[str, str], set[tuple[int, int]]] = defaultdict(set)
         try:
-            memory = mmap.mmap(file.opened.descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            memory = mmap.mmap(local.descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         except (OSError, ValueError) as error:
-            raise WeightsError(f"cannot map {file.opened.path}: {error}") from None
+            raise WeightsError(f"cannot map {local.path}: {error}") from None
         self._bytes = np.frombuffer(memory, np.uint8)
         self.pages = Pages(memory)
 
     def was_written_into(self) -> bool:
         """Whether another program may have changed the mapped rows, as `cp` over the file does."""
         try:
-            was, now = self._status, os.fstat(self.file.opened.descriptor)
+            was, now = self._status, os.fstat(self.local.descriptor)
         except OSError:  # NFS has lost the file
             return True
         if (was.st_size, was.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
@@ -49,10 +57,10 @@ class MappedFile:
             self._status = now
         return self._status.st_ctime_ns != now.st_ctime_ns
 
-    def check(self, module_path: str, table: Table) -> None:
+    def _check(self, module_path: str, table: Table) -> None:
         stored = self.file.extent(module_path, table).table
         if stored.data_type != table.data_type:
-            folder = shlex.quote(os.fspath(self.file.storage.root))
+            folder = shlex.quote(str(self.file.storage.root))
             raise WeightsError(
                 f"{stored} cannot be read in place: the checkpoint has it as {stored.data_type}, "
                 f"and the plan as {table.data_type}. `shardplan convert {folder} FOLDER "
@@ -71,7 +79,7 @@ class MappedFile:
             self.count_as_verified(shard)
         first = self.file.data_start + extent.start + top * width
         rows = self._bytes[first : first + height * width].reshape(height, width)
-        ids, new = weights.overlay(shard.module, table.name)
+        ids, new = weights.overlay(shard.module, table.name, range(top, top + height))
         mine = slice(*np.searchsorted(ids, [top, top + height]))
         if on_disk:
             self.pages.read_at_random(rows)

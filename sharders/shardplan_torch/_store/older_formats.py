@@ -46,7 +46,7 @@ class OlderLog(Log):
             version = Version(self._first, short_digest(self._token))
         except (KeyError, TypeError, ValueError):
             raise WeightsError(f"the checkpoint {file.opened.path} has a damaged header") from None
-        saved_at = datetime.fromtimestamp(os.fstat(file.opened.descriptor).st_mtime, UTC)
+        saved_at = datetime.fromtimestamp(file.opened.path.stat().st_mtime_ns / 1e9, UTC)
         self.checkpoint = Checkpoint(
             version=version,
             file=File(MARKER, digest),
@@ -92,9 +92,9 @@ class OlderLog(Log):
             body if len(body) < _SMALL_BYTES else b"",
         )
 
-    def copy_as_log(self) -> None:
+    def copy_as_log(self, root: Path) -> None:
         """Writes today's files beside the older ones. A damaged change stays damaged."""
-        root, storage = self.storage.root, self.storage
+        storage = self.storage
         for _, _, name in list(self._listed()):  # of a process that was killed doing this
             storage.delete(name)
         file = File(f"weights/{self._token[:16]}.safetensors", self.checkpoint.file.digest)

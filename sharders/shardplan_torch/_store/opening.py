@@ -1,22 +1,25 @@
 """From a `weights` argument to the source that reads it."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from shardplan import WeightsError
 from shardplan._schema import Model, Module, Shard
+from shardplan_torch._bucket.client import BucketError
+from shardplan_torch._bucket.place import is_named, matching, place_of, unless_unreadable
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._sources.training.formats import open_state
 from shardplan_torch._sources.training.source import TrainingWeights
+from shardplan_torch._store.bucket_storage import storage_at
+from shardplan_torch._store.file_weights import FileWeights
 from shardplan_torch._store.folder import Folder, check_ours, is_ours, open_log, path_of, root_of
 from shardplan_torch._store.folder_weights import FolderWeights, open_version
 from shardplan_torch._store.log import Head, Log
-from shardplan_torch._store.weights_file import WeightsFile
+from shardplan_torch._store.weights_file import NewerFormatError, WeightsFile, read_header
 
-#: The path of our folder or of a trainer's checkpoint, or a state dict.
-Weights = str | os.PathLike[str] | Mapping[str, Any]
+#: The path or URL of our folder or of a trainer's checkpoint, or a state dict.
+Weights = Folder | Mapping[str, Any]
 
 
 def open_weights(
@@ -25,9 +28,32 @@ def open_weights(
     """`modules` are all that will be read. Together they tell a training checkpoint's prefix."""
     if isinstance(weights, WeightSource):
         return weights
-    if isinstance(weights, str | os.PathLike) and (is_ours(weights) or version is not None):
+    if is_named(weights) and version is not None:
         return open_folder(weights, "version", version)
-    return TrainingWeights(open_state(weights), modules)
+    return open_own(weights) or TrainingWeights(open_state(weights), modules)
+
+
+def open_own(weights: object) -> FileWeights | None:
+    """Our folder's current version, or one of our weights files under any name, if it is either."""
+    if not is_named(weights):
+        return None
+    if is_ours(weights):
+        return open_folder(weights, "weights")
+    path = place_of(weights).absolute()
+    if len(inside := matching(path, "*.safetensors")) == 1:
+        (path,) = inside
+    try:
+        read_header(storage_at(path.parent).open(path.name))
+    except (NewerFormatError, BucketError):
+        raise
+    except WeightsError:
+        return None
+    if path.parent.name == "weights" and is_ours(path.parent.parent):
+        raise WeightsError(
+            f"{path} is a part of the folder {path.parent.parent}, and lacks what was published "
+            "there. Give that folder"
+        )
+    return FileWeights(WeightsFile(storage_at(path.parent), path.name, None))
 
 
 def open_folder(folder: Folder, user: str, version: int | None = None) -> FolderWeights:
@@ -47,12 +73,16 @@ def current_file(log: Log, head: Head) -> WeightsFile:
     return WeightsFile(log.storage, file.name, file.digest)
 
 
-def present_model(folder: Folder) -> Model | None:
-    """The tables that a folder has now, if it has any that can be read."""
-    with suppress(WeightsError):
+def present_file(folder: Folder) -> WeightsFile | None:
+    """That which is current in a folder, if it has one that can be read."""
+    with unless_unreadable():
         log = open_log(root_of(folder))
-        return current_file(log, log.head()).model
+        return current_file(log, log.head())
     return None
+
+
+def present_model(folder: Folder) -> Model | None:
+    return file.model if (file := present_file(folder)) else None
 
 
 @contextmanager

@@ -3,6 +3,9 @@
 from dataclasses import replace
 
 from shardplan import WeightsError
+from shardplan_torch._bucket.place import unless_unreadable
+from shardplan_torch._store.catalog import Catalog
+from shardplan_torch._store.entry import Part
 from shardplan_torch._store.leases import claims
 from shardplan_torch._store.log import Head, Log, Proposal
 from shardplan_torch._store.storage import DRAFT, OWN_NAME
@@ -13,20 +16,28 @@ def apply_retention(log: Log, keep: int | None = None, discard: int | None = Non
 
     `keep` earlier checkpoints stay, from now on. `discard` is a staged one that is not wanted.
     """
+    known: dict[int, set[str]] = {}
+
+    def listed(folder: str) -> set[str]:
+        own = filter(OWN_NAME.match, log.storage.names(folder))
+        return {f"{folder}/{name.removesuffix(DRAFT)}" for name in own}
 
     def propose(head: Head) -> Proposal | None:
         if head.damage:
             raise WeightsError(head.damage)
+        # A writer takes its lease before it writes, so the leases are read after the files.
+        there, row_files = listed("weights"), listed("rows")
         catalog, held = head.catalog, list(claims(log.storage, sweep=True))
         kept = replace(catalog, keep=keep or catalog.keep).retained(
             (claim.versions for claim in held if claim.versions), discard
         )
         # A writer whose lease has run out finds its file in `doomed`, or gone, and commits nothing.
-        own = filter(OWN_NAME.match, log.storage.names("weights"))
-        there = {f"weights/{name.removesuffix(DRAFT)}" for name in own} | catalog.files()
+        there = {name for name in there | catalog.files() if name.endswith(".safetensors")}
+        with unless_unreadable():  # a damaged entry may name any of them
+            there |= row_files and row_files - _row_files(log, head, kept, known)
         used = kept.files().union(*(claim.files for claim in held))
         pending = {x for x in catalog.doomed if log.exists(x + DRAFT) or log.exists(x)}
-        doomed = {name for name in there - used if name.endswith(".safetensors")} | pending
+        doomed = (there - used) | pending
         if kept == catalog and doomed <= set(catalog.doomed):
             return None
         return Proposal(None, replace(kept, doomed=tuple(sorted(doomed))))
@@ -39,10 +50,11 @@ def apply_retention(log: Log, keep: int | None = None, discard: int | None = Non
     return head
 
 
-def check_not_doomed(log: Log, head: Head, name: str) -> None:
-    """For a writer that is about to commit a weights file on top of `head`."""
-    if name in head.catalog.doomed or not log.exists(name):
-        raise WeightsError(
-            f"{log.storage.root / name} was removed before it was committed, since this process "
-            "stood still for longer than its lease. Nothing has changed: try again"
-        )
+def _row_files(log: Log, head: Head, kept: Catalog, known: dict[int, set[str]]) -> set[str]:
+    """Those of the versions that are kept. `known` has them by version, for the next try."""
+    spans = (range(run.first, run.last + 1) for run in kept.runs)
+    for numbers in spans:
+        unread = next((number for number in numbers if number not in known), numbers.stop)
+        for entry in log.entries(head, [range(unread, numbers.stop)]):
+            known[entry.version or 0] = {x for part in entry.parts if (x := Part(*part).file)}
+    return set().union(*(files for number, files in known.items() if kept.has(number)))

@@ -1,6 +1,7 @@
 """Adds a checkpoint to a folder, and makes a staged one current."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,15 +15,18 @@ from shardplan import InvalidRequestError, WeightsError
 from shardplan._documents.write import sync_folder
 from shardplan._schema import Model
 from shardplan_torch._arguments import checked_number
+from shardplan_torch._bucket.place import Place, unless_unreadable
+from shardplan_torch._rows.quantize import FLOAT_DTYPES, Quantizer, checked_quantizer
 from shardplan_torch._sources.order.reordered import NewOrders
 from shardplan_torch._sources.source import Key, Ties, WeightSource
 from shardplan_torch._sources.training.source import TrainingWeights
 from shardplan_torch._store import commits
 from shardplan_torch._store.bookmark import Bookmark
-from shardplan_torch._store.carrying import Ledgers, carried, lacking, only
+from shardplan_torch._store.bucket_storage import storage_at
+from shardplan_torch._store.carrying import Ledgers, carried, count_changes, lacking, only
 from shardplan_torch._store.catalog import UNVERSIONED, Catalog, Checkpoint, File, Published
-from shardplan_torch._store.entry import VERSION, Body
-from shardplan_torch._store.file_format import DENSE, LEDGER
+from shardplan_torch._store.entry import VERSION, Body, state_key
+from shardplan_torch._store.file_format import DENSE, LEDGER, STATE
 from shardplan_torch._store.folder import (
     Folder,
     check_ours,
@@ -34,8 +38,9 @@ from shardplan_torch._store.folder import (
 )
 from shardplan_torch._store.folder_weights import FolderWeights, has_landed, open_version, reopened
 from shardplan_torch._store.log import Head, Log, Proposal
-from shardplan_torch._store.retention import check_not_doomed
-from shardplan_torch._store.storage import MARKER, Storage
+from shardplan_torch._store.opening import present_file
+from shardplan_torch._store.row_files import stored_parts
+from shardplan_torch._store.storage import MARKER
 from shardplan_torch._store.upkeep import tidy
 from shardplan_torch._store.weights_file import DamagedMarkerError, WeightsFile
 from shardplan_torch._store.write import drafted
@@ -47,12 +52,15 @@ class SaveOptions(NamedTuple):
     step: int | None = None
     published: Published | None = None
     stage: bool = False
+    quantizer: Quantizer | None = None
 
     def checked(self) -> "SaveOptions":
         if self.published not in (None, *get_args(Published)):
             problem = f'is "keep" or "drop", not {self.published!r}'
             raise InvalidRequestError.at("published", problem)
-        return SaveOptions(checked_number(self.step, "step"), self.published, bool(self.stage))
+        quantizer = None if self.quantizer is None else checked_quantizer(self.quantizer)
+        step = checked_number(self.step, "step")
+        return SaveOptions(step, self.published, bool(self.stage), quantizer)
 
 
 UNTOLD = SaveOptions()
@@ -70,7 +78,7 @@ def check_source(source: WeightSource, spec: Model, folder: Folder) -> None:
     """Raises unless the source has these tables, and writing to `folder` would leave it intact."""
     origin = source.state.path if isinstance(source, TrainingWeights) else None
     targets = path_of(folder), path_of(folder) / MARKER
-    if origin and any(path.exists() and path.samefile(origin) for path in targets):
+    if origin and any(_is_same(path, origin) for path in targets):
         raise WeightsError(
             f"writing to {folder} would replace or hide the training checkpoint {origin}. "
             "Choose another folder"
@@ -87,13 +95,16 @@ def save_checkpoint(
     ties: Ties | None = None,
     orders: NewOrders | None = None,
     origin: Origin | None = None,
+    flags: Iterable[Key] = (),
 ) -> int:
-    """Writes these tables with their state and the source's dense layers, and gives the version."""
+    """Writes these tables with their state and the source's dense layers, and gives the version.
+    `flags` are empty tensors to add to the state."""
     exists, root = is_ours(path_of(folder)), root_of(folder)
     origin = Origin(source, True) if isinstance(source, FolderWeights) else origin
+    source.quantizer = _quantizer(options.quantizer, model, source, origin, folder)
     dense = source.dense()
     if origin and not dense and origin.bookmark.file.tensors(DENSE):
-        with suppress(WeightsError):  # a model that is only tables has those of its version
+        with unless_unreadable():  # a model that is only tables has those of its version
             dense = reopened(origin.bookmark).dense()
     own = origin if origin and origin.bookmark.log.storage.root == root else None
     inherited = own.bookmark.checkpoint.step if own and own.follows else None
@@ -110,16 +121,18 @@ def save_checkpoint(
     succession = _Succession(path_of(folder), new, own.bookmark if own else None, source)
     tables: set[Key] = {(module.path, table.name) for module, table in model.tables()}
     kept = tables.union((None, key) for key in dense if not (own and own.has_own_layers))
+    kept |= {state_key(m.path, name) for m in model.modules for name in source.step_state(m.path)}
     held = succession.check(root, kept) if exists else {}
     ties = [[x for x in tie if x[0] is None or x in tables] for tie in ties or source.ties()]
     log = _log_for_drafts(root)
-    with drafted(log, model, source, dense, ties, {LEDGER: held}, orders) as (file, opened):
+    records = {LEDGER: held, STATE: dict.fromkeys(flags, np.empty(0, np.uint8))}
+    with drafted(log, model, source, dense, ties, records, orders) as (file, opened):
 
         def propose(head: Head) -> Proposal | None:
             if file.name in head.catalog.files():
                 return None
             try:
-                check_not_doomed(log, head, file.name)
+                log.check_not_doomed(head, [file.name])
                 rows = (Body(), 0) if options.stage else succession.carried(log, head, opened)
             except WeightsError:
                 log.storage.delete(file.name)
@@ -156,14 +169,14 @@ class _Succession:
     """Works out what a new checkpoint takes over from whichever version is current."""
 
     def __init__(
-        self, path: Path, new: Checkpoint, origin: Bookmark | None, source: WeightSource | None
+        self, path: Place, new: Checkpoint, origin: Bookmark | None, source: WeightSource | None
     ) -> None:
         self._path, self._new, self._origin = path, new, origin
         self._is_the_folder = isinstance(source, Bookmark) and origin is source
         listed = [new.origin] if new.origin else []
         self._history = origin.history() if origin else np.array(listed, np.int64).reshape(-1, 2)
 
-    def check(self, root: Path, kept: set[Key]) -> Ledgers:
+    def check(self, root: Place, kept: set[Key]) -> Ledgers:
         """Refuses at once what the commit would refuse. It gives the ledger of the published rows
         that the source has, since those go on counting as published. It has those of `kept`."""
         current, common, origin = None, None, self._origin
@@ -172,7 +185,7 @@ class _Succession:
             current, common = self._current(log, log.head())
         if current and not self._new.is_staged:
             lacking(current, self._new, common, kept)
-        with suppress(WeightsError):  # a damaged change, whose rows the source has
+        with unless_unreadable():  # a damaged change, whose rows the source has
             if current and common is not None:
                 return only(
                     current.ledgers(-1, kept.__contains__), lambda x: x[:, VERSION] <= common
@@ -186,7 +199,9 @@ class _Succession:
         current, common = self._current(log, head)
         if current is None:
             return Body(), 0
-        return carried(current, lacking(current, self._new, common, file.tensors(LEDGER)), file)
+        ledgers = lacking(current, self._new, common, file.tensors(LEDGER))
+        parts, self._lease = stored_parts(log.storage, carried(current, ledgers, file))
+        return Body(parts), count_changes(ledgers)
 
     def _current(self, log: Log, head: Head) -> tuple[FolderWeights | None, int | None]:
         """The current version if it matters, and the last that it shares with the source."""
@@ -223,8 +238,36 @@ class _Succession:
         return current, common
 
 
-def _log_for_drafts(root: Path) -> Log:
-    """A folder gets its marker, or is moved on from an older format, only at the commit."""
+def _quantizer(
+    asked: Quantizer | None,
+    model: Model,
+    source: WeightSource,
+    origin: Origin | None,
+    folder: Folder,
+) -> Quantizer:
+    """That of rows which are quantized already; else the one asked for; else the folder's."""
+    own = origin.bookmark.file.quantizer if origin else source.quantizer
+    for module, table in model.tables():
+        if table.data_type not in FLOAT_DTYPES and not source.has_floats(module.path, table):
+            if asked in (None, own):
+                return own
+            raise WeightsError(
+                f"table {table.name!r} of module {module.path!r} is already quantized, with "
+                f"{own!r}. The quantizer {asked!r} needs its float rows"
+            )
+    return asked or (present.quantizer if (present := present_file(folder)) else own)
+
+
+def _is_same(first: Place, second: Place) -> bool:
+    if isinstance(first, Path) and isinstance(second, Path):
+        return first.exists() and first.samefile(second)
+    return first == second
+
+
+def _log_for_drafts(root: Place) -> Log:
+    """A local folder gets its marker, or is moved on from an older format, only at the commit."""
+    if not isinstance(root, Path):
+        return log_to_write(root) if (root / MARKER).is_file() else Log(storage_at(root))
     try:
         if not root.is_dir():
             root.mkdir(parents=True, exist_ok=True)
@@ -232,7 +275,7 @@ def _log_for_drafts(root: Path) -> Log:
     except OSError as error:
         raise WeightsError(f"cannot write the checkpoint {root}: {error.strerror}") from None
     is_foreign = os.path.lexists(root / MARKER) and not is_ours(root)
-    return log_to_write(root) if is_foreign else Log(Storage(root))  # the first refuses it
+    return log_to_write(root) if is_foreign else Log(storage_at(root))  # the first refuses it
 
 
 def _staged(catalog: Catalog, number: int | None) -> Checkpoint:

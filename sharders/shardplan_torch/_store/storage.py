@@ -9,12 +9,15 @@ import re
 import secrets
 import stat
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from shardplan import ShardplanError, WeightsError
 from shardplan._documents.write import sync_folder
+from shardplan_torch._bucket.place import Place
 
 #: The file by which a folder is known as ours. New files take its mode and its owner.
 MARKER = "weights.safetensors"
@@ -27,18 +30,60 @@ OWN_NAME = re.compile(r"[0-9a-f]{16}(\.|$)")
 Content = Iterable[bytes | memoryview]
 
 
-class Storage:
-    """A folder in a file system. Names are paths under `root`, and faults are `WeightsError`s."""
+class OpenFile(ABC):
+    """One large file, for many ranged reads."""
+
+    path: Place
+    size: int
+
+    @abstractmethod
+    def read(self, start: int, size: int) -> bytearray:
+        """Fewer bytes if the file ends before."""
+
+
+class Storage(ABC):
+    """Where a folder is kept. Names are paths under `root`, and faults are `WeightsError`s."""
+
+    root: Place
+    #: The least time between a follower's looks for the next entry, and between its listings.
+    poll_s, listing_s = 0.0, 1.0
+
+    @abstractmethod
+    def create(self, name: str, content: Content) -> bool:
+        """Writes a file durably, unless its name is taken. Readers see all of it or nothing.
+
+        A winner can be told that it lost, as when NFS loses a reply, so the caller reads it back.
+        """
+
+    @abstractmethod
+    def write(self, name: str, content: Content, durable: bool = True, size_bytes: int = 0) -> None:
+        """Writes or replaces a file that no other process writes. Give a large one's size."""
+
+    @abstractmethod
+    def read(self, name: str, start: int, size: int) -> bytes | None:
+        """Up to `size` bytes, or None if there is no such file."""
+
+    @abstractmethod
+    def open(self, name: str) -> OpenFile: ...
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """What a folder holds, in any order."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+
+class LocalStorage(Storage):
+    """A folder in a file system."""
+
+    root: Path
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self._prefix = f"{root}/"  # joining strings is quicker, and a load may read 100,000 files
 
     def create(self, name: str, content: Content) -> bool:
-        """Writes a file durably, unless its name is taken. Readers see all of it or nothing.
-
-        A winner can be told that it lost, as when NFS loses a reply, so the caller reads it back.
-        """
         path = self.root / name
         draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}{DRAFT}")
         with self._faults("write", name):
@@ -53,8 +98,7 @@ class Storage:
             sync_folder(path.parent)
         return is_made
 
-    def write(self, name: str, content: Content, durable: bool = True) -> None:
-        """Writes or replaces a file that no other process writes."""
+    def write(self, name: str, content: Content, durable: bool = True, size_bytes: int = 0) -> None:
         path, draft = self.root / name, self.root / f"{name}{DRAFT}"
         with self._faults("write", name):
             try:
@@ -66,7 +110,6 @@ class Storage:
                 sync_folder(path.parent)
 
     def read(self, name: str, start: int, size: int) -> bytes | None:
-        """Up to `size` bytes, or None if there is no such file."""
         path = self._prefix + name
         try:
             if (descriptor := _open(path)) is None:
@@ -84,13 +127,11 @@ class Storage:
         except OSError as error:
             raise self._error("read", name, error) from None
 
-    def open(self, name: str) -> "OpenFile":
-        """For many ranged reads of one large file."""
+    def open(self, name: str) -> OpenFile:
         with self._faults("open", name):
-            return OpenFile(self.root / name)
+            return LocalFile(self.root / name)
 
     def names(self, folder: str) -> list[str]:
-        """What a folder holds, in any order."""
         with self._faults("list", folder):
             try:
                 return os.listdir(self.root / folder)
@@ -108,7 +149,9 @@ class Storage:
 
     def _fill(self, path: Path, content: Content, durable: bool) -> None:
         self._make_folder(path.parent)
-        with path.open("wb") as file:
+        # Nobody may open it in the moment before it has the marker's mode.
+        mode = 0o600 if os.path.exists(self.root / MARKER) else 0o666
+        with open(path, "wb", opener=partial(os.open, mode=mode)) as file:
             _take_after(file.fileno(), self.root / MARKER)
             file.writelines(content)
             file.flush()
@@ -137,7 +180,7 @@ class Storage:
         return WeightsError(f"cannot {verb} {path}: {dangling_link(path) or error.strerror}")
 
 
-class OpenFile:
+class LocalFile(OpenFile):
     """A file that stays readable for as long as this object lives, even if it is deleted."""
 
     def __init__(self, path: Path) -> None:
@@ -146,7 +189,6 @@ class OpenFile:
         self.size = os.fstat(self.descriptor).st_size
 
     def read(self, start: int, size: int) -> bytearray:
-        """Fewer bytes if the file ends before."""
         data, done = bytearray(size), 0
         while done < size and (
             count := os.preadv(self.descriptor, [memoryview(data)[done:]], start + done)

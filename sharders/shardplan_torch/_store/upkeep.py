@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from shardplan_torch._store.folder_weights import FolderWeights, has_landed, ope
 from shardplan_torch._store.leases import claims
 from shardplan_torch._store.log import Head, Log, Proposal
 from shardplan_torch._store.older_formats import remove_older_files
-from shardplan_torch._store.retention import apply_retention, check_not_doomed
+from shardplan_torch._store.retention import apply_retention
 from shardplan_torch._store.write import drafted
 
 # A follower lets go of the folded changes once it has seen the compaction.
@@ -116,7 +117,8 @@ def tidy(log: Log, keep: int | None = None, discard: int | None = None) -> Head:
     head = apply_retention(log, keep, discard)
     held = head.catalog.files().union(*(claim.files for claim in claims(log.storage)))
     verified.forget_all_but(log.storage, held)
-    remove_older_files(log.storage.root)
+    if isinstance(root := log.storage.root, Path):
+        remove_older_files(root)
     return head
 
 
@@ -128,7 +130,7 @@ def _fold(log: Log, current: FolderWeights) -> None:
     with drafted(log, model, current, dense, ties, records) as (file, _):
 
         def propose(head: Head) -> Proposal | None:
-            check_not_doomed(log, head, file.name)
+            log.check_not_doomed(head, [file.name])
             return commits.compaction(head, current.version.number, file)
 
         log.commit(propose)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardplan import WeightsError
-from shardplan_torch._store.storage import MARKER, OWN_NAME, Storage
+from shardplan_torch._store.storage import MARKER, OWN_NAME, LocalStorage, Storage
 from shardplan_torch._store.weights_file import WeightsFile
 
 _TICK_NS = 11_000_000  # the clock for files moves in steps of up to 10 ms
@@ -33,7 +33,7 @@ def note(file: WeightsFile, status: os.stat_result) -> None:
     for root in _places(file):
         with suppress(OSError, WeightsError):
             root.mkdir(parents=True, exist_ok=True)
-            Storage(root).write(_name(file, status), [], durable=False)
+            LocalStorage(root).write(_name(file, status), [], durable=False)
             return
 
 
@@ -44,13 +44,20 @@ def forget_all_but(storage: Storage, files: set[str]) -> None:
             storage.delete(f"verified/{name}")
 
 
+def identity(status: os.stat_result) -> str:
+    return "-".join(map(str, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)))
+
+
+def cache_folder() -> Path:
+    own = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardplan")
+    return Path(named).absolute() if (named := os.environ.get("SHARDPLAN_CACHE_DIR")) else own
+
+
 def _name(file: WeightsFile, status: os.stat_result) -> str:
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
-    return f"verified/{Path(file.name).stem}.{'-'.join(map(str, identity))}"
+    return f"verified/{Path(file.name).stem}.{identity(status)}"
 
 
 def _places(file: WeightsFile) -> list[Path]:
     """A reader writes nothing into a folder of an older format."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardplan")
-    own = [] if file.name == MARKER else [file.storage.root]
-    return [*own, cache] if cache.is_absolute() else own
+    places = [cache_folder()] if file.name == MARKER else [file.storage.root, cache_folder()]
+    return [place for place in places if isinstance(place, Path) and place.is_absolute()]

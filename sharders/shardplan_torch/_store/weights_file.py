@@ -4,7 +4,7 @@ import json
 import zlib
 from collections import defaultdict
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,12 @@ from shardplan import WeightsError
 from shardplan._schema import Model, Table
 from shardplan_torch._fused.id_map import Array, IdMap
 from shardplan_torch._fused.row_order import RowOrder
-from shardplan_torch._rows.quantize import FLOAT_DTYPES
+from shardplan_torch._rows.quantize import FLOAT_DTYPES, Quantizer
 from shardplan_torch._sources.source import Key, StateTensor
 from shardplan_torch._sources.training.safetensors import LENGTH_BYTES
+from shardplan_torch._steps.collision import MAPS
 from shardplan_torch._store import file_format
+from shardplan_torch._store.entry import state_key, state_name
 from shardplan_torch._store.file_format import (
     BLOCK_BYTES,
     CHECKSUM_BYTES,
@@ -24,6 +26,7 @@ from shardplan_torch._store.file_format import (
     FORMAT_VERSION,
     HISTORY,
     KINDS,
+    STATE,
     Extent,
     Layout,
     Stored,
@@ -31,14 +34,22 @@ from shardplan_torch._store.file_format import (
     StoredState,
     StoredTable,
 )
-from shardplan_torch._store.storage import MARKER, OpenFile, Storage
+from shardplan_torch._store.storage import MARKER, LocalFile, OpenFile, Storage
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors itself
 _PART_BYTES = 32 * BLOCK_BYTES
 
 
+class Blocks(NamedTuple):
+    """Whole blocks of one tensor: their bytes in the file, and the tensor."""
+
+    start: int
+    stop: int
+    extent: Extent[Stored]
+
+
 class WeightsFile:
-    """An open weights file. It stays readable while this object lives, whatever retention does.
+    """An open weights file. A local one stays readable while this lives, whatever retention does.
 
     `digest` is what the catalog says of it, which is checked before any values are read.
     """
@@ -48,6 +59,9 @@ class WeightsFile:
         self.opened = storage.open(name)
         self._header, self.metadata, index = read_header(self.opened)
         self.data_start = len(self._header)
+        self.quantizer: Quantizer = (
+            "refit" if self.metadata.get("quantizer") == "refit" else "minmax"
+        )
         self._layout = self._parse(index)
         self._check_size()
         self._extents: dict[tuple[str, str], Extent[StoredTable]] = {}
@@ -100,6 +114,29 @@ class WeightsFile:
         """Whole rows in the file's type, which the caller owns."""
         return self._read_rows(self.extent(module_path, table), start, stop)
 
+    def blocks(self, extent: Extent[Stored], start: int, stop: int) -> Blocks:
+        """Those that hold these bytes of a tensor."""
+        end = min(stop + -stop % BLOCK_BYTES, extent.table.size_bytes)
+        origin = self.data_start + extent.start
+        return Blocks(origin + start - start % BLOCK_BYTES, origin + end, extent)
+
+    def read_blocks(self, blocks: Blocks, copy: OpenFile | None = None) -> bytearray:
+        """Their verified bytes, from this file or from a copy of it."""
+        start, stop, extent = blocks
+        file, table, begin = (
+            copy or self.opened,
+            extent.table,
+            start - self.data_start - extent.start,
+        )
+        at = extent.checksums + CHECKSUM_BYTES * (begin // BLOCK_BYTES)
+        checksums = np.frombuffer(self.checksums, "<u4", -((start - stop) // BLOCK_BYTES), at)
+        view = memoryview(data := _read_bytes(file, start, stop - start, str(table)))
+        for block, expected in enumerate(checksums):
+            if zlib.crc32(view[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]) != expected:
+                row = (begin + block * BLOCK_BYTES) // table.row_bytes
+                raise _error(file, f"is damaged: {table} fails its checksum near row {row:,}")
+        return data
+
     def order(self, module_path: str, table: str, in_place: bool) -> RowOrder | None:
         """As `WeightSource.order`. Its map is verified either way."""
         if not in_place:
@@ -113,10 +150,11 @@ class WeightsFile:
             return None
         stored = extent.table
         size = stored.size_bytes
-        data = self._mapped(extent) if in_place else np.empty(size, np.uint8)
+        local = self.opened if in_place and isinstance(self.opened, LocalFile) else None
+        data = self._mapped(local, extent) if local else np.empty(size, np.uint8)
         for start in range(0, size, _PART_BYTES):
             part = self._read_verified(extent, start, min(start + _PART_BYTES, size))
-            if not in_place:
+            if not local:
                 data[start : start + len(part)] = part.numpy()
         numbers = data.view(f"<u{stored.bits // 8}").reshape(-1, 2)
         moved = IdMap(numbers[1:], int(numbers[0, 0]))
@@ -126,8 +164,11 @@ class WeightsFile:
 
     def tables_tied_to(self, key: Key) -> list[Key]:
         """This table, if the file has it, and those that share its tensor."""
-        tie = next((tie for tie in self.ties if key in tie), [key])
-        return [each for each in tie if each in self.tables and key[0] is not None]
+        return [each for each in self.tie_of(key) if each in self.tables and key[0] is not None]
+
+    def tie_of(self, key: Key) -> list[Key]:
+        """All names of its tensor, itself included."""
+        return next((list(tie) for tie in self.ties if key in tie), [key])
 
     def tensors(self, kind: str) -> dict[Key, StateTensor]:
         """Those of one of the `KINDS`."""
@@ -136,9 +177,17 @@ class WeightsFile:
             for key, x in self._others[kind].items()
         }
 
-    def as_dense(self, key: Key, data: Array) -> StateTensor:
-        """One of its dense tensors, from the one row of bytes that was published for it."""
-        stored = self._others[DENSE][key].table
+    def map_of(self, table: Key) -> Key | None:
+        """The key by which a table's id map is published, if it has managed collision."""
+        names = (f"{table[1]}.{kind}" for kind in MAPS)
+        return next(
+            (state_key(table[0], x) for x in names if (table[0], x) in self._others[STATE]), None
+        )
+
+    def as_tensor(self, key: Key, data: Array) -> StateTensor:
+        """A dense tensor or one of a module's state, from all the rows that it is published as."""
+        name = state_name(key)
+        stored = (self._others[STATE][key[0], name] if name else self._others[DENSE][key]).table
         return StateTensor.of(
             torch.from_numpy(data.flatten()).view(stored.dtype).view(stored.shape)
         )
@@ -189,9 +238,9 @@ class WeightsFile:
                 f"is truncated: it has {size:,} of {whole:,} bytes, which cuts off {cut[0]}{more}"
             )
 
-    def _mapped(self, extent: Extent[Stored]) -> Array:
+    def _mapped(self, local: LocalFile, extent: Extent[Stored]) -> Array:
         try:
-            with open(self.opened.descriptor, "rb", closefd=False) as file:
+            with open(local.descriptor, "rb", closefd=False) as file:
                 start = self.data_start + extent.start
                 return np.asarray(np.memmap(file, np.uint8, "c", start, extent.table.size_bytes))
         except (OSError, ValueError) as error:
@@ -202,18 +251,10 @@ class WeightsFile:
         return self._read_verified(extent, start * width, stop * width).view(stop - start, width)
 
     def _read_verified(self, extent: Extent[Stored], start: int, stop: int) -> torch.Tensor:
-        table = extent.table
-        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
-        at = extent.checksums + CHECKSUM_BYTES * first
-        checksums = np.frombuffer(self.checksums, "<u4", last - first, at)
-        begin, end = first * BLOCK_BYTES, min(last * BLOCK_BYTES, table.size_bytes)
-        data = self._read_bytes(self.data_start + extent.start + begin, end - begin, str(table))
-        view = memoryview(data)
-        for block, expected in enumerate(checksums):
-            if zlib.crc32(view[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]) != expected:
-                row = (begin + block * BLOCK_BYTES) // table.row_bytes
-                raise self._error(f"is damaged: {table} fails its checksum near row {row:,}")
-        return torch.frombuffer(data, dtype=torch.uint8)[start - begin : stop - begin]
+        blocks = self.blocks(extent, start, stop)
+        skipped = self.data_start + extent.start + start - blocks.start
+        data = torch.frombuffer(self.read_blocks(blocks), dtype=torch.uint8)
+        return data[skipped : skipped + stop - start]
 
     def _read_bytes(self, offset: int, size: int, what: str) -> bytearray:
         return _read_bytes(self.opened, offset, size, what)
@@ -235,7 +276,7 @@ def read_header(file: OpenFile) -> tuple[bytearray, dict[str, str], dict[str, An
     if not (version := str(metadata.get("format_version"))).isdecimal():
         raise _error(file, "has a damaged header")
     if int(version) > FORMAT_VERSION:
-        raise WeightsError(
+        raise NewerFormatError(
             f"the checkpoint {file.path} has format version {version}, which is newer than this "
             f"shardplan reads ({FORMAT_VERSION}). Upgrade shardplan"
         )
@@ -244,6 +285,10 @@ def read_header(file: OpenFile) -> tuple[bytearray, dict[str, str], dict[str, An
 
 class ForeignFileError(WeightsError):
     """A safetensors file is another program's."""
+
+
+class NewerFormatError(WeightsError):
+    """A file is from a later shardplan."""
 
 
 class DamagedMarkerError(WeightsError):

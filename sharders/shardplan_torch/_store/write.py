@@ -4,6 +4,7 @@ import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,19 +12,13 @@ import torch
 from shardplan._schema import Model, Table
 from shardplan_torch._fused.id_map import Array
 from shardplan_torch._sources.order.reordered import NewOrders, Reordered
-from shardplan_torch._sources.source import (
-    Key,
-    StateTensor,
-    Ties,
-    WeightSource,
-    chunks,
-    progress_bar,
-)
+from shardplan_torch._sources.source import Key, StateTensor, Ties, WeightSource, progress_bar
 from shardplan_torch._store import file_format, verified
 from shardplan_torch._store.catalog import File
 from shardplan_torch._store.file_format import DENSE, STATE, Stored, StoredOrder, StoredState
 from shardplan_torch._store.leases import Claim, Lease
 from shardplan_torch._store.log import Log
+from shardplan_torch._store.storage import LocalFile
 from shardplan_torch._store.weights_file import WeightsFile
 
 _Contents = dict[Stored, Iterator[torch.Tensor]]
@@ -41,11 +36,12 @@ def drafted(
 ) -> Iterator[tuple[File, WeightsFile]]:
     """A new weights file, which a lease keeps until the caller has committed it.
 
-    `records` are ledgers and the history, by kind. Rows keep the source's order, unless `orders`
-    are given.
+    `records` are what it has beside the source's tensors, by kind. Rows keep the source's order,
+    unless `orders` are given.
     """
     storage, name = log.storage, f"weights/{secrets.token_hex(8)}.safetensors"
-    rows = source if orders is None else Reordered(source, orders, storage.root)
+    scratch = storage.root if isinstance(storage.root, Path) else None
+    rows = source if orders is None else Reordered(source, orders, scratch)
     contents = _tables(model, rows)
     others: dict[str, dict[Key, StateTensor]] = {
         STATE: {
@@ -54,17 +50,21 @@ def drafted(
         DENSE: {(None, key): tensor for key, tensor in dense.items()},
     }
     for kind, arrays in records.items():
-        others[kind] = {key: StateTensor.of(torch.from_numpy(x)) for key, x in arrays.items()}
+        added = {key: StateTensor.of(torch.from_numpy(x)) for key, x in arrays.items()}
+        others[kind] = others.get(kind, {}) | added
     for kind in file_format.KINDS:
         for key, tensor in sorted(others.get(kind, {}).items(), key=lambda item: str(item[0])):
             contents[StoredState(*key, tensor.dtype, tensor.shape, kind)] = tensor.parts()
-    header, checksums = file_format.encode_header(list(contents), ties), bytearray()
+    header = file_format.encode_header(list(contents), ties, source.quantizer)
+    checksums = bytearray()
     (lease := Lease(storage)).hold(Claim(files=(name,)))
     try:
-        storage.write(name, _bytes_of(header, contents, checksums))
+        size_bytes = sum(stored.size_bytes for stored in contents)
+        storage.write(name, _bytes_of(header, contents, checksums, size_bytes), True, size_bytes)
         file = File(name, file_format.digest_of(header, checksums))
         opened = WeightsFile(storage, name, file.digest)
-        verified.note(opened, verified.settled_status(opened.opened.descriptor))
+        if isinstance(opened.opened, LocalFile):
+            verified.note(opened, verified.settled_status(opened.opened.descriptor))
         yield file, opened
     finally:
         lease.release()
@@ -87,16 +87,16 @@ def _tables(model: Model, source: WeightSource) -> _Contents:
 
 
 def _rows(source: WeightSource, module_path: str, table: Table) -> Iterator[torch.Tensor]:
-    for start, stop in chunks(table, 0, table.num_embeddings):
-        yield source.read(module_path, table, start, stop)
+    for _, rows in source.runs(module_path, table, 0, table.num_embeddings):
+        yield rows
 
 
 def _bytes_of(
-    header: bytes, contents: _Contents, checksums: bytearray
+    header: bytes, contents: _Contents, checksums: bytearray, size_bytes: int
 ) -> Iterator[bytes | memoryview]:
     """The whole file. It fills in `checksums` on the way."""
     yield header
-    with progress_bar("Saving weights", sum(stored.size_bytes for stored in contents)) as advance:
+    with progress_bar("Saving weights", size_bytes) as advance:
         for parts in contents.values():
             data = (part.cpu().contiguous().numpy().data.cast("B") for part in parts)
             for chunk in _summed(data, checksums):

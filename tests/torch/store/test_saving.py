@@ -6,12 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from shardplan import InvalidRequestError, ModelError, WeightsError
+from shardplan import InvalidRequestError, WeightsError
 from shardplan_torch import (
     Publisher,
     counters,
     describe,
-    publish_rows,
     save_weights,
     shard,
     update_rows,
@@ -21,7 +20,7 @@ from tests.support.builders import plan_for, table_wise
 from tests.support.publishing import compact, files_in, reaches, weights_files
 from tests.support.remote_models import busy
 from tests.support.server import wait_for
-from tests.support.step_models import managed_collision
+from tests.support.step_models import known_ids, managed_collision
 from tests.support.whole_models import (
     ROWS,
     Towers,
@@ -179,17 +178,11 @@ def test_keep_is_refused_where_a_row_would_mean_something_else(folder, model, me
 
 def test_keep_is_refused_under_another_id_map(tmp_path):
     save_weights(managed_collision(), tmp_path)
-    publish_rows(tmp_path, "rows", [3], torch.ones(1, 16))
+    Publisher(tmp_path).publish({"rows": (known_ids(1)[:1], torch.ones(1, 16))})
     assert save_weights(managed_collision(), tmp_path, stage=True, published="keep") == 2
     with pytest.raises(WeightsError, match="another id map"):
         save_weights(managed_collision(seed=1), tmp_path, published="keep")
     assert save_weights(managed_collision(), tmp_path, published="keep") == 3
-
-
-def test_a_publisher_takes_no_raw_ids_for_rows(tmp_path):
-    save_weights(managed_collision(), tmp_path)
-    with pytest.raises(ModelError, match="has managed collision"):
-        Publisher(tmp_path).publish({"rows": ([3], torch.ones(1, 16))})
 
 
 def test_a_following_model_is_saved_at_one_version(folder, tmp_path):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from shardplan_torch._store import save, upkeep
 from shardplan_torch._store.log import TOMBSTONE, Log
 from tests.support.log_simulation import simulate
 
@@ -36,8 +35,7 @@ def without_tombstones(monkeypatch):
 
 
 def without_the_check_for_doomed_files(monkeypatch):
-    for module in (save, upkeep):
-        monkeypatch.setattr(module, "check_not_doomed", lambda *_: None)
+    monkeypatch.setattr(Log, "check_not_doomed", lambda *_: None)
 
 
 def without_reading_back_after_a_lost_reply(monkeypatch):

@@ -12,7 +12,10 @@ from shardplan import BatchError, InvalidRequestError, ModelError, WeightsError
 from shardplan_torch import Publisher, counters, reload
 from shardplan_torch._sources.from_modules import ModuleWeights
 from shardplan_torch._store import commits, leases
+from shardplan_torch._store.entry import encode_header
 from shardplan_torch._store.folder import open_log
+from shardplan_torch._store.log import Log
+from shardplan_torch._store.storage import LocalStorage
 from tests.support.cluster import FORKS
 from tests.support.publishing import changes_in, compact, files_in, reaches, weights_files
 from tests.support.server import wait_for
@@ -288,3 +291,25 @@ def test_two_equal_rollbacks_can_be_told_apart(folder):
     head = open_log(folder).head()
     first, second = (commits.rollback(head, head.catalog.current).version for _ in range(2))
     assert first.digest != second.digest
+
+
+def test_a_stray_under_the_name_of_a_commit_whose_reply_was_lost_does_not_double_it(
+    tmp_path, monkeypatch
+):
+    save(tmp_path, 0)
+    publish_all(tmp_path, 1)
+    create = LocalStorage.create
+
+    def stall(storage, name, content):
+        monkeypatch.setattr(LocalStorage, "create", create)
+        create(storage, name, content)
+        stray = Log(storage).entry(2)._replace(token="another's", parts=[])
+        for value in (3, 4):
+            publish_all(tmp_path, value)
+        compact(tmp_path)
+        assert create(storage, name, [encode_header(stray)])
+        return False
+
+    monkeypatch.setattr(LocalStorage, "create", stall)
+    assert publish_all(tmp_path, 2) == 2
+    assert shown(serve(tmp_path)) == [4] * 4

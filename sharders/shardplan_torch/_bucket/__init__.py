@@ -1,0 +1,1 @@
+"""Object storage: paths in a bucket, and the requests behind them."""
