@@ -13,8 +13,6 @@ cache. Cases take turns, and each figure is the median of its rounds. The parts:
 - `hot`: a model of a quarter of that size, with room in memory for a tenth of its rows and for the
   maps. Its checkpoint is saved with and without `samples`, which have 8 ids for each row. Each is
   planned from `describe` of other samples, and timed cold on yet others.
-- `before`, only with `--before CHECKOUT`: a small model in memory, with no map, under this code and
-  under an earlier checkout's. Each has a process of its own, and they take turns.
 - `huge`, only if it is named: `memory` with a file that is larger than this machine's memory.
 """
 
@@ -22,8 +20,6 @@ import argparse
 import gc
 import os
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -51,7 +47,6 @@ IDS = len(NAMES) * BATCH * BAG
 ROUNDS, COLD_BATCHES, CHECK_S = 3, 4, 15
 SAMPLED_PER_ROW = 8
 COLD_TARGET, HOT_TARGET = 10, 2.5
-SLOWER_AT_MOST = 1.03  # which allows for noise
 ALL_ON_DISK, ALL_IN_MEMORY = ({"*": {"device_group": name}} for name in ("disk", "host"))
 
 
@@ -195,47 +190,6 @@ def report_hot(rows, folder):
     print()
 
 
-# It uses only what every version has. Each line that it reads asks for the time of one batch size.
-TIMER = """
-import sys, time, torch, shardplan, shardplan_torch, torchrec
-torch.set_num_threads(1)
-names = [f"t{i}" for i in range(26)]
-configs = [torchrec.EmbeddingBagConfig(20_000, 64, name, feature_names=[name]) for name in names]
-model = torchrec.EmbeddingBagCollection(configs)
-groups = [{"name": "host", "compute_device": "cpu", "memory": "4GiB"}]
-spec = shardplan_torch.describe(model, data_type="INT8")
-request = shardplan.Request(model=spec, topology={"device_groups": groups})
-model = shardplan_torch.shard(model, shardplan.make_plan(request))
-for line in sys.stdin:
-    lengths = torch.full([26 * int(line)], 4)
-    ids = torch.randint(20_000, [4 * len(lengths)])
-    batch, times = torchrec.KeyedJaggedTensor(names, ids, lengths=lengths), []
-    for _ in range(11):
-        start = time.perf_counter()
-        model(batch)
-        times.append(time.perf_counter() - start)
-    print(sorted(times)[5], flush=True)
-"""
-
-
-def report_before(checkout):
-    def start(root):
-        path = os.pathsep.join(str(root.resolve() / part) for part in ("planner", "sharders"))
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        environment = os.environ | {"PYTHONPATH": path}
-        return subprocess.Popen([sys.executable, "-c", TIMER], env=environment, **pipes)
-
-    def seconds(timer, size):
-        print(size, file=timer.stdin, flush=True)
-        return float(timer.stdout.readline())
-
-    with start(Path(__file__).parents[1]) as now, start(checkout) as before:
-        for size in (1, 64, 1024):
-            ratio = median(seconds(now, size) / seconds(before, size) for _ in range(101))
-            met = verdict(ratio <= SLOWER_AT_MOST)
-            print(f"Batch {size:,}, with no disk shard: {ratio:.2f} of the time before, {met}")
-
-
 PARTS = {"memory": report_memory, "cold": report_cold, "hot": report_hot}
 
 
@@ -243,12 +197,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--folder", type=Path, default=Path(), help="a folder on the disk")
     parser.add_argument("--gib", type=float, default=4, help="the model's size")
-    parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="for the part `before`")
-    options = parse_with_parts(parser, [*PARTS, "huge", "before"])
-    if options.before:
-        report_before(options.before)
-    elif "before" in options.parts:
-        parser.error("the part `before` needs --before")
+    options = parse_with_parts(parser, [*PARTS, "huge"])
     torch.set_num_threads(1)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     named = options.parts or PARTS

@@ -79,7 +79,7 @@ def bucketize(case):
 
 def route(engine):
     def run(batch):
-        checked, *_ = engine._reader.read(batch.keys(), batch.values(), batch.lengths(), None)
+        checked, *_ = engine._books.reader.read(batch.keys(), batch.values(), batch.lengths(), None)
         engine._router.route(checked, lambda _: True)
 
     return run

@@ -1,31 +1,20 @@
-"""Hot rows first: `python -m benchmarks.hot_rows [PART ...] [--before REVISION]`.
+"""Hot rows first: `python -m benchmarks.hot_rows [PART ...]`.
 
 The traffic is that of `benchmarks.traffic`. Contenders take turns in one process, on one thread.
 
 - map: what an order adds to `locate` for each id, in a table of a billion rows whose very hottest
   are stored first. "Moved" draws evenly from those, so that nearly every search misses the cache.
-- lookups: a whole lookup from an ordered checkpoint ÷ one from a plain one, all in memory.
 - mch: TorchRec's managed collision ÷ ours, with 10 million keys, of which nine ids in ten are one.
   "Search" is the step alone, and "module" the whole pooled lookup behind it, which is float.
 - shares: the planner cuts a table over a GPU, RAM and a disk, from the same samples that ordered
   it. Each group's share is then read from `metrics`, after traffic that those did not have.
 - billion: `save_weights(samples=)` for a table of a billion rows. It writes 8 GB to $TMPDIR.
-- unordered: lookups with no order and no disk shard ÷ those of an earlier revision, which is taken
-  from git and imported under another name. It includes the sampling for `metrics`.
 """
 
 import argparse
-import importlib
-import io
-import re
-import subprocess
-import sys
-import tarfile
 import tempfile
 import time
 import warnings
-from pathlib import Path
-from statistics import geometric_mean
 from threading import Event, Thread
 
 import numba
@@ -34,9 +23,8 @@ import psutil
 import torch
 from prometheus_client import CollectorRegistry
 
-from benchmarks import runtime
 from benchmarks.parts import parse_with_parts
-from benchmarks.runtime import Case, keep_freed_memory, median_us, verdict
+from benchmarks.runtime import keep_freed_memory, median_us, verdict
 from benchmarks.traffic import KINDS, batches, scattered, zipf
 from shardplan import Request, make_plan
 from shardplan_torch import describe, metrics, save_weights, shard
@@ -86,7 +74,7 @@ def locating(order):
     return lambda ids: _locate_all(either(ids), len(ids), *arrays)
 
 
-def the_map(_):
+def the_map():
     heading("Hot rows", "Map, MiB", *KINDS, "Moved", "At most 30 ns")
     rng = np.random.default_rng(0)
     for count in (10**5, 10**6, 10**7):
@@ -100,27 +88,7 @@ def the_map(_):
         line(f"{count:,}", f"{order.size_bytes / 2**20:.0f}", *shown, verdict(max(costs) <= 30))
 
 
-def lookups(_):
-    heading("Traffic", "Batch 1", "Batch 64", "Batch 1,024")
-    tables = [Table(f"t{i}", 500_000, 64) for i in range(26)]
-    rows = {table.name: table.rows for table in tables}
-    for name, kind in KINDS.items():
-        pair = []
-        for samples in (batches(kind, rows, 4096, 40, 0, bag=3), None):
-            with tempfile.TemporaryDirectory() as folder:
-                save(tables, folder, samples)
-                plan = plan_for(on_meta(tables), dict.fromkeys(rows, table_wise(0)), weights=folder)
-                pair.append(shard(on_meta(tables), plan, weights=folder, threads=1))
-        ratios = []
-        for size in (1, 64, 1024):
-            unseen = list(batches(kind, rows, size, max(32, 4096 // size), 1, bag=3))
-            runtime.check_equal(*pair, unseen[0], 0)
-            ordered, plain = median_us(pair, unseen, SECONDS)
-            ratios.append(f"{ordered / plain:.2f}")
-        line(name, *ratios)
-
-
-def mch(_):
+def mch():
     keys, rng = 10**7, np.random.default_rng(0)
     raw_ids = np.unique(rng.integers(2**62, size=keys))
     remap = mc_modules.MCHManagedCollisionModule(
@@ -156,7 +124,7 @@ def mch(_):
         line(f"{size:,}", *each, *ratios)
 
 
-def shares(_):
+def shares():
     table, rows = Table("t", 10**7, 64), {"t": 10**7}
     groups = [
         {"name": "gpu", "compute_device": "cuda", "memory": "12MiB", "reserve": "0B"},
@@ -197,7 +165,7 @@ def private_bytes():
     return memory.rss - memory.shared
 
 
-def billion(_):
+def billion():
     heading("Sampled ids", "Seconds", "Peak private memory, MiB", "Map, MiB")
     tables, rows = [Table("t", BILLION, 4)], {"t": BILLION}
     for count in (10, 1000):
@@ -218,58 +186,11 @@ def billion(_):
         line(f"{count * 100_000:,}", f"{seconds:.0f}", *sizes)
 
 
-def imported_from(revision, folder):
-    """The planner and the runtime of a revision, as `earlier` and `earlier_torch`."""
-    packages = "planner/shardplan", "sharders/shardplan_torch"
-    archive = subprocess.run(
-        ["git", "archive", revision, *packages], capture_output=True, check=True
-    )
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        for member in filter(tarfile.TarInfo.isfile, files):
-            path = Path(folder, member.name.partition("/")[2].replace("shardplan", "earlier"))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            content = files.extractfile(member).read()
-            path.write_bytes(re.sub(rb'(?<!version\(")shardplan', b"earlier", content))
-    sys.path.append(folder)
-    return importlib.import_module("earlier"), importlib.import_module("earlier_torch")
-
-
-def unordered(options):
-    heading("Case", "Plan", "Ranks", "Batch 1", "Batch 64", "Batch 1,024")
-    bags, ratios = Case("bags", 26, 128, 20_000), []
-    with tempfile.TemporaryDirectory() as folder:
-        old_planner, old_runtime = imported_from(options.before, folder)
-        for case, sharding, device in [
-            (bags, "table_wise", "cpu"),
-            (Case("bags", 200, 32, 20_000), "row_wise", "cpu"),
-            (bags._replace(kind="sequences"), "row_wise", "cpu"),
-            (bags, "row_wise", "cuda"),
-        ]:
-            source = runtime.build(*case[:5])["sparse"]
-            models = [torch.nn.ModuleDict({"sparse": source}) for _ in range(2)]
-            plan = runtime.plan_of(models[0], sharding, runtime.RANKS, compute_device=device)
-            old_plan = old_planner.evaluate(
-                old_planner.Request.parse(plan.request.model_dump(mode="json", exclude_unset=True)),
-                [group.model_dump(mode="json") for group in plan.groups],
-            )
-            pair = [
-                shard(models[0], plan, threads=1, emulate=True)["sparse"],
-                old_runtime.shard(models[1], old_plan, threads=1, emulate=True)["sparse"],
-            ]
-            for size in (1, 64, 1024):
-                given = runtime.batches_of(case.tables, case.rows, size)
-                now, before = median_us(pair, given, 2 * SECONDS)
-                ratios.append(now / before)
-            line(case, sharding, device, *(f"{ratio:.2f}" for ratio in ratios[-3:]))
-    print(f"\nMean {geometric_mean(ratios):.3f}")
-
-
-PARTS = {"map": the_map} | {x.__name__: x for x in (lookups, mch, shares, billion, unordered)}
+PARTS = {"map": the_map} | {x.__name__: x for x in (mch, shares, billion)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--before", default="1e0ef59", metavar="REVISION")
     options = parse_with_parts(parser, PARTS)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The plan counts on")
@@ -278,7 +199,7 @@ def main():
         if name != "billion":
             keep_freed_memory()
         with torch.no_grad():
-            PARTS[name](options)
+            PARTS[name]()
 
 
 if __name__ == "__main__":

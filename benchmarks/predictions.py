@@ -1,11 +1,14 @@
 """Predictions against the clock: `python -m benchmarks.predictions [--help]`, about 8 minutes.
 
-**Accuracy.** The machine is calibrated as by `shardplan calibrate`, whose probes have tables that
-are all alike, one thread and at most one worker. The cases share none of that. Half are public
-models, cut in proportion to at most 512 MiB, under the planner's plans. Half are random models with
-mixed sizes, widths, types and bag lengths, placed at random with uneven cuts of all four sharding
-types. They run at batch 1 to 1,024, on 1 or 4 local ranks with 1 or 2 cores; or with workers on
-loopback, whose network is priced as free: one worker alone, or one beside a local rank.
+**Accuracy.** The machine is calibrated as by `shardplan calibrate`, whose probes have tables of
+one size and bag length, one thread and at most one worker. The cases share none of that. Half are
+public models, cut in proportion to at most 512 MiB, under the planner's plans. Half are random
+models with mixed sizes, widths, types and bag lengths, placed at random with uneven cuts of all
+four sharding types. They run at batch 1 to 1,024, on 1 or 4 local ranks with 1 or 2 cores; or with
+workers on loopback, whose network is priced as free: one worker alone, or one beside a local rank.
+
+Further cases have hundreds of tables with long bags, or real managed collision or feature
+processors in front of their lookups.
 
 A case is measured as `shardplan bench` does it, on the wall clock, in several visits whose median
 counts. Visits alternate with the probes, so that both see the same machine; nothing of them enters
@@ -20,10 +23,18 @@ import argparse
 import itertools
 import math
 import random
-from contextlib import ExitStack
+import warnings
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
+import torch
+import torchrec
 import yaml
+from torchrec.modules import mc_modules
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 from benchmarks.runtime import median_us, verdict
 from benchmarks.scenarios import MODELS
@@ -32,9 +43,9 @@ from shardplan import Request, evaluate, make_plan
 from shardplan._cost import CostModel, GlobalShard, Split
 from shardplan._planner import assemble
 from shardplan._schema import DataType, ShardingType, column_step, row_bytes, shard_bytes
-from shardplan_torch import from_torchrec
+from shardplan_torch import describe, from_torchrec, shard
 from shardplan_torch._bench.bench import callers_for
-from shardplan_torch._bench.served import draw_calls, served
+from shardplan_torch._bench.served import Served, draw_calls, served
 from shardplan_torch._calibrate import Calibration
 
 LARGEST = 512 << 20
@@ -49,6 +60,10 @@ LOCAL = {
     "4 ranks, 2 cores": (4, 2, 0),
 }
 REMOTE = {"a worker": (0, 0, 1), "a rank and a worker": (1, 1, 1)}
+#: tables, rows, columns, ids in a bag, batch size
+MANY_TABLES = [(177, 10_000, 64, 50, 512), (177, 2000, 16, 100, 512), (300, 40_000, 32, 20, 64)]
+STEPS = ["mch", "mpzch", "processor"]
+MEDIAN, WORST = 0.1, 1.5
 SECONDS, IDS, NOISE = 0.1, 400_000, 1.05
 
 
@@ -137,13 +152,68 @@ class Case:
     def plan(self, figures):
         return evaluate(self.request(figures), self.groups, bound=False)
 
+    def served(self, plan):
+        return served(plan)
+
     def visit(self, rng):
         plan = self.plan({})
-        with served(plan) as model:
+        with self.served(plan) as model:
             calls = draw_calls(plan.request, IDS, rng)
             times = model.latencies_us(calls, SECONDS)
             together = model.calls_per_s(calls, SECONDS, callers_for(plan))
         self.visits.append((np.median(times), self.size * max(together, 1e6 / np.mean(times))))
+
+
+class ManyTables(Case):
+    """So many tables that none stays in the cache, with bags that read their rows many times."""
+
+    def __init__(self, count, rows, width, length, size):
+        self.name, self.shape, self.size, self.visits = f"{count} tables", (1, 1, 0), size, []
+        table = {"num_embeddings": rows, "embedding_dim": width, "pooling_factors": length}
+        tables = [table | {"name": f"t{index}"} for index in range(count)]
+        self.model = {"modules": [{"kind": "embedding_bag", "tables": tables}]}
+        self.groups = make_plan(self.request({})).groups
+
+
+class WithSteps(Case):
+    """A real TorchRec module with a step in front, which knows the ids 0, 1, 2 and so on."""
+
+    ROWS, LENGTH = 200_000, 4
+
+    def __init__(self, step, count, size):
+        self.name, self.shape, self.size, self.visits = step, (1, 1, 0), size, []
+        self.count = count
+        self.model = describe(self.build(), data_type="INT8").model_dump(exclude_unset=True)
+        for table in self.model["modules"][0]["tables"]:
+            table |= {"pooling_factors": self.LENGTH, "max_pooling_factors": self.LENGTH}
+        self.groups = make_plan(self.request({})).groups
+
+    def served(self, plan):
+        return nullcontext(Served(plan, shard(self.build(), plan, threads=1)))
+
+    def build(self):
+        names = [f"t{index}" for index in range(self.count)]
+        configs = [
+            torchrec.EmbeddingBagConfig(self.ROWS, 32, name, feature_names=[name]) for name in names
+        ]
+        bags = torchrec.EmbeddingBagCollection(configs, is_weighted=self.name == "processor")
+        if self.name == "processor":
+            positions = PositionWeightedModuleCollection(dict.fromkeys(names, 32))
+            return FeatureProcessedEmbeddingBagCollection(bags, positions)
+        maps = mc_modules.ManagedCollisionCollection({x: self.id_map() for x in names}, configs)
+        return ManagedCollisionEmbeddingBagCollection(bags, maps).eval()
+
+    def id_map(self):
+        ids, cpu = torch.arange(self.ROWS), torch.device("cpu")
+        if self.name == "mch":
+            policy = mc_modules.LFU_EvictionPolicy()
+            module = mc_modules.MCHManagedCollisionModule(self.ROWS, cpu, policy, 1)
+            module._mch_sorted_raw_ids.copy_(ids)
+            return module
+        module = HashZchManagedCollisionModule(self.ROWS, cpu, total_num_buckets=4).eval()
+        rows = module({"t": torchrec.JaggedTensor(ids, lengths=torch.ones_like(ids))})["t"]
+        module._hash_zch_identities.data[rows.values(), 0] = ids
+        return module
 
 
 def report_accuracy(options):
@@ -151,6 +221,8 @@ def report_accuracy(options):
     shapes = itertools.cycle([*LOCAL.values(), *REMOTE.values()])
     names = [*PUBLIC, *["random"] * len(PUBLIC)]
     cases = [Case(rng, name, next(shapes), size) for name in names for size in BATCHES]
+    cases += [ManyTables(*case) for case in MANY_TABLES]
+    cases += [WithSteps(step, *case) for step in STEPS for case in ((3, 1), (8, 32), (5, 512))]
     calibration = Calibration(2 * LARGEST)
     for number, case in enumerate(cases * options.visits):
         if number % 2 == 0 or not calibration.can_fit:
@@ -173,22 +245,22 @@ def report_accuracy(options):
             plan.limited_by,
         )
     remote = np.array([any(group.device_group == "far" for group in case.groups) for case in cases])
-    print(
-        "| | Cases | Median error | 90th percentile | Predicted ÷ real | Between visits | Target |"
-    )
-    print("|---|--:|--:|--:|--:|--:|---|")
-    for name, chosen, figure, most, most_tail in [
-        ("Whole call, local", ~remote, 0, 0.15, 0.4),
-        ("Whole call, with workers", remote, 0, 0.25, math.inf),
-        ("`samples_per_s`", remote | ~remote, 1, 0.25, math.inf),
+    stepped = np.array([case.name in STEPS for case in cases])
+    print(f"| | Cases | Median error | Worst | Between visits | {MEDIAN:.0%} | {WORST} times |")
+    print("|---|--:|--:|--:|--:|---|---|")
+    for name, chosen, figure in [
+        ("Whole call", remote | ~remote, 0),
+        ("Of those, local", ~remote & ~stepped, 0),
+        ("Of those, with steps", stepped, 0),
+        ("Of those, with workers", remote, 0),
+        ("`samples_per_s`", remote | ~remote, 1),
     ]:
-        median, tail = np.quantile(np.abs(ratios[chosen, figure] - 1), [0.5, 0.9])
-        target = f"{most:.0%}" + (f" and {most_tail:.0%}" if most_tail < math.inf else "")
+        own = ratios[chosen, figure]
+        median, worst = np.median(np.abs(own - 1)), max(own.max(), 1 / own.min())
         print(
-            f"| {name} | {chosen.sum()} | {median:.0%} | {tail:.0%} "
-            f"| {np.median(ratios[chosen, figure]):.2f} "
+            f"| {name} | {chosen.sum()} | {median:.0%} | {worst:.2f} "
             f"| {np.median(np.abs(noise[chosen, figure] - 1)):.0%} "
-            f"| {target}: {verdict(median <= most and tail <= most_tail)} |"
+            f"| {verdict(median <= MEDIAN)} | {verdict(worst <= WORST)} |"
         )
     return figures
 
@@ -221,12 +293,13 @@ def report_plans(options, figures):
 
 def main():
     parser = argparse.ArgumentParser(description="Predictions against the clock.")
-    parser.add_argument("--visits", type=int, default=3, help="to each case; 0 skips the accuracy")
+    parser.add_argument("--visits", type=int, default=5, help="to each case; 0 skips the accuracy")
     parser.add_argument("--seed", type=int, default=0, help="of the cases")
     parser.add_argument("--models", nargs="*", default=PUBLIC, help="whose plans are compared")
     parser.add_argument("--each", action="store_true", help="print each case's ratios")
     options = parser.parse_args()
     quiet()
+    warnings.filterwarnings("ignore", module="torchrec")
     figures = report_accuracy(options) if options.visits else {}
     if options.models:
         report_plans(options, figures)

@@ -10,13 +10,14 @@ anything is timed, our answers must equal the unsharded module's bit for bit, an
 - Stock's sharded modules crash on float tables. There the peer is the unsharded module, which is
   quicker than they would be, and the case is left out of the mean speed-up.
 
-Bags have 1 to 5 uniformly random ids, or as the case says. Batches are used in turn, and keep the
-offsets that TorchRec caches in them, which helps stock and not us. Short runs of the contenders are
-interleaved, and a figure is the median call. The "limit" is a compiled loop that only reads each
-cache line of the same rows, at addresses that it is given, and fills an output of the same size.
+Bags have 1 to 5 uniformly random ids, or as the case says. Each call gets a new batch object, as a
+server's does, and follows a pass through some dense layers, which is not timed. `--hot` leaves
+those out. The contenders take turns, and a figure is the median call. The "limit" is a compiled
+loop that only reads each cache line of the same rows, at addresses that it is given, and fills an
+output of the same size.
 
-All share one allocator. By default glibc is told to keep freed memory, as servers' allocators do;
-`--allocator default` leaves it alone. shardplan also asks for huge pages for its own weights.
+All share glibc's default allocator. With `--allocator keep` it keeps freed memory, as jemalloc
+does.
 """
 
 import argparse
@@ -33,6 +34,7 @@ import torch
 from shardplan import Request, evaluate, make_plan
 from shardplan._schema import DataType, row_bytes
 from shardplan_torch import describe, shard, to_torchrec
+from shardplan_torch._bench.dense_work import dense_work
 from shardplan_torch._fused.vectors import LOOKAHEAD, prefetch
 from shardplan_torch._ranks.memory import on_huge_pages
 
@@ -44,8 +46,8 @@ from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.distributed.shard import _shard_modules
 from torchrec.quant import embedding_modules as quant
 
-TARGETS = {1: 8.0, 64: 4.0, 1024: 2.5}
-LOWEST, MOST_OVER_UNSHARDED = 1.2, 1.05
+TARGETS = {1: 10.0, 64: 5.0, 1024: 4.0}
+LOWEST, MOST_OVER_UNSHARDED = 2, 1.05
 CPU = torch.device("cpu")
 RANKS = 4
 PLANS = ["table_wise", "row_wise", "planned"]
@@ -176,10 +178,13 @@ def limit(case, batches):
     for batch in batches:
         tables = np.arange(case.tables).repeat(batch.length_per_key())
         rows = len(batch.lengths() if case.kind == "bags" else tables)
-        work[id(batch)] = (tables * case.rows + batch.values().numpy()) * size, rows * case.dim
+        work[id(batch.values())] = (
+            (tables * case.rows + batch.values().numpy()) * size,
+            rows * case.dim,
+        )
 
     def run(batch):
-        starts, elements = work[id(batch)]
+        starts, elements = work[id(batch.values())]
         _touch(buffer, starts, size, np.empty(elements, np.float32))
 
     return run
@@ -220,6 +225,28 @@ def median_us(contenders, batches, seconds):
     return [statistics.median(mine) * 1e6 for mine in times]
 
 
+def anew(batch):
+    """Without what TorchRec has cached in it."""
+    return torchrec.KeyedJaggedTensor(batch.keys(), batch.values(), lengths=batch.lengths())
+
+
+def served_us(contenders, batches, seconds, fresh=anew, between=dense_work):
+    """As `median_us`, but as a model sees them. Each has a few calls in a row, so that it finds the
+    allocator as it left it."""
+    times, feed = [[] for _ in contenders], itertools.cycle(batches)
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times)) < 6:
+        for contender, mine in zip(contenders, times, strict=True):
+            for is_timed in (False, True, True, True):
+                batch = fresh(next(feed))
+                between()
+                start = time.perf_counter()
+                answer = contender(batch)
+                mine += [time.perf_counter() - start] * is_timed
+                del answer
+    return [statistics.median(mine) * 1e6 for mine in times]
+
+
 def measure(case, options):
     """Yields a plan, a batch size, and the times of ours, stock, unsharded and the limit."""
     source = build(*case[:5])["sparse"]
@@ -238,7 +265,12 @@ def measure(case, options):
             with torch.inference_mode():
                 check_equal(ours, source, batches[0], 0)
                 check_equal(ours, stock, batches[0], 1e-4)
-                yield sharding, size, *median_us(contenders, batches, options.seconds)
+                between = (lambda: None) if options.hot else dense_work
+                yield (
+                    sharding,
+                    size,
+                    *served_us(contenders, batches, options.seconds, anew, between),
+                )
 
 
 def keep_freed_memory():
@@ -295,8 +327,9 @@ def main():
     parser.add_argument("--cases", nargs="+", type=case_of, default=CASES, metavar=fields)
     parser.add_argument("--plans", nargs="+", choices=[*PLANS, "column_wise"], default=PLANS)
     parser.add_argument("--batches", nargs="+", type=int, default=list(TARGETS))
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each figure")
-    parser.add_argument("--allocator", choices=["keep", "default"], default="keep")
+    parser.add_argument("--seconds", type=float, default=0.8, help="for each figure")
+    parser.add_argument("--allocator", choices=["keep", "default"], default="default")
+    parser.add_argument("--hot", action="store_true", help="no work between calls")
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)

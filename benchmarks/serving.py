@@ -254,9 +254,9 @@ def sharing(folder, options):
 
 
 def counting(folder, options):
-    def uncounted(host, work, *arguments):
+    def uncounted(host, work, path, batch):
         with host.gate.lookups.enter():
-            return work(*arguments)
+            return work(host.engines[path], batch)
 
     source = build("bags", TABLES, DIM, 8000)
     plan = planned(source, 4)

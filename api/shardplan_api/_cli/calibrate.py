@@ -56,8 +56,6 @@ def calibrate(
         raise InvalidRequestError.at("--folder", f"{topology} has no group with `storage: disk`")
     if folder and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InvalidRequestError.at("--folder", f"{folder} is not a folder that can be written")
-    # Otherwise torch prints a C++ stack each time that a worker goes away.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     disk = _measure_disk(folder, memory_mib << 20) if folder else {}
     figures, error = _measure(seconds, memory_mib << 20)
     hardware = {"preset": "cpu", **figures, **disk, "measured": True}

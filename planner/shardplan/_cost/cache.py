@@ -75,6 +75,18 @@ def miss_rates(ids: Floats, rows: Ints, row_bytes: Floats, cache_bytes: float) -
     return np.asarray(missed)
 
 
+def first_reads(segments: Segments, ids: Floats, row_bytes: Floats, cache_bytes: float) -> Floats:
+    """The part of each segment's lookups whose rows the same batch has not just read.
+
+    A CPU looks up one table after another. So a row that a batch reads again is still there,
+    however many other tables there are, as far as the batch's rows of its table fit in the cache.
+    """
+    first = _distinct(ids, segments.rows)
+    touched = np.bincount(segments.table, ids * first * row_bytes)[segments.table]
+    kept = np.minimum(cache_bytes / np.maximum(touched, 1), 1)
+    return np.asarray(1 - (1 - first) * kept)
+
+
 def page_misses(ids: Floats, rows: Ints, row_bytes: Floats, cache_bytes: float) -> Floats:
     """The part of each segment's lookups that wait for the disk.
 
@@ -82,6 +94,11 @@ def page_misses(ids: Floats, rows: Ints, row_bytes: Floats, cache_bytes: float) 
     there is read once for a batch, however many of the batch's ids fall in it.
     """
     pages = np.ceil(rows / np.maximum(PAGE_BYTES / row_bytes, 1)).astype(np.int64)
-    reads = np.maximum(ids / pages, 1e-12)
     cold = miss_rates(ids, pages, rows * row_bytes / pages, cache_bytes)
-    return np.asarray(cold * -np.expm1(-reads) / reads)
+    return cold * _distinct(ids, pages)
+
+
+def _distinct(ids: Floats, places: Ints) -> Floats:
+    """The part of some ids that are the first in their place, if they fall evenly on so many."""
+    reads = np.maximum(ids / places, 1e-12)
+    return np.asarray(-np.expm1(-reads) / reads)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan._cost.arrays import Floats, Ints
-from shardplan._cost.cache import Segments, cache_levels, miss_rates, page_misses
+from shardplan._cost.cache import Segments, cache_levels, first_reads, miss_rates, page_misses
 from shardplan._cost.ranks import Ranks
 from shardplan._cost.splits import GlobalShard
 from shardplan._cost.tables import TableArrays
@@ -69,9 +69,10 @@ class CostModel(TableArrays):
             [ROW_ALIGNMENT[self.ranks.groups[site.group].compute_device] for site in sites]
         )
         prices = Terms(request, self.ranks, self)
-        #: What the launcher spends under any placement, and the part of that which checks bags.
-        self.check_us = prices.check_us()
-        self.fixed_us = prices.python_us() + self.check_us
+        steps_python_us, steps_ids_us = prices.steps_us()
+        #: What the launcher spends under any placement, and the part of that which is Python.
+        self.python_us = prices.python_us() + steps_python_us
+        self.fixed_us = self.python_us + prices.check_us() + steps_ids_us
         #: [segment, site]
         self.missed = self._missed()
         #: [module, site]: one kernel call, in its rank's time and in the launcher's.
@@ -212,7 +213,10 @@ class CostModel(TableArrays):
             shared = group.compute_device == "cpu" and not group.remote
             near = group.hardware.cache_bytes * (1 if shared else group.world_size)
             levels = cache_levels(near, group.hardware.cache_reach)
-            rates.append(np.mean([miss_rates(ids, segments.rows, row_bytes, b) for b in levels], 0))
+            missed = np.array([miss_rates(ids, segments.rows, row_bytes, size) for size in levels])
+            if group.compute_device == "cpu":
+                missed *= [first_reads(segments, ids, row_bytes, size) for size in levels]
+            rates.append(missed.mean(axis=0))
         return np.stack([rates[site.group] * segments.share for site in self.ranks.sites], axis=1)
 
     def _first_page_us(self) -> Floats:

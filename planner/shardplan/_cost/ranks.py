@@ -119,5 +119,5 @@ def _ids_link(group: DeviceGroup, with_launcher: bool) -> Link:
 
 
 def _software(group: DeviceGroup) -> list[Link]:
-    """What gloo and TCP allow a worker, however fast the network is."""
+    """What gRPC and TLS allow a worker, however fast the network is."""
     return [Link(latency_us=0.0, gb_per_s=group.hardware.message_gb_per_s)] if group.remote else []

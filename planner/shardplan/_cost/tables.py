@@ -22,5 +22,6 @@ class TableArrays:
         self.bits = np.array([BITS[t.data_type] for t in tables])
         self.scale_bias = np.array([scale_bias_bytes(t.data_type) for t in tables])
         self.features = np.array([len(t.feature_names) for t in tables])
+        self.ordered = np.array(["order" in t.steps for t in tables])
         self.ids = request.batch_size * np.array([t.mean_ids for t in tables])
         self.max_ids = np.array([t.max_ids for t in tables])

@@ -10,6 +10,7 @@ from shardplan._cost.arrays import Bools, Floats
 from shardplan._cost.ranks import Ranks
 from shardplan._cost.tables import TableArrays
 from shardplan._schema import (
+    LEAST_SAVED_BYTES,
     OVERHEAD_COLUMNS,
     PAGE_BYTES,
     WORK_PER_THREAD,
@@ -18,6 +19,7 @@ from shardplan._schema import (
     Request,
     cuda_kernels,
 )
+from shardplan._schema.hardware import Hardware
 from shardplan._schema.storage import ROW_ALIGNMENT, padded_row_bytes
 
 # What a coefficient multiplies. `batch` is the shard's part of the batch, `share` its part of the
@@ -41,6 +43,10 @@ WHOLE, ROWS, COLUMNS, COPY = EXTENTS = range(4)
 _SCATTER_IN_ROUTES, _LOCATE_IN_ROUTES = 2, 0.25
 # Waking a call's threads takes about as long as this part of the least work that each gets.
 _WAKING = 0.4
+# The microseconds of a step for a module, a feature and an id, measured where `call_us` was this.
+# Other hosts are taken to be slower or quicker in proportion.
+_STEP_US = {"mch": (42, 6.3, 0.03), "mpzch": (55, 24, 0.25), "processor": (54, 2.8, 0.01)}
+_STEP_CALL_US = 17
 
 # Ids and offsets are sent as 32-bit numbers.
 _SENT_BYTES = 4
@@ -67,6 +73,18 @@ class Terms:
         objects = tables.features * ~(tables.pooled & tables.gathered)
         calls_us = sum(group.hardware.call_us for group in self._outputs)
         return float(calls_us + objects @ self._host("output_us"))
+
+    def steps_us(self) -> tuple[float, float]:
+        """Managed collision and feature processors: their Python, and their work on each id."""
+        tables = self._tables
+        costs = np.zeros((len(tables.ids), 3))
+        for index, (_, table) in enumerate(tables.tables):
+            for step in table.steps:
+                costs[index] += _STEP_US.get(step, 0)
+        module_us, feature_us, id_us = costs.T * self._host("call_us") / _STEP_CALL_US
+        calls_us = np.zeros(len(self._modules))
+        np.maximum.at(calls_us, tables.module, module_us)
+        return float(calls_us.sum() + feature_us @ tables.features), float(id_us @ tables.ids)
 
     def check_us(self) -> float:
         return float(self._bags @ self._host("check_ns")) / 1e3
@@ -112,7 +130,8 @@ class Terms:
         tables = self._tables
         group, ids, pooled = self._groups[number], tables.ids, tables.pooled
         own, bags = group.hardware, self._bags * pooled
-        column_bytes = self._output_bytes(extent, direct) / own.write_gb_per_s
+        copied = self._sends_rows(number, WHOLE)
+        column_bytes = self._output_bytes(extent, direct) / own.write_gb_per_s * ~copied
         # A CUDA kernel reads a row's padding too. Each width is taken to have the whole row's.
         align = np.full_like(tables.dim, ROW_ALIGNMENT[group.compute_device])
         beside = (
@@ -125,9 +144,8 @@ class Terms:
         time[1] = bags * own.bag_ns
         time[2] = bags * column_bytes
         time[3] = ids * (own.id_ns + own.bag_ns * ~pooled)
-        time[4] = ids * (
-            own.element_ns + own.unpack_ns * (tables.bits < 8) + column_bytes * ~pooled
-        )
+        copy_ns = tables.bits / 8 / own.write_gb_per_s
+        time[4] = ids * np.where(copied, copy_ns, self._decode_ns(own) + column_bytes * ~pooled)
         # A gigabyte a second is a byte a nanosecond.
         time[5] = ids * (own.miss_ns + beside / own.read_gb_per_s)
         time[6] = ids * tables.bits / 8 / own.read_gb_per_s
@@ -161,10 +179,15 @@ class Terms:
         # A whole table's sequences are handed on as they are, and so is all that the direct lookup
         # makes for the host.
         merged = gathered & np.where(pooled, on_gpu | ~direct, ~direct & (extent != WHOLE))
-        byte_ns = link_ns + merged / self._host("merge_gb_per_s")
+        as_rows, cpu = self._sends_rows(number, extent), self._groups[number].hardware
+        byte_ns = np.where(as_rows, 1 / cpu.write_gb_per_s, link_ns)
+        byte_ns += merged / self._host("merge_gb_per_s")
         route_ns, send_ns = self._host("route_ns"), self._host("send_ns")
         id_ns = np.maximum(route_ns * (extent == ROWS), send_ns) * ~direct
         id_ns += route_ns * _SCATTER_IN_ROUTES * (merged & ~pooled)
+        # A table that is wholly in the launcher's memory is kept by id, and needs no map.
+        by_id = direct & (extent != ROWS) & (not self._groups[number].on_disk)
+        id_ns += route_ns * (tables.ordered & ~by_id)
         gather = np.zeros((len(TERMS), len(ids)))
         gather[0] = (
             (self._host("piece_us") * gathered + self._host("copy_us") * (extent == COPY))
@@ -175,10 +198,33 @@ class Terms:
         gather[2] = bags * size * byte_ns
         gather[3] = ids * id_ns
         gather[4] = ids * size * byte_ns * ~pooled
+        # The launcher decodes stored rows as quickly as their worker would have.
+        gather[1] += as_rows * bags * cpu.bag_ns
+        gather[3] += (
+            as_rows * ids * (tables.scale_bias * link_ns + cpu.id_ns + cpu.bag_ns * ~pooled)
+        )
+        gather[4] += as_rows * ids * (tables.bits / 8 * link_ns + self._decode_ns(cpu))
         if extent == ROWS:
             gather[4] += gather[2] * direct
             gather[2] *= ~direct
         return gather
+
+    def _sends_rows(self, number: int, extent: int) -> Bools:
+        """Whether a worker there sends a table's stored rows, because they are smaller than their
+        answer. It is taken to have an even part of the module, and of a table that is cut by rows.
+        """
+        tables, group = self._tables, self._groups[number]
+        if not (group.remote and group.compute_device == "cpu"):
+            return np.zeros_like(tables.pooled)
+        rows = tables.ids * (tables.dim * tables.bits / 8 + tables.scale_bias)
+        answer = np.where(tables.pooled, self._bags, tables.ids) * tables.dim * tables.output_bytes
+        saved = np.bincount(tables.module, np.maximum(answer - rows, 0))[tables.module]
+        part = np.where(tables.pooled & (extent == ROWS), 1 / group.world_size, 1)
+        is_worthwhile = tables.gathered & (saved >= LEAST_SAVED_BYTES * group.world_size)
+        return np.asarray(is_worthwhile & (rows * part < answer))
+
+    def _decode_ns(self, hardware: Hardware) -> Floats:
+        return np.asarray(hardware.element_ns + hardware.unpack_ns * (self._tables.bits < 8))
 
     def _output_bytes(self, extent: int, direct: Bools) -> Floats:
         return np.where(

@@ -22,7 +22,7 @@ def throughput(
     # A disk is a resource of its own, in the launcher too.
     own = (ranks.in_launcher & ~ranks.on_disk)[placed]
     # Python runs in one thread at a time. The lookup, the router and the copies let others run.
-    python_us = cost.fixed_us - cost.check_us
+    python_us, compiled_us = cost.python_us, cost.fixed_us - cost.python_us
     # A rank serves other calls while one is on its way, so the links' latencies do not count.
     # A worker takes as long to send its answers as the launcher does to gather them.
     sends = np.array([group.remote for group in ranks.groups])[ranks.group[placed]]
@@ -43,7 +43,7 @@ def throughput(
     gain = min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0)
     cores = 1 + (max(cost.request.topology.launcher_cores, 1) - 1) * gain
     busy_us = {
-        "the launcher's cores": (python_us + cost.check_us + one_core_us) / cores,
+        "the launcher's cores": (python_us + compiled_us + one_core_us) / cores,
         "the launcher's Python": python_us * _CONTENTION,
         "the gather on the output device": costs.gather_us @ on_gpu,
         ranks.label(int(rank_us.argmax())): rank_us.max(),

@@ -31,6 +31,7 @@ from shardplan._schema.plan_format import plan_id
 from shardplan._schema.request import Request, open_part, read_part, read_request
 from shardplan._schema.storage import (
     BITS,
+    LEAST_SAVED_BYTES,
     MAX_COUNT,
     OUTPUT_BYTES,
     OVERHEAD_COLUMNS,
@@ -52,6 +53,7 @@ from shardplan._schema.without_defaults import concise
 
 __all__ = [
     "BITS",
+    "LEAST_SAVED_BYTES",
     "MAX_COUNT",
     "MIXED_TYPES",
     "OUTPUT_BYTES",

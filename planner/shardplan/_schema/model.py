@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -46,6 +46,8 @@ _FLOATS = {"float32": "FP32", "float16": "FP16"}
 _OutputType = Annotated[OutputType, one_of(OutputType, "DataType", _FLOATS | {"bfloat16": "BF16"})]
 _KINDS = {"Embedding_Bag_Collection": "embedding_bag", "Embedding_Collection": "embedding"}
 _Kind = Annotated[Literal["embedding_bag", "embedding"], one_of(_KINDS.values(), synonyms=_KINDS)]
+StepKind = Literal["mch", "mpzch", "processor", "order"]
+_Step = Annotated[StepKind, one_of(get_args(StepKind))]
 
 
 def check_distinct(names: Iterable[str], path: str, what: str) -> None:
@@ -85,6 +87,11 @@ class Table(Value):
         default=None,
         description="Points `[rows, share]`: the first `rows` rows take `share` of the lookups.",
     )
+    steps: Annotated[tuple[StepKind, ...], list_of(_Step, 4, "steps")] = Field(
+        default=(),
+        exclude_if=lambda steps: not steps,
+        description="What its ids go through before the lookup, which the latency counts.",
+    )
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -103,6 +110,8 @@ class Table(Value):
                 f"{self.embedding_dim} columns of {self.data_type} are not whole bytes: "
                 f"it must be a multiple of {8 // BITS[self.data_type]}",
             )
+        if self.steps:
+            check_distinct(self.steps, "steps[{}]", "step")
         if self.access_cdf is not None:
             self._check_cdf(self.access_cdf)
         return self

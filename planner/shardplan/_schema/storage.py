@@ -31,6 +31,9 @@ _SIZE_CLASSES = {DataType.FP16: (2, 4, 8, 16, 32), DataType.FP32: (4, 16)}
 OVERHEAD_COLUMNS = 64
 #: It uses one thread for each this much work, since waking one takes some 100 µs.
 WORK_PER_THREAD = 2 << 20
+#: A worker sends stored rows in place of their answer if that saves this much, which pays for
+#: decoding them in the launcher.
+LEAST_SAVED_BYTES = 64 << 10
 
 
 def scale_bias_bytes(data_type: DataType) -> int:

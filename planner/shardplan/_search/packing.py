@@ -90,7 +90,7 @@ class Packing(Tally):
         call = self.space.calls[unit]
         after_call_us = limit_us - self.time_us - self.new_call_us(call[0])
         sets = self.copy_sets(call)[:_MOST_COPY_SETS]
-        left = limit_us - self.start_us(unit), after_call_us, self.free, self.elements_left(call)
+        left = limit_us - self.start_us(unit), after_call_us, self.free, self.elements_left
         return Headroom(*left, prices, sets)
 
     def slowest_ranks(self, count: int) -> list[int]:

@@ -11,6 +11,7 @@ A number that only one step uses is named at the top of that step's file.
 """
 
 from collections.abc import Callable
+from math import isclose
 from typing import NamedTuple
 
 import numpy as np
@@ -172,17 +173,27 @@ def _restart(best: Packing, restart: _Restart, effort: _Effort) -> Packing:
     relaxed.refine(worthwhile_us, min(restart.branchings, effort.branchings[0]))
     if relaxed.value_us >= worthwhile_us:
         return best
-    found = _follow(best.shardings, narrower, relaxed, relaxed.guides(1), effort)
+    found = _follow(best.shardings, narrower, relaxed, relaxed.guides(1), effort, best.latency_us)
     return found if found and found.latency_us < best.latency_us else best
 
 
 def _follow(
-    shardings: Shardings, narrower: Shardings, bound: Bound, guides: list[Guide], effort: _Effort
+    shardings: Shardings,
+    narrower: Shardings,
+    bound: Bound,
+    guides: list[Guide],
+    effort: _Effort,
+    known_us: float = np.inf,
 ) -> Packing | None:
-    """Build from the guides with the types in `narrower`, and improve with all types."""
+    """Build from the guides with the types in `narrower`, and improve with all types.
+
+    Local search takes most of the time, so a build that is the `known` one again gets none.
+    """
     builders = [Builder(narrower, guide) for guide in guides]
     improved = []
     for packing in _construct(builders, bound, effort)[: effort.improved]:
+        if isclose(packing.latency_us, known_us):
+            continue
         packing.shardings = shardings
         prices = _polish(shardings.space, guides[0].prices, bound)
         improved.append(improve(packing, prices, _enough_us(bound), effort.steps))

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Bools, Floats, GlobalShard, Ints, Split, Tally
+from shardplan._cost import Bools, Call, Floats, GlobalShard, Ints, Split, Tally
 from shardplan._schema import DeviceGroup, Layout, Module, ShardingType, Table, format_bytes
 from shardplan._sharding.obstacles import Obstacle, no_rank
 from shardplan._space.milp import Formulation
@@ -49,8 +49,8 @@ class Headroom(NamedTuple):
     time_after_call_us: Floats
     #: [rank]
     bytes: Ints
-    #: [rank]: how much larger the output of the unit's kernel call may grow.
-    elements: Ints
+    #: [rank]: how much larger the output of a kernel call may grow.
+    elements: Callable[[Call], Ints]
     prices: Prices
     #: The sets of ranks that already have a call for copies which this unit could join.
     copy_sets: Sequence[tuple[int, ...]]

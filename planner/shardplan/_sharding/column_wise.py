@@ -2,13 +2,13 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
 
-from shardplan._cost import COLUMNS, Floats, GlobalShard, Ints, Option, Split
-from shardplan._schema import DeviceGroup, Module, ShardingType, Table
+from shardplan._cost import COLUMNS, Call, Floats, GlobalShard, Ints, Option, Split
+from shardplan._schema import DeviceGroup, Module, ShardingType, Table, kernel_call
 from shardplan._schema.storage import WORD_BYTES
 from shardplan._sharding.base import Cutting, Headroom, Part, Permits, Way, rows_fault, tiling_fault
 from shardplan._sharding.obstacles import Obstacle, output_too_large, too_many_rows
@@ -17,8 +17,8 @@ from shardplan._space.space import Space
 
 #: (rank, width in steps) of each shard
 _Cuts = list[tuple[int, int]]
-#: A rank, its time, bytes and steps left, and the time there of a shard and of a step.
-_Offer = tuple[int, float, int, int, float, float]
+#: A rank, its time and bytes left, and the time there of a shard and of a step.
+_Offer = tuple[int, float, int, float, float]
 #: The integer program's variable for each (rank, width in steps). Where widths are not told apart,
 #: width 1 counts a rank's steps and width 0 its shards.
 _Counts = dict[tuple[int, int], int]
@@ -176,7 +176,7 @@ class ColumnWise(Cutting):
                 continue
             sizes = self._sizes(unit, group, space.rank_class[ranks[0]])
             offers = self._by_price(unit, ranks, time_us, room, sizes)
-            deal = partial(_deal, steps, offers, sizes.tolist())
+            deal = partial(_deal, steps, offers, sizes.tolist(), partial(self._taken, unit, room))
             widest = deal(range(1, len(sizes) + 1), even=False)
             if widest is None:
                 continue
@@ -230,20 +230,32 @@ class ColumnWise(Cutting):
             np.floor((time_us[ranks] - shard[0]) / np.maximum(per_step[0], 1e-30)),
             np.searchsorted(sizes, room.bytes[ranks], side="right"),
         )
-        # A sequence shard is narrower than its table, and so has another kernel call.
-        pooled = self.space.cost.pooled[self.space.table[unit]]
-        elements = room.elements if pooled else self.space.cost.ranks.max_count
-        steps_left = elements[ranks] // max(self._step_elements[unit], 1)
-        widest = np.minimum(widest, steps_left)
+        if self.space.cost.pooled[self.space.table[unit]]:
+            elements = room.elements(self.space.calls[unit])[ranks]
+            widest = np.minimum(widest, elements // max(self._step_elements[unit], 1))
         steps = np.maximum(widest, 1).astype(np.int64)
         time, gather = shard + steps * per_step
         size, prices = sizes[steps - 1], room.prices
         price = gather + time * prices.time[classes] + size * prices.bytes[classes]
         order = np.lexsort((-time_us[ranks], price / steps))
         order = order[widest[order] >= 1]
-        left = time_us[ranks], room.bytes[ranks], steps_left
+        left = time_us[ranks], room.bytes[ranks]
         columns = ranks, *left, shard[0], np.maximum(per_step[0], 1e-30)
         return list(zip(*(column[order].tolist() for column in columns), strict=True))
+
+    def _taken(self, unit: int, room: Headroom, cuts: _Cuts, rank: int, steps: int) -> int:
+        """The widest shard, of at most `steps`, whose kernel call has room for its output beside
+        those of `cuts`. Sequences have a call for each width, so a narrower one starts afresh."""
+        space, module = self.space, self.space.calls[unit][0]
+        pooled = bool(space.cost.pooled[space.table[unit]])
+        while steps and space.large_outputs:
+            call: Call = (module, *kernel_call(pooled, steps * self._step.item(unit), ()))
+            left = room.elements(call).item(rank) // max(self._step_elements.item(unit), 1)
+            left -= sum(width for at, width in cuts if at == rank and (pooled or width == steps))
+            if steps <= left:
+                break
+            steps = max(left, 0) if pooled else steps - 1
+        return steps
 
     def formulate(self, program: Formulation, unit: int) -> None:
         space = self.space
@@ -334,16 +346,23 @@ class ColumnWise(Cutting):
 
 
 def _deal(
-    left: int, offers: list[_Offer], sizes: list[int], widths: Sequence[int], *, even: bool
+    left: int,
+    offers: list[_Offer],
+    sizes: list[int],
+    taken: Callable[[_Cuts, int, int], int],
+    widths: Sequence[int],
+    *,
+    even: bool,
 ) -> _Cuts | None:
     """Cut `left` steps into shards of these widths and one remainder. None if they do not fit.
 
     With `even`, the ranks take one shard each in turn. Otherwise each is filled before the next.
     """
-    cuts, queue = [], deque(offers)
+    cuts, queue = _Cuts(), deque(offers)
     while left and queue:
-        rank, time, free, most, shard, per_step = queue.popleft()
-        steps = int(min(left, most, bisect_right(sizes, free), max(time - shard, 0) / per_step))
+        rank, time, free, shard, per_step = queue.popleft()
+        steps = int(min(left, bisect_right(sizes, free), max(time - shard, 0) / per_step))
+        steps = taken(cuts, rank, steps)
         if steps < left or (even and steps > widths[0]):
             fitting = bisect_right(widths, steps)
             steps = widths[fitting - 1] if fitting else 0
@@ -351,6 +370,6 @@ def _deal(
             cuts.append((rank, steps))
             left -= steps
             time, free = time - shard - steps * per_step, free - sizes[steps - 1]
-            rest = rank, time, free, most - steps, shard, per_step
+            rest = rank, time, free, shard, per_step
             (queue.append if even else queue.appendleft)(rest)
     return None if left else cuts

@@ -145,7 +145,7 @@ class RowWise(Cutting):
         time_us = room.time_us - shard[0, space.rank_class]
         most_rows = self._most_rows(unit, room.bytes)
         usable = self.allowed[unit, space.rank_class] & (time_us >= 0) & (most_rows > 0)
-        usable &= room.elements >= space.elements[unit]
+        usable &= room.elements(space.calls[unit]) >= space.elements[unit]
         time_price, byte_price = room.prices
         shard_price = shard[1] + shard[0] * time_price + self._buffer[unit] * byte_price
         prices = curve.prices(time_price, byte_price * self._row_bytes[unit])

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardplan import DeviceError, InvalidRequestError, Plan
+from shardplan import DeviceError, InvalidRequestError, Plan, evaluate
 from shardplan._schema import format_bytes
 from shardplan_torch._bench.check import check_answer
 from shardplan_torch._bench.served import Served, draw_calls, served, source_of
 from shardplan_torch._layout import remote_ranks
+from shardplan_torch._store.folder import Folder
 from shardplan_torch._store.opening import naming_tables
+from shardplan_torch._torchrec.describe import with_fields
 
 # Ids enough for their rows to be several times any cache.
 _IDS = 2_000_000
@@ -32,7 +34,7 @@ class Measured(NamedTuple):
     checked_ids: int
 
 
-def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Measured:
+def bench(plan: Plan, weights: Folder | None, emulate: bool, seconds: float) -> Measured:
     """Half of the time goes to one caller, and half to as many as keep every core and rank busy."""
     _check_memory(plan, emulate)
     on_disk = bool(plan.disk_shards())
@@ -61,6 +63,18 @@ def bench(plan: Plan, weights: Path | None, emulate: bool, seconds: float) -> Me
     calls_per_s = max(together, 1e6 / float(np.mean(times)))
     median, p99 = np.percentile(times, [50, 99]).tolist()
     return Measured(median, p99, calls_per_s * plan.request.batch_size, max(held, 0), checked)
+
+
+def as_benched(plan: Plan, weights: Folder | None) -> Plan:
+    """The plan, priced without the steps that `bench` leaves out. It has no raw ids and no model
+    code, and only a checkpoint has an order."""
+    kept = {"order"} if weights else set()
+    model = plan.request.model
+    if all(kept.issuperset(table.steps) for _, table in model.tables()):
+        return plan
+    fields = ({"steps": list(kept.intersection(table.steps))} for _, table in model.tables())
+    request = plan.request.model_copy(update={"model": with_fields(model, fields)})
+    return evaluate(request, plan.groups, bound=False)
 
 
 def _on_new_batches(model: Served, plan: Plan, seconds: float) -> tuple[list[float], float]:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any
 
@@ -21,14 +22,18 @@ from torchrec import KeyedJaggedTensor
 
 from shardplan import Plan, RankDownError, Request, ShardplanError
 from shardplan._schema import RankId
+from shardplan_torch._bench.dense_work import dense_work
 from shardplan_torch._bench.made_up import MadeUpWeights
 from shardplan_torch._bench.traffic import draw_batches
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._layout import remote_ranks
+from shardplan_torch._remote.tls import FILES
 from shardplan_torch._remote.worker.run import RunningWorker, WorkerOptions
 from shardplan_torch._serving.shard import shard
 from shardplan_torch._serving.workers import workers
 from shardplan_torch._sources.source import WeightSource
+from shardplan_torch._store.credentials import new_identity
+from shardplan_torch._store.folder import Folder, path_of
 from shardplan_torch._store.opening import open_folder
 from shardplan_torch._torchrec.stand_ins import stand_ins
 
@@ -46,6 +51,7 @@ class Served:
     def __init__(self, plan: Plan, model: torch.nn.Module) -> None:
         self.modules: list[Any] = [model.get_submodule(m.path) for m in plan.request.model.modules]
         self.orders = {module.spec.path: module.engine.rows.orders for module in self.modules}
+        self.busy_share = 1.0  # of the last timed calls, in which this process was at work
         ranks = [rank for module in self.modules for rank in module.engine.ranks.values()]
         devices = {*(rank.device for rank in ranks), *(module.device for module in self.modules)}
         self.gpus = sorted((device for device in devices if device.type == "cuda"), key=str)
@@ -57,23 +63,32 @@ class Served:
             torch.cuda.synchronize(gpu)
         return outputs
 
-    def each_us(self, calls: Iterable[Call], seconds: float = float("inf")) -> list[float]:
-        """The time of each call, until there are no more or so many seconds have passed."""
-        times: list[float] = []
+    def each_us(
+        self, calls: Iterable[Call], seconds: float = float("inf"), in_a_model: bool = False
+    ) -> list[float]:
+        """The time of each call, until there are no more or so many seconds have passed. With
+        `in_a_model`, dense layers run before each."""
+        times, busy_s = list[float](), 0.0
         with torch.inference_mode():
             deadline = time.perf_counter() + seconds
             for call in calls:
-                start = time.perf_counter()
-                self(call)
+                if in_a_model:
+                    dense_work()
+                used, start = time.process_time(), time.perf_counter()
+                outputs = self(call)
                 times.append(1e6 * ((end := time.perf_counter()) - start))
+                busy_s += time.process_time() - used
+                del outputs
                 if end > deadline and len(times) >= _FEWEST_CALLS:
                     break
+        self.busy_share = 1e6 * busy_s / max(sum(times), 1)
         return times
 
     def latencies_us(self, calls: Sequence[Call], seconds: float) -> list[float]:
-        """The time of each call, as they are made in turn for so many seconds."""
+        """The time of each call as a model sees it, as they are made in turn for so many
+        seconds."""
         self.each_us(calls[-1:])
-        return self.each_us(cycle(calls), seconds)
+        return self.each_us(cycle(calls), seconds, in_a_model=True)
 
     def calls_per_s(
         self, calls: Sequence[Call], seconds: float, callers: int, once: bool = False
@@ -106,13 +121,13 @@ def bytes_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
-def source_of(weights: Path | None) -> WeightSource:
+def source_of(weights: Folder | None) -> WeightSource:
     return MadeUpWeights() if weights is None else open_folder(weights, "bench")
 
 
 @contextmanager
 def served(
-    plan: Plan, weights: Path | None = None, emulate: bool = False, threads: int | None = None
+    plan: Plan, weights: Folder | None = None, emulate: bool = False, threads: int | None = None
 ) -> Iterator[Served]:
     """With no `weights`, the rows are made up. The workers end with it."""
     modules = plan.request.model.modules
@@ -122,7 +137,11 @@ def served(
     with ExitStack() as stack:
         if places := remote_ranks(plan):
             options["rendezvous"] = _free_address()
-            arguments = [(plan, weights, place, options["rendezvous"], emulate) for place in places]
+            options["tls"] = tls = Path(stack.enter_context(TemporaryDirectory()))
+            for name, content in zip(FILES, new_identity()[:3], strict=True):
+                (tls / name).write_bytes(content)
+            own = WorkerOptions(rendezvous=options["rendezvous"], emulate=emulate, tls=tls)
+            arguments = [(plan, weights, place, own) for place in places]
             processes = [stack.enter_context(_worker(*each)) for each in arguments]
             for place, (process, loaded) in zip(places, processes, strict=True):
                 try:
@@ -165,7 +184,7 @@ def _worker(*arguments: Any) -> Iterator[tuple[BaseProcess, Any]]:
 
 
 def _work(
-    report: Any, plan: Plan, weights: Path | None, place: RankId, address: str, emulate: bool
+    report: Any, plan: Plan, weights: Folder | None, place: RankId, options: WorkerOptions
 ) -> None:
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -177,8 +196,9 @@ def _work(
     torch.set_num_threads(1)
     logging.getLogger("shardplan.remote").setLevel(logging.ERROR)  # its link is meant to end
     try:
-        options = WorkerOptions(rendezvous=address, emulate=emulate)
-        worker = RunningWorker(plan, weights or MadeUpWeights(), place, options)
+        worker = RunningWorker(
+            plan, path_of(weights) if weights else MadeUpWeights(), place, options
+        )
     except ShardplanError as error:
         report.send(error)
     else:

@@ -1,16 +1,15 @@
 """Serves one probe after another, times its whole calls, and fits the figures to those times."""
 
-import time
 from statistics import median
 
 import numpy as np
 import torch
 
 from shardplan import Request
+from shardplan._cores import cores
 from shardplan_torch._bench.served import Served, draw_calls, served
 from shardplan_torch._calibrate.fit import Fit, Sample, fit
 from shardplan_torch._calibrate.probes import CYCLE, Probe, cached_probe, probes, threaded_probe
-from shardplan_torch._fused.threads import cores
 
 # Each request is timed for this long, on batches with this many ids in all.
 _SECONDS, _IDS = 0.03, 200_000
@@ -29,6 +28,7 @@ class Calibration:
     """
 
     def __init__(self, largest_bytes: int) -> None:
+        torch.set_num_threads(usable_cores())  # torch does not heed a cgroup's quota
         self._probes, self._largest_bytes = probes(largest_bytes, seed=0), largest_bytes
         self._rng, self._steps = np.random.default_rng(0), 0
         self._samples: list[Sample] = []
@@ -56,11 +56,11 @@ class Calibration:
 
     def _sample(self, model: Served, probe: Probe, request: Request) -> Sample:
         calls = draw_calls(request, _IDS, self._rng)
-        wall_s, busy_s = time.perf_counter(), time.process_time()
         call_us = median(model.latencies_us(calls, _SECONDS))
-        busy = (time.process_time() - busy_s) / (time.perf_counter() - wall_s)
         remote = request.topology.device_groups[-1].remote
-        return Sample(request, probe.splits, call_us, busy * call_us if remote else None)
+        return Sample(
+            request, probe.splits, call_us, model.busy_share * call_us if remote else None
+        )
 
     def _thread_gain(self, count: int) -> float:
         probe = threaded_probe(self._largest_bytes // 8, count)

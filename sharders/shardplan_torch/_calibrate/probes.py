@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardplan import Plan, Request
 from shardplan._cost import CostModel, GlobalShard, Split
 from shardplan._planner import assemble
-from shardplan._schema import DataType, ShardingType, Table, column_step, row_bytes
+from shardplan._schema import DataType, ShardingType, Table, row_bytes
 
 # A probe is looked up directly; or routed to local ranks, as sharded outputs are; or to a worker.
 DIRECT, ROUTED, REMOTE = "direct", "routed", "remote"
@@ -43,11 +43,12 @@ def probes(largest_bytes: int, seed: int) -> Iterator[Probe]:
     for way in cycle(CYCLE):
         position = (position + (math.sqrt(5) - 1) / 2) % 1
         size = _SMALLEST_BYTES * (largest_bytes / _SMALLEST_BYTES) ** position
-        pooled, tables = rng.random() < 0.7, _tables(rng, size)
+        pooled = rng.random() < 0.7
+        tables = _tables(rng, size, pooled)
         # Two workers would be timed while they compete for this machine's cores.
         ranks = 1 if way == REMOTE else rng.choice([1, 2, 4])
         requests = [
-            _request(tables, pooled, *_traffic(rng, tables, pooled), way, ranks)
+            _request(tables, pooled, *_traffic(rng, tables, pooled, way), way, ranks)
             for _ in range(_REQUESTS[way])
         ]
         sharding_type = rng.choice(_SHARDING_TYPES)
@@ -73,24 +74,28 @@ def _whole(tables: list[Table], length: float, batch_size: int) -> Probe:
     return Probe(splits, [_request(tables, True, length, batch_size, DIRECT, 1)])
 
 
-def _tables(rng: random.Random, size: float) -> list[Table]:
-    count = round(_spread(rng, 2, 128))
-    width, data_type = rng.choice(_WIDTHS), rng.choice(_TYPES)
-    width = max(width, 2 * column_step(data_type))
-    rows = max(2, int(size / count / row_bytes(data_type, width, "cpu")))
-    return [
-        Table(name=f"t{i}", num_embeddings=rows, embedding_dim=width, data_type=data_type)
-        for i in range(count)
-    ]
+def _tables(rng: random.Random, size: float, pooled: bool) -> list[Table]:
+    """Tables of one to four shapes, since a pass that changes its loop often is slower."""
+    count, widths = round(_spread(rng, 2, 128)), rng.choices(_WIDTHS, k=4)
+    shapes = [(widths[n * pooled], rng.choice(_TYPES)) for n in range(rng.choice([1, 1, 2, 4]))]
+    tables = []
+    for index, (width, data_type) in enumerate(rng.choices(shapes, k=count)):
+        rows = max(2, int(size / count / row_bytes(data_type, width, "cpu")))
+        tables.append(
+            Table(name=f"t{index}", num_embeddings=rows, embedding_dim=width, data_type=data_type)
+        )
+    return tables
 
 
-def _traffic(rng: random.Random, tables: list[Table], pooled: bool) -> tuple[float, int]:
-    """The ids in a bag, and the batch size. Small batches show the fixed costs."""
+def _traffic(rng: random.Random, tables: list[Table], pooled: bool, way: str) -> tuple[float, int]:
+    """The ids in a bag, and the batch size. Small batches show the fixed costs, and only the
+    largest show a worker's messages."""
     length = rng.choice([1, _spread(rng, 1, 8), _spread(rng, 8, 100)])
     ids = len(tables) * length
-    elements = (len(tables) if pooled else ids) * tables[0].embedding_dim
+    elements = (1 if pooled else length) * sum(table.embedding_dim for table in tables)
     largest = max(1, min(2048, _MOST_IDS / ids, _MOST_OUTPUT_ELEMENTS / elements))
-    return length, round(largest ** rng.choice([rng.random(), math.sqrt(rng.random())]))
+    powers = [rng.random(), math.sqrt(rng.random()), *[1] * (way == REMOTE)]
+    return length, round(largest ** rng.choice(powers))
 
 
 def _request(

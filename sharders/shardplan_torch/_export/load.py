@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +15,12 @@ from torch.export import ExportedProgram
 from shardplan import ModelError, Plan, WeightsError
 from shardplan._schema import Module
 from shardplan_torch._arguments import check_plan
-from shardplan_torch._export.program import Program, lookups_in
+from shardplan_torch._bucket.place import place_of
+from shardplan_torch._export.compiled import compiled_package
+from shardplan_torch._export.program import Program
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._modules.custom_op import RECORD, lookups_in
 from shardplan_torch._modules.export_record import (
     FORMAT_VERSION,
     Record,
@@ -35,9 +37,7 @@ from shardplan_torch._serving.shard import shard
 from shardplan_torch._store.opening import Weights
 from shardplan_torch._torchrec.collections import float_tables
 from shardplan_torch._torchrec.mismatch import refuse_mismatch
-from shardplan_torch._torchrec.stand_ins import WithSteps, collection_of, stand_ins
-
-_RECORD = 6  # its place among the lookup op's arguments
+from shardplan_torch._torchrec.stand_ins import WithSteps, collection_of, rows_only, stand_ins
 
 
 def load_exported(
@@ -48,7 +48,8 @@ def load_exported(
     check_weights: bool = True,
     **options: Any,
 ) -> nn.Module:
-    """A program that `torch.export.save` wrote, as a module that is ready to run.
+    """A program that `torch.export.save` or `save_compiled` wrote, as a module that is ready to
+    run.
 
     `plan` may be any plan for the same tables that leaves the outputs on the same devices.
     `weights` is a checkpoint, as in `shard`. Its rows must be those that the model held when it
@@ -56,7 +57,7 @@ def load_exported(
     default to what the exported model had. Like any pickle, the file must be one that you trust.
     """
     check_plan(plan)
-    program = _open(path)
+    program, package = _open(path)
     records = _records(program, path)
     specs = {spec.path: spec for spec in plan.request.model.modules}
     for record in records.values():
@@ -67,7 +68,7 @@ def load_exported(
         refuse_mismatch(specs[record.spec.path], record.spec, False)
     options = _as_exported(records.values(), plan) | options
     handles = {x.spec.path: _new_handle(program, x) for x in records.values()}
-    loaded = Program(program)
+    loaded = Program(program, package)
     heads = _heads(records.values(), loaded.graph_module)
     model = stand_ins(specs.values(), partial(_collection, records, heads))
     vars(model)[ELSEWHERE] = loaded.graph_module
@@ -85,18 +86,20 @@ def load_exported(
     return loaded
 
 
-def _open(path: str | os.PathLike[str]) -> ExportedProgram:
+def _open(path: str | os.PathLike[str]) -> tuple[ExportedProgram, bytes | None]:
     # The file has the example inputs, and torch would warn that it must unpickle these freely.
     known = torch.serialization.get_safe_globals()
     inputs = [torchrec.KeyedJaggedTensor, torchrec.JaggedTensor, torchrec.KeyedTensor]
     unknown = [kind for kind in inputs if kind not in known]
     try:
-        content = io.BytesIO(Path(path).read_bytes())
+        content = io.BytesIO(place_of(path).read_bytes())
     except OSError as error:
         raise ModelError(f"cannot open {path}: {error.strerror}") from None
+    package = compiled_package(content, path)
+    content.seek(0)
     try:
         with torch.serialization.safe_globals(unknown):
-            return torch.export.load(content)
+            return torch.export.load(content), package
     except Exception as error:  # torch has no one type for a file that it cannot read
         raise ModelError(f"{path} is not a program that torch.export can load: {error}") from error
 
@@ -104,8 +107,8 @@ def _open(path: str | os.PathLike[str]) -> ExportedProgram:
 def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
     """The record of each sharded module in the program, by module path."""
     records: dict[str, Record] = {}
-    for node in lookups_in(program):
-        fields = json.loads(str(node.args[_RECORD]))
+    for node in lookups_in(program.graph_module):
+        fields = json.loads(str(node.args[RECORD]))
         if fields["format_version"] > FORMAT_VERSION:
             raise ModelError(
                 f"{path} has format {fields['format_version']}, from a newer shardplan. "
@@ -146,7 +149,7 @@ def _collection(
 ) -> nn.Module:
     """A stand-in for a module as it was exported. `tied` has each tie's weight, by its label."""
     if (record := records.get(spec.path)) is None:
-        return collection_of(spec)
+        return rows_only(spec)
     collection = collection_of(spec, record.table_order, record.need_indices)
     for name, label in record.ties.items():
         table = float_tables(collection)[name]

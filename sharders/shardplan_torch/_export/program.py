@@ -5,15 +5,17 @@ import re
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from shardplan import BatchError
+from shardplan import BatchError, ModelError
+from shardplan_torch._export.compiled import CompiledGraph
 from shardplan_torch._modules.collections import lengths_of
-from shardplan_torch._torchrec.internals import strides_of
+from shardplan_torch._modules.custom_op import lookups_in
+from shardplan_torch._torchrec.internals import leaves_of, strides_of
 
 
 class Program(nn.Module):
@@ -21,17 +23,27 @@ class Program(nn.Module):
 
     tables: nn.Module
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, package: bytes | None) -> None:
         super().__init__()
-        for lookup in lookups_in(program):
+        for lookup in lookups_in(program.graph_module):
             _allow_batches_of_one(program, lookup)
         self.graph_module = program.module()
-        self._traced = _traced_batches(program)
+        self._traced, self._specs = _traced_batches(program), program.call_spec
+        self._compiled = package and CompiledGraph(package, program, self.graph_module)
+        args, kwargs = pytree.tree_unflatten(_inputs(program), self._specs.in_spec)
+        #: For each argument, None for a tensor, and a batch's form. Most programs take nothing
+        #: else.
+        is_simple = not kwargs and all(isinstance(x, torch.Tensor) or _is_batch(x) for x in args)
+        self._forms = [_form_of(x) if _is_batch(x) else None for x in args] if is_simple else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map_with_path(self._as_traced, (args, kwargs), is_leaf=_is_batch)
         try:
-            return self.graph_module(*args, **kwargs)
+            if not self._compiled:
+                args, kwargs = self._all_as_traced(args, kwargs)
+                return self.graph_module(*args, **kwargs)
+            made = self._compiled(self._leaves(args, kwargs))
+            spec = self._specs.out_spec
+            return made[0] if spec.is_leaf() else pytree.tree_unflatten(made, spec)
         except AssertionError as error:
             if not str(error).startswith("Guard failed"):
                 raise
@@ -43,6 +55,33 @@ class Program(nn.Module):
     def train(self, mode: bool = True) -> "Program":
         """An export keeps the mode that it was traced in, and torch refuses even `eval()`."""
         return self
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        tensors = (*self.graph_module.parameters(), *self.graph_module.buffers())
+        probes = (x.new_empty(0) for x in tensors if self._compiled)
+        if any((x.dtype, x.device) != ((y := fn(x)).dtype, y.device) for x in probes):
+            raise ModelError(
+                "a compiled program cannot be cast or moved. Do that before the export"
+            )
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _leaves(self, args: Any, kwargs: Any) -> list[Any]:
+        """Without pytree where it can, which would take as long as a small model."""
+        if (
+            self._forms
+            and not kwargs
+            and self._forms == [_form_of(x) if _is_batch(x) else None for x in args]
+        ):
+            return [leaf for x in args for leaf in (leaves_of(x) if _is_batch(x) else [x])]
+        names = self._specs.in_spec.child(1).context
+        kwargs = {name: kwargs[name] for name in names if name in kwargs} | kwargs
+        leaves, spec = pytree.tree_flatten(self._all_as_traced(args, kwargs))
+        if spec != self._specs.in_spec:
+            raise BatchError(f"the program takes {self._specs.in_spec}, and was given {spec}")
+        return leaves
+
+    def _all_as_traced(self, args: Any, kwargs: Any) -> Any:
+        return pytree.tree_map_with_path(self._as_traced, (args, kwargs), is_leaf=_is_batch)
 
     def _as_traced(self, where: Any, given: Any) -> Any:
         """A batch with exactly the traced one's fields: torch would refuse any more or fewer."""
@@ -89,13 +128,6 @@ class Program(nn.Module):
         )
 
 
-def lookups_in(program: ExportedProgram) -> list[fx.Node]:
-    """The lookup op's nodes, including those in the subgraphs of `no_grad` and `cond`."""
-    lookup = torch.ops.shardplan.lookup.default
-    modules = [m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
-    return [node for module in modules for node in module.graph.nodes if node.target is lookup]
-
-
 def _allow_batches_of_one(program: ExportedProgram, lookup: Any) -> None:
     """torch traces a dynamic size as 2 or more, and then lets 1 pass too. A batch size is a
     quotient, which it does not treat so: lift the bound that the lookup was traced with."""
@@ -113,6 +145,12 @@ def _allow_batches_of_one(program: ExportedProgram, lookup: Any) -> None:
         source = rf"(_lengths|_offsets|flat_args'\]\[{index}\])\.size\(\)\[0\]"
         guard = re.compile(rf"{source}\)? >= {least}$")
         program._guards_code = [code for code in program._guards_code if not guard.search(code)]
+
+
+def _form_of(batch: KeyedJaggedTensor) -> object:
+    """Its keys, which fields it has, and the keys of its inverse indices."""
+    inverse = batch.inverse_indices_or_none()
+    return batch.keys(), [x is None for x in leaves_of(batch)], inverse and inverse[0]
 
 
 def _is_batch(value: object) -> bool:

@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
+import numpy.ma  # noqa: F401  # or a first call would, and a fork meanwhile inherit the import's lock
 from numba.core.registry import cpu_target
 
 from shardplan_torch._fused.slots import RANGE, SLOT

@@ -1,4 +1,7 @@
-"""The fused lookup's loop, which cuts a batch into parts and looks the parts up.
+"""The fused lookup's loop, which checks a batch's bags, cuts it into parts and looks the parts up.
+
+It takes only integers, most of them addresses. A call that follows other work finds no code in the
+processor's cache, and then each array that Numba unpacks costs as much as a small lookup.
 
 An item is what gives one row of the output: a bag, or one id of a sequence. A run is some of one
 slot's items, and a part is some runs. Every thread makes the same cut, and then takes parts in
@@ -14,9 +17,9 @@ from numpy import uint64
 
 from shardplan._schema import OVERHEAD_COLUMNS, DataType
 from shardplan_torch._fused import jit, paging
-from shardplan_torch._fused.jit import BOOL, EITHER, FLOATS, INT, INTS, RANGES, SLOTS
-from shardplan_torch._fused.locate import Either, locate
-from shardplan_torch._fused.slots import Array
+from shardplan_torch._fused.jit import INT
+from shardplan_torch._fused.locate import Either, item, locate
+from shardplan_torch._fused.slots import RANGE, SLOT, Array
 from shardplan_torch._fused.vectors import LOOKAHEAD, pointer_to, pool_bag, prefetch, take_next
 
 # The work of one part, in columns: some 30 µs, whose addresses stay in the nearest cache.
@@ -29,21 +32,72 @@ _STREAMED_BYTES = 8 << 20
 
 _RUN = np.dtype([(name, np.int64) for name in ("slot", "first", "last", "start", "stop", "at")])
 
+#: What the plan fixes for one loop: the addresses and lengths of its `SLOT`s and `RANGE`s, and so
+#: on.
+PLAN = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("slots", "slot_count", "ranges", "range_count", "zero_row", "clamp")
+    ]
+)
+#: How a batch gives its bags: by their lengths; by where each starts; by that, and where the last
+#: ends; or not at all, since they are equally long.
+LENGTHS, STARTS, OFFSETS, EVEN = range(4)
+#: In place of the number of ids, if the bags do not add up to the batch's ids.
+MALFORMED = -1
+
+
+@jit.allocating
+def numbers_at(address: int, count: int) -> Array:
+    return numba.carray(pointer_to(address), count, np.int64)  # type: ignore[no-any-return]
+
+
+@jit.allocating
+def integers_at(address: int, count: int, size_bytes: int) -> Either:
+    narrow, wide = count * (size_bytes == 4), count * (size_bytes != 4)
+    start = pointer_to(address)
+    return numba.carray(start, narrow, np.int32), numba.carray(start, wide, np.int64)
+
+
+@jit.allocating
+def _read_bags(address: int, size_bytes: int, form: int, ids: int, offsets: Array) -> bool:
+    """Fills `offsets`, and says whether they rise from 0 to `ids`. Each number is read once."""
+    bags, total, longest = len(offsets) - 1, 0, uint64(0)
+    given = integers_at(address, bags + (form == OFFSETS), size_bytes)
+    offsets[0] = 0
+    if form == EVEN:
+        for bag in range(bags):
+            offsets[uint64(bag + 1)] = total = (bag + 1) * (ids // bags)
+    elif form == LENGTHS:
+        for bag in range(bags):
+            length = item(given, bag)
+            longest, total = max(longest, uint64(length)), total + length
+            offsets[uint64(bag + 1)] = total
+    elif bags and item(given, 0) == 0:
+        for bag in range(1, bags + 1):
+            end = item(given, bag) if bag < bags or form == OFFSETS else ids
+            longest = max(longest, uint64(end - total))
+            offsets[uint64(bag)] = total = end
+    elif bags:
+        return False
+    return bool(total == ids and longest <= uint64(ids))
+
 
 @jit.allocating
 def _cut(
-    slots: Array, key_of: Array, offsets: Array, size: int, firsts: Array, stride: int, pooled: bool
+    slots: Array, spans: Array, offsets: Array, size: int, firsts: Array, stride: int, pooled: bool
 ) -> tuple[Array, Array, int, int]:
     """The runs; where each part's runs start and the last one's end; a part's most ids; the work.
 
     A run has items `first` to `last`, ids `start` to `stop`, and output from element `at` on.
+    `spans` has each output's first bag and the end of its bags, of which it has at most `size`.
     """
     tile = _TILE_SAMPLES if pooled else max(size, 1)
     most_runs = all_work = 0
     for slot in slots:
-        bag = key_of[slot.output] * size
-        ids = offsets[bag + size] - offsets[bag]
-        work = (ids + (size if pooled else ids)) * (slot.columns + OVERHEAD_COLUMNS)
+        bag, end = spans[slot.output, 0], spans[slot.output, 1]
+        ids = offsets[end] - offsets[bag]
+        work = (ids + (end - bag if pooled else ids)) * (slot.columns + OVERHEAD_COLUMNS)
         most_runs += size // tile + 2 + work // _PART_WORK
         all_work += work
     runs, parts = np.empty(most_runs, _RUN), np.empty(most_runs + 2, np.int64)
@@ -51,8 +105,8 @@ def _cut(
     for sample in range(0, size, tile):
         for index in range(len(slots)):
             slot = slots[index]
-            bag = key_of[slot.output] * size + sample
-            end = bag + min(tile, size - sample)
+            end = min(spans[slot.output, 0] + sample + tile, spans[slot.output, 1])
+            bag = min(spans[slot.output, 0] + sample, end)
             start, stop = offsets[bag], offsets[end]
             first, items = (bag, end - bag) if pooled else (start, stop - start)
             cost = slot.columns + OVERHEAD_COLUMNS
@@ -100,8 +154,11 @@ def _ask_for_pages(
 def lookup_loop(
     data_type: DataType, pooled: bool, weighted: bool, on_disk: bool, ordered: bool
 ) -> Any:
-    """The loop for one type of row and one kind of module. It gives the number of bad ids, and 0.
-    If there is more work than `most_work` it does nothing, and gives 0 and the work.
+    """The loop for one type of row and one kind of module. `FusedPass.run` has its arguments.
+
+    It gives the number of ids that the outputs read, that of bad ones, and 0. It does nothing if
+    there is more work than `most_work`, and then gives that work last. Nor does it if it is to
+    place sequences itself and `out` has another height, and then it gives -1 last.
 
     The steps for disk shards are compiled into it only if some are `on_disk`, and that for orders
     only if some tables are `ordered`.
@@ -109,30 +166,64 @@ def lookup_loop(
     stored, maps = str(data_type), ordered or None
 
     def look_up(
-        next_part: Array,
+        plan_at: int,
+        next_part_at: int,
         most_work: int,
-        slots: Array,
-        ranges: Array,
-        zero_row: int,
-        clamp: bool,
+        keys_at: int,
+        outputs: int,
         size: int,
-        ids: Either,
-        weights: Array,
-        offsets: Array,
-        key_of: Array,
-        firsts: Array,
+        edges_at: int,
+        ids_at: int,
+        id_count: int,
+        id_bytes: int,
+        weights_at: int,
+        bags_at: int,
+        bag_count: int,
+        bag_bytes: int,
+        bag_form: int,
+        firsts_at: int,
+        counts_at: int,
         out_address: int,
-        out_bytes: int,
+        height: int,
         stride: int,
         output_type: int,
-    ) -> tuple[int, int]:
-        runs, parts, most_ids, work = _cut(slots, key_of, offsets, size, firsts, stride, pooled)
+    ) -> tuple[int, int, int]:
+        plan = numba.carray(pointer_to(plan_at), 1, PLAN)[0]
+        slots = numba.carray(pointer_to(plan.slots), plan.slot_count, SLOT)
+        ranges = numba.carray(pointer_to(plan.ranges), plan.range_count, RANGE)
+        zero_row, clamp, ids = (
+            plan.zero_row,
+            plan.clamp != 0,
+            integers_at(ids_at, id_count, id_bytes),
+        )
+        weights = numba.carray(pointer_to(weights_at), id_count, np.float32)
+        room = np.empty(bag_count + 2 + 3 * outputs, np.int64)
+        offsets, spans = room[: bag_count + 1], room[bag_count + 2 + outputs :].reshape(outputs, 2)
+        if not _read_bags(bags_at, bag_bytes, bag_form, id_count, offsets):
+            return MALFORMED, 0, 0
+        room[bag_count + 1] = total = 0
+        next_part = numbers_at(next_part_at, 1) if next_part_at else room[bag_count + 1 :]
+        firsts = numbers_at(firsts_at, outputs) if firsts_at else room[bag_count + 2 :]
+        for output, key in enumerate(numbers_at(keys_at, outputs)):
+            for end in range(2):
+                edge = numbers_at(edges_at, key + 2)[key + end] if edges_at else (key + end) * size
+                spans[output, end] = edge
+            count = offsets[spans[output, 1]] - offsets[spans[output, 0]]
+            if not firsts_at:
+                firsts[output] = total * stride
+            if counts_at:
+                numbers_at(counts_at, outputs)[output] = count
+            total += count
+        if not firsts_at and total != height:
+            return total, 0, -1
+        runs, parts, most_ids, work = _cut(slots, spans, offsets, size, firsts, stride, pooled)
         if work > most_work:
-            return 0, work
+            return total, 0, work
+        out_bytes = height * stride * (4 if output_type == 0 else 2)
         out = numba.carray(pointer_to(out_address), out_bytes, np.uint8)
         form = output_type, out_bytes >= _STREAMED_BYTES
-        rows = np.empty(most_ids + LOOKAHEAD, np.int64)
-        pieces = np.empty(most_ids, np.int64)  # only the router has a use for them
+        rows = np.empty(2 * most_ids + LOOKAHEAD, np.int64)
+        pieces = rows[most_ids + LOOKAHEAD :]  # only the router has a use for them
         factors = np.empty(most_ids, np.float32) if weighted else None
         bad_ids = note = 0
         if on_disk:
@@ -146,7 +237,7 @@ def lookup_loop(
                 may_clear = False
             part = take_next(next_part)
             if part >= len(parts) - 1:
-                return bad_ids, 0
+                return total, bad_ids, 0
             # First all of the part's addresses, so that the second loop can fetch rows ahead.
             count, note, is_cold = 0, 0, False
             for index in range(parts[part], parts[part + 1]):
@@ -159,7 +250,7 @@ def lookup_loop(
                     is_cold = paging.any_cold(note, found, ranges[slot.first_range].step)
                 if weighted:
                     for at in range(len(found)):
-                        weight = weights[uint64(run.start + at)]
+                        weight = weights[uint64(run.start + at)] if weights_at else np.float32(1)
                         factors[uint64(count + at)] = 0 if found[at] == zero_row else weight  # type: ignore[index]
                 count += len(found)
             if on_disk and is_cold:
@@ -183,5 +274,6 @@ def lookup_loop(
                     pool_bag(stored, rows, factors, start, stop, scale, columns, out, at, form)
                     start, at = stop, at + stride
 
-    plan, batch = (SLOTS, RANGES, INT, BOOL), (INT, EITHER, FLOATS, INTS, INTS)
-    return jit.compiled(look_up, INTS, INT, *plan, *batch, INTS, INT, INT, INT, INT)
+    types = (INT,) * look_up.__code__.co_argcount
+    # Its entry point, which skips Numba's choice among forms.
+    return jit.compiled(look_up, *types).get_overload(types)

@@ -36,6 +36,11 @@ class RowOrder:
         )
         return cls(IdMap.of(ids, rows, dtype))
 
+    def inverse(self) -> "RowOrder":
+        """The order that takes stored rows to their ids. It is as large as this one."""
+        ids, rows = self.moved.items()
+        return RowOrder(IdMap.of(rows, ids, self.moved.entries.dtype))
+
     @property
     def size_bytes(self) -> int:
         return self.moved.entries.nbytes

@@ -9,6 +9,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from threading import Lock, RLock, Thread, get_ident
 
+from shardplan._cores import cores
+
 
 class _Offer:
     """Work that a helper may join, unless the caller has finished it first and taken the lock."""
@@ -31,11 +33,6 @@ class _Team:
 
 _team = _Team()
 os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]
-
-
-def cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def share(work: Callable[[], int], threads: int) -> int:

@@ -28,7 +28,7 @@ class BatchReader:
         self._weighted = outputs.module.is_weighted
         self._rows = np.array([output.table.num_embeddings for output in outputs.all])
         # A cache on a method would keep the module alive, and its weights with it.
-        self._key_of = lru_cache(_KEY_ORDERS_KEPT)(lambda keys: _match(keys, outputs))
+        self.key_of = lru_cache(_KEY_ORDERS_KEPT)(lambda keys: _match(keys, outputs))
         self._scan = compiled_scan()
 
     def read(
@@ -39,7 +39,7 @@ class BatchReader:
         weights: torch.Tensor | None,
     ) -> tuple[Bags, Array, int]:
         """The batch, its lengths, and the number of ids that its outputs look up."""
-        key_of = self._key_of(tuple(keys))
+        key_of = self.key_of(tuple(keys))
         weights = _checked_weights(values, weights) if self._weighted else None
         if not (values.is_cpu and lengths.is_cpu and (weights is None or weights.is_cpu)):
             if weights is None:

@@ -46,18 +46,18 @@ class DirectLookup:
             mean = outputs.module.pooled and table.pooling == "MEAN"
             slot = Slot(output, first_column, columns, own, mean, skipped, orders.get(table.name))
             slots[table.data_type].append(slot)
-        self._pass = FusedPass(outputs.module, slots, (memory, orders), clamp, threads)
+        self.fused = FusedPass(outputs.module, slots, (memory, orders), clamp, threads)
         self._width = outputs.widths[0]
         #: The outputs that it makes, in rising order.
         self.outputs = np.unique([output for output, *_ in ranges])
 
     def bags(self, batch: Bags, first_columns: Array, out: torch.Tensor) -> int:
         """Writes each output's columns of `out`, and gives the number of bad ids."""
-        return self._pass(batch, first_columns, out)
+        return self.fused(batch, first_columns, out)
 
     def sequences(self, batch: Bags, counts: Array, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
         """Its outputs' rows, one below the other, and the number of bad ids. `counts` has the
         rows of each output, and zero for those that it does not make."""
         ends = counts.cumsum()
         out = torch.empty(ends.item(-1), self._width, dtype=dtype, device=HOST)
-        return out, self._pass(batch, (ends - counts) * self._width, out)
+        return out, self.fused(batch, (ends - counts) * self._width, out)

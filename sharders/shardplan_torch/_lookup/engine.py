@@ -11,14 +11,16 @@ from torch import Tensor
 from shardplan import RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._arguments import OnBadId
-from shardplan_torch._counters import Tally, count
+from shardplan_torch._counters import Tally
 from shardplan_torch._fused.row_order import Orders
 from shardplan_torch._fused.slots import Array, Bags
 from shardplan_torch._layout import OUTPUT_DTYPES
-from shardplan_torch._lookup.batch import BatchReader, ids_by_output
+from shardplan_torch._lookup.batch import ids_by_output
+from shardplan_torch._lookup.bookkeeper import Bookkeeper
 from shardplan_torch._lookup.direct import DirectLookup
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._lookup.merging import BagMerger, SequenceMerger
+from shardplan_torch._lookup.one_call import OneCall
 from shardplan_torch._lookup.outputs import Outputs
 from shardplan_torch._lookup.recent_ids import RecentIds
 from shardplan_torch._lookup.results import LookupResult, ShardedLayout
@@ -32,7 +34,7 @@ from shardplan_torch._transfer import move
 
 
 class Engine:
-    """One module's lookups under one plan. Its attributes never change, and threads may share it.
+    """One module's lookups under one plan. Threads may share it.
 
     Tables that are wholly on this process's cpu groups are looked up directly. For the others it
     routes the batch to their ranks, and merges the answers. `steps` come first, if there are any.
@@ -68,10 +70,9 @@ class Engine:
         kernels = [k for r in ordered for k in r.layout.kernels if k.module.path == module.path]
         self.ranks: Mapping[RankId, Rank] = {k.place: ranks[k.place] for k in kernels}
         self.rows = TableRows(kernels, ranks, orders, gate)
-        self._tally, self._pooled = tally, module.pooled
-        self._recent_ids = recent_ids
+        self._books, self._pooled = Bookkeeper(outputs, tally, recent_ids, on_bad_id), module.pooled
         self._needed = {kernel.place for kernel in kernels if not kernel.copies}
-        self._reader = BatchReader(outputs)
+        orders = {name: x for name, x in orders.items() if not self.rows.is_by_id(name)}
 
         memory = {p: rank.shards for p, rank in self.ranks.items() if isinstance(rank, LocalRank)}
         fused = [k for k in kernels if not sharded and k.in_process and k.place in memory]
@@ -83,6 +84,8 @@ class Engine:
         merger = BagMerger if module.pooled else SequenceMerger
         self._merge: Any = self._pieces or merger(routed, direct, outputs, device)
         self._to_host = device.type == "cpu" and not sharded
+        is_short = self._to_host and not routed and not need_indices
+        self.one_call = OneCall(direct.fused, outputs, self._books) if direct and is_short else None
 
     def __call__(
         self, keys: Sequence[str], values: Tensor, lengths: Tensor, weights: Tensor | None
@@ -97,18 +100,15 @@ class Engine:
         Raises `BatchError` for a malformed batch, and `RankDownError` if it needs a rank that is
         down.
         """
-        batch, bag_lengths, id_count = self._reader.read(keys, values, lengths, weights)
+        if self.one_call and (result := self.one_call.keyed(keys, values, lengths, weights)):
+            return result
+        books = self._books
+        batch, bag_lengths, id_count = books.reader.read(keys, values, lengths, weights)
         made, bad_ids = (
             self._routed(self._router, batch) if self._router else self._merge(batch, ())
         )
-        if bad_ids:
-            self._allow_bad_ids(batch)
-            count(bad_ids=bad_ids)
-            for table, found in self._reader.bad_ids_by_table(batch):
-                self._tally.bad_ids[self.outputs.module.path, table] += found
-        self._tally.ids += id_count
-        if next(self._recent_ids.turns):
-            self._recent_ids.add(self.outputs, batch)
+        books.note(batch, bad_ids, next(books.recent_ids.turns))
+        books.tally.ids += id_count
         if self._pooled:
             return LookupResult(sharded=made) if self._pieces else LookupResult(made)
         every = bag_lengths.reshape(len(keys), batch.size).take(batch.key_of, 0).ravel()
@@ -127,16 +127,12 @@ class Engine:
     def _on_device(self, array: Array, sizes: list[int]) -> Sequence[Tensor]:
         return move(torch.from_numpy(array), self.device).unsafe_split_with_sizes(sizes)
 
-    def _allow_bad_ids(self, batch: Bags) -> None:
-        if self.on_bad_id == "raise":
-            self._reader.refuse_bad_ids(batch)
-
     def _routed(self, router: Router, batch: Bags) -> tuple[Any, int]:
         failed: list[RankId] = []
         while True:
             shares, bad_ids = router.route(batch, partial(self._is_up, failed))
             if bad_ids:
-                self._allow_bad_ids(batch)
+                self._books.allow_bad_ids(batch)
             by_rank: dict[RankId, list[Share]] = {place: [] for place in self.ranks}
             for share in shares:
                 by_rank[share.kernel.place].append(share)

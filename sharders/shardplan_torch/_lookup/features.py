@@ -58,13 +58,32 @@ def split(batch: RawBatch, needed: Sequence[str]) -> Features:
     )
 
 
+def look_up_batch(
+    engine: Engine, given: tuple[RawBatch, bool]
+) -> tuple[LookupResult, list[Tensor]]:
+    """The lookup after any steps, and if the flag is set, the joined features that those made."""
+    batch, remapped = given
+    keys, values, lengths, weights, strides, inverse_keys, inverse = batch
+    if not (steps := engine.steps).all:
+        if strides is None and inverse is None:
+            return engine(keys, values, lengths, weights), []
+        if engine.one_call and inverse is not None and inverse.dim() == 2 and inverse_keys == keys:
+            counts = _bag_counts(batch, lengths.numel())
+            if result := engine.one_call.keyed(keys, values, lengths, weights, counts, inverse):
+                return result, []
+    features = split(batch, [output.feature for output in engine.outputs.all])
+    steps(features, engine.on_bad_id == "raise")
+    result = _look_up(engine, features, batch)
+    return result, join([features[name] for name in steps.features]) if remapped else []
+
+
 def _bag_counts(batch: RawBatch, bags: int) -> list[int]:
     keys = len(batch.keys)
     if batch.strides is None:
         if bags and (not keys or bags % keys):
             raise BatchError(f"the batch has {bags} lengths for {keys} keys")
         return [bags // keys for _ in batch.keys]
-    counts: list[int] = batch.strides.sum(1).tolist() if batch.strides.dim() == 2 else []
+    counts: list[int] = list(map(sum, batch.strides.tolist())) if batch.strides.dim() == 2 else []
     if len(counts) != keys or sum(counts) != bags or min(counts, default=0) < 0:
         raise BatchError(
             f"the batch has {bags} lengths for {keys} keys, and strides {batch.strides.tolist()}"
@@ -78,7 +97,7 @@ def join(features: Sequence[Feature]) -> list[Tensor]:
     return [torch.from_numpy(np.concatenate(parts)) for parts in fields]
 
 
-def look_up(engine: Engine, features: Features, batch: RawBatch) -> LookupResult:
+def _look_up(engine: Engine, features: Features, batch: RawBatch) -> LookupResult:
     """Looks up the features that were split from `batch`, and applies its inverse indices."""
     outputs = engine.outputs
     read = {output.feature: features[output.feature] for output in outputs.all}

@@ -55,12 +55,13 @@ class _Door:
     def reset(self) -> None:
         self.entrance = RLock()  # a signal handler may look up, or fork, while it is held
         self._own = local()
+        self._closers: list[None] = []  # while there is one, readers queue at the entrance
         self._readers: WeakSet[RLock] = WeakSet()
 
     def enter(self) -> RLock:
         """The lock to hold for a call or a lookup."""
         lock: Any = getattr(self._own, "lock", None)
-        if lock is not None and lock._is_owned():
+        if lock is not None and (not self._closers or lock._is_owned()):
             return lock  # type: ignore[no-any-return]
         with self.entrance:
             if lock is None:
@@ -75,6 +76,8 @@ class _Door:
     def close(self, held: ExitStack, patience_s: float) -> "RLock | None":
         """Gives the lock of a reader that did not leave in time."""
         held.enter_context(self.entrance)
+        self._closers.append(None)
+        held.callback(self._closers.pop)
         for lock in list(self._readers):
             if not lock.acquire(timeout=patience_s):
                 return lock

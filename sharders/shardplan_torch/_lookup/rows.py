@@ -9,7 +9,7 @@ import torch
 
 from shardplan import RankDownError, WeightsError
 from shardplan._schema import RankId, row_bytes, scale_bias_bytes
-from shardplan_torch._fused.row_order import Orders, stored_rows
+from shardplan_torch._fused.row_order import Orders, RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._layout import KernelLayout, StoredShard
 from shardplan_torch._lookup.gate import Gate
@@ -28,6 +28,7 @@ class TableRows:
         gate: Gate,
     ) -> None:
         self.orders, self._gate = orders, gate
+        self._inverse: tuple[str, RowOrder] | None = None
         self._shards: dict[str, list[tuple[Rank, StoredShard]]] = {}
         for kernel in kernels:
             for stored in (stored for stack in kernel.stacks for stored in stack.shards):
@@ -36,6 +37,11 @@ class TableRows:
     def is_local(self, name: str) -> bool:
         """Whether all of a table's shards are in this process."""
         return not any(rank.remote for rank, _ in self._shards[name])
+
+    def is_by_id(self, name: str) -> bool:
+        """Whether a table that has an order is held without it."""
+        rank, stored = self._shards[name][0]
+        return isinstance(rank, LocalRank) and (stored.shard.module, name) in rank.by_id
 
     def views(self, prefix: str) -> dict[str, torch.Tensor]:
         """The padded rows of each shard in this process, by a name that says where they are."""
@@ -50,9 +56,23 @@ class TableRows:
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """The whole rows of a run of ids."""
-        return self.read_stored(name, stored_rows(self.orders.get(name), np.arange(start, stop)))
+        return self.read_ids(name, np.arange(start, stop))
 
-    def read_stored(self, name: str, wanted: Array) -> torch.Tensor:
+    def read_ids(self, name: str, ids: Array) -> torch.Tensor:
+        order = None if self.is_by_id(name) else self.orders.get(name)
+        return self._read(name, stored_rows(order, ids))
+
+    def read_stored(self, name: str, rows: Array) -> torch.Tensor:
+        """By their places in the table's order."""
+        if not self.is_by_id(name):
+            return self._read(name, rows)
+        if (known := self._inverse) is None or known[0] != name:
+            known = self._inverse = name, self.orders[name].inverse()
+        if len(rows) and rows[-1] == self._shards[name][0][1].table.num_embeddings - 1:
+            self._inverse = None  # a save has come to its end
+        return self._read(name, stored_rows(known[1], rows))
+
+    def _read(self, name: str, wanted: Array) -> torch.Tensor:
         """Whole stored rows. One copy of a data-parallel table is read, from a rank that is up."""
         table = self._shards[name][0][1].table
         header = scale_bias_bytes(table.data_type)
@@ -84,5 +104,5 @@ def _take(rank: Rank, stored: StoredShard, rows: Array) -> Array:
     taken = rank.take_rows(stored.index, rows)
     mapping = rank.shards[stored.index].mapping if isinstance(rank, LocalRank) else None
     if mapping and mapping.was_written_into():  # a save would give them good checksums
-        raise WeightsError(f"another program has written into {mapping.file.opened.path}")
+        raise WeightsError(f"another program has written into {mapping.local.path}")
     return taken

@@ -1,6 +1,6 @@
 """A rank in this process: its shards on one device, and the kernels that read them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +31,17 @@ class LocalRank:
         shards: Sequence[ShardRows],
         buffer: torch.Tensor | None,
         threads: int,
+        by_id: Container[tuple[str, str]] = (),
     ) -> None:
         self.layout, self.device = layout, device
+        #: The tables whose shards have the rows of ids, although their weights have an order.
+        self.by_id = by_id
         self.shards, self.buffer = shards, buffer
-        self._kernels: Sequence[Callable[[Job], torch.Tensor]]
+        self.kernels: Sequence[Callable[[Job], torch.Tensor]]
         if buffer is None:
-            self._kernels = [FusedKernel(kernel, shards, threads) for kernel in layout.kernels]
+            self.kernels = [FusedKernel(kernel, shards, threads) for kernel in layout.kernels]
         else:
-            self._kernels = [FbgemmKernel(kernel, buffer) for kernel in layout.kernels]
+            self.kernels = [FbgemmKernel(kernel, buffer) for kernel in layout.kernels]
         self._on_cuda = device.type == "cuda"
         self.settle()
 
@@ -90,7 +93,7 @@ class LocalRank:
         return columns
 
     def _run(self, jobs: Sequence[Job]) -> list[torch.Tensor]:
-        return [self._kernels[job.kernel](job) for job in jobs]
+        return [self.kernels[job.kernel](job) for job in jobs]
 
 
 class Deferred(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from shardplan_torch._fused.slots import Array
@@ -22,6 +23,12 @@ class Job(NamedTuple):
     ids: Array
     offsets: Array
     weights: Array | None
+
+    def slot_bounds(self, slots: int) -> Array:
+        """Where each slot's ids start, and where the last one's end, as int64."""
+        if not (bags := (len(self.offsets) - 1) // slots):
+            return np.zeros(slots + 1, np.int64)
+        return self.offsets[::bags].astype(np.int64)
 
 
 class Pending(Protocol):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardplan import WeightsError
-from shardplan._schema import DataType, Table
+from shardplan import ModelError, WeightsError
+from shardplan._schema import DataType, Module, Table
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.ties import outside, with_dense_layers
@@ -120,6 +120,9 @@ class DenseLayers:
                 )
         return [DenseWrite.of(tensor, dense[key].whole()) for tensor, key in keys.items()]
 
+    def tied_writes(self, source: WeightSource, specs: Iterable[Module]) -> list[DenseWrite]:
+        return [] if (model := self._root()) is None else tied_writes(model, source, specs)
+
     def tied(self) -> dict[Key, tuple[Table, list[Tensor]]]:
         return {} if (model := self._root()) is None else tied_tensors(model)
 
@@ -133,6 +136,21 @@ def tied_tensors(model: nn.Module) -> dict[Key, tuple[Table, list[Tensor]]]:
                 if (tie := module.ties.get(table.name)) and tie.tensors:
                     found[id(tie)] = (module.spec.path, table.name), (table, tie.tensors)
     return dict(found.values())
+
+
+def tied_writes(
+    model: nn.Module, source: WeightSource, specs: Iterable[Module]
+) -> list[DenseWrite]:
+    """What gives the layers that are tied to these modules' tables the source's rows."""
+    tables, writes = {(m.path, table.name): table for m in specs for table in m.tables}, []
+    for (path, name), (was, tensors) in tied_tensors(model).items():
+        tensors = [tensor for tensor in tensors if not tensor.is_meta]  # `load_dense` fills those
+        if path is not None and tensors and (table := tables.get((path, name))):
+            if table.num_embeddings != was.num_embeddings:
+                raise ModelError(f"another layer is tied to table {name!r}, which fixes its rows")
+            values = table_values(source, path, table)
+            writes += [DenseWrite.of(tensor, values) for tensor in tensors]
+    return writes
 
 
 def table_values(source: WeightSource, module_path: str, table: Table) -> Tensor:

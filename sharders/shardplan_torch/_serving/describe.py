@@ -1,11 +1,12 @@
 """`describe`: the `model` part of a request, read from a torch model."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from shardplan._schema import Model
+from shardplan._schema import Model, presets
 from shardplan_torch._arguments import OnBadId, check_on_bad_id
 from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
@@ -18,7 +19,11 @@ from shardplan_torch._store.opening import Weights, open_weights
 from shardplan_torch._torchrec.access_curve import Histogram
 from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.describe import tables_of, with_fields
+from shardplan_torch._torchrec.plain import PLAIN
 from shardplan_torch._torchrec.samples import measure
+
+# So many plain embeddings are worth a word on what a collection would save.
+_MANY_PLAIN = 8
 
 
 def describe(
@@ -50,6 +55,7 @@ def describe(
     """
     check_on_bad_id(on_bad_id)
     spec, modules, settled = tables_of(model, data_type, paths)
+    _warn_of_many_calls(modules)
     if weights is None and samples is None:
         return spec
     own = ModuleWeights({path: m for path, m in modules.items() if is_sharded(m)})
@@ -64,6 +70,22 @@ def describe(
     orders = [source.order(module.path, table.name) for module, table in spec.tables()]
     steps = {} if weights is None else steps_from(source, modules)
     return _measured(spec, modules, steps, orders, samples, on_bad_id)
+
+
+def _warn_of_many_calls(modules: Mapping[str, nn.Module]) -> None:
+    """One collection for the bags and one for the sequences would do the work of them all."""
+    plain = [isinstance(m, nn.EmbeddingBag) for m in modules.values() if isinstance(m, PLAIN)]
+    if len(plain) < _MANY_PLAIN:
+        return
+    fewer, cpu, gpu = len(plain) - len(set(plain)), presets()["cpu"], presets()["a100"]
+    launch_us = gpu["start_us"] + gpu["launch_us"]
+    trip_us = sum(cpu[figure] for figure in ("start_us", "message_us", "worker_us"))
+    logging.getLogger("shardplan").warning(
+        f"The model has {len(plain)} plain embeddings. In the launcher's own memory that costs "
+        "little, but on a GPU each is a launch, and on a worker a round trip. As TorchRec "
+        f"collections they would save about {fewer * launch_us / 1e3:.1f} ms a batch on GPUs, and "
+        f"{fewer * trip_us / 1e3:.1f} ms on workers."
+    )
 
 
 def _in_order(spec: Model, own: WeightSource, source: WeightSource) -> Model:

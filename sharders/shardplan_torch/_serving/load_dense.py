@@ -1,6 +1,5 @@
 """`load_dense`: the rest of a sharded model, from the weights that have its tables."""
 
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -14,12 +13,12 @@ from shardplan_torch._modules.ties import outside
 from shardplan_torch._serving.dense import DenseWrite, table_values, tied_tensors, write_dense
 from shardplan_torch._serving.served_model import ServedModel, in_turn, served_models
 from shardplan_torch._sources.training.formats import open_state
-from shardplan_torch._sources.training.keys import Wanted, find_keys
+from shardplan_torch._sources.training.keys import Wanted, find_keys, wanted_table
 from shardplan_torch._sources.training.state_dict import in_memory, tensors_in
 from shardplan_torch._sources.training.tensors import SavedState
-from shardplan_torch._store.folder import Folder, is_ours, path_of, root_of
+from shardplan_torch._store.folder import is_ours, path_of, root_of
 from shardplan_torch._store.folder_weights import FolderWeights, reopened
-from shardplan_torch._store.opening import Weights, open_folder
+from shardplan_torch._store.opening import Weights, open_own
 from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._transfer import HOST
 from shardplan_torch._uninterrupted import uninterrupted
@@ -42,8 +41,7 @@ def load_dense(model: nn.Module, weights: Weights, *, prefix: str = "") -> None:
 
 def _load(model: nn.Module, hosts: list[ServedModel], weights: Weights, prefix: str) -> None:
     names, loaded = _dense_tensors(model), dict[Tensor, Tensor]()
-    if isinstance(weights, str | os.PathLike) and is_ours(weights):
-        source = _served_version(hosts, weights)
+    if source := _served_version(hosts, weights) or open_own(weights):
         for (path, _), (table, tensors) in tied_tensors(model).items():
             loaded |= dict.fromkeys(tensors, table_values(source, path or "", table))
         names = {tensor: keys for tensor, keys in names.items() if tensor not in loaded}
@@ -54,16 +52,24 @@ def _load(model: nn.Module, hosts: list[ServedModel], weights: Weights, prefix: 
         state = SavedState(f"the checkpoint {weights}", tensors_in(dense, in_memory))
     else:
         state = open_state(weights)
+        # A file may have a tied tensor under one name only, which may be the table's.
+        specs = {
+            spec.path: spec for host in hosts for spec in host.snapshot.plan.request.model.modules
+        }
+        for (path, _), (table, tensors) in tied_tensors(model).items():
+            for tensor in (tensor for tensor in tensors if tensor in names):
+                names[tensor] += wanted_table(specs[path or ""], table).keys
     uninterrupted(partial(_write, hosts, loaded | _read(state.under(prefix), names)))
     for host in hosts:
         host.retry()
 
 
-def _served_version(hosts: list[ServedModel], folder: Folder) -> FolderWeights:
-    for bookmark in filter(None, (host.snapshot.bookmark for host in hosts)):
-        if bookmark.path == path_of(folder) or bookmark.log.storage.root == root_of(folder):
-            return reopened(bookmark)
-    return open_folder(folder, "load_dense")
+def _served_version(hosts: list[ServedModel], folder: Weights) -> FolderWeights | None:
+    if is_ours(folder):
+        for bookmark in filter(None, (host.snapshot.bookmark for host in hosts)):
+            if bookmark.path == path_of(folder) or bookmark.log.storage.root == root_of(folder):
+                return reopened(bookmark)
+    return None
 
 
 def _read(state: SavedState, names: Mapping[Tensor, list[str]]) -> dict[Tensor, Tensor]:

@@ -1,6 +1,8 @@
 """The options of `shard`, checked. A `reload` keeps them."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shardplan import InvalidRequestError, Plan
@@ -8,10 +10,11 @@ from shardplan._documents.messages import shown
 from shardplan_torch._arguments import OnBadId
 from shardplan_torch._layout import remote_ranks
 from shardplan_torch._remote.address import Address, parse_address
+from shardplan_torch._remote.tls import Tls
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._store.folder import not_our_format
 
-_LONGEST_S = 1e6  # gloo's clock overflows on much more
+_LONGEST_S = 1e6  # a lock's clock overflows on much more
 
 
 class Options(NamedTuple):
@@ -27,6 +30,7 @@ class Options(NamedTuple):
     connect: tuple[Address, ...]
     rendezvous: str | None
     bind: str | None
+    tls: Tls
     timeout_s: float
     connect_timeout_s: float
 
@@ -41,6 +45,15 @@ def checked_connect(connect: object) -> tuple[Address, ...]:
         problem = f'is a list of workers, such as ["10.0.0.6:29700"], not {shown(connect)}'
         raise InvalidRequestError.at("connect", problem)
     return tuple(dict.fromkeys(parse_address(name, "connect") for name in names))
+
+
+def checked_tls(tls: object) -> Tls:
+    if tls is None or tls is False:
+        return tls
+    if not (isinstance(tls, str | os.PathLike) and os.fspath(tls)):
+        problem = f"is a folder with ca.crt, tls.crt and tls.key, or False, not {shown(tls)}"
+        raise InvalidRequestError.at("tls", problem)
+    return Path(tls).absolute()
 
 
 def checked_seconds(value: object, name: str) -> float:

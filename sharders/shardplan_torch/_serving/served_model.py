@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
 from typing import Any, TypeVar
@@ -14,19 +14,23 @@ from torch import nn
 
 from shardplan import BatchError, ModelError, Plan, ShardplanError, WeightsError
 from shardplan_torch._arguments import check_model
+from shardplan_torch._bucket.client import fork_fault
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.host import Host
 from shardplan_torch._modules.padding import check_new_padding
 from shardplan_torch._modules.swap import ModuleForm
 from shardplan_torch._replica.follower import DENSE_LAYERS, Follower, ReplacedError, refusal_of
-from shardplan_torch._replica.owner import Owner
+from shardplan_torch._replica.owner import Owner, retry_time
 from shardplan_torch._replica.replica import Move
+from shardplan_torch._replica.writes import Write
 from shardplan_torch._rows.quantize import decoded
-from shardplan_torch._serving.dense import DenseLayers, DenseWrite, table_values, write_dense
+from shardplan_torch._serving.dense import DenseLayers, DenseWrite, write_dense
 from shardplan_torch._serving.options import Options
 from shardplan_torch._serving.snapshot import Snapshot, load_snapshot
+from shardplan_torch._serving.step_changes import prepare_steps
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._store.catalog import Version
+from shardplan_torch._store.entry import state_key, state_name
 from shardplan_torch._store.opening import open_folder
 from shardplan_torch._uninterrupted import uninterrupted
 
@@ -58,6 +62,7 @@ class ServedModel(Host):
         self.modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._renew_at, self._said, self._pid = 0.0, "", os.getpid()
         self._serve(load_snapshot(self, plan, source, options, forms, layers))
+        _served.add(self)
 
     def start(self, modules: Mapping[str, nn.Module]) -> None:
         """Starts following, once the model has its sharded modules."""
@@ -68,9 +73,10 @@ class ServedModel(Host):
                 (path, name) for path, form in self.forms.items() for name in form.padding_rows
             )
             dense = [] if self._layers.tensors() == {} else [DENSE_LAYERS]
-            snapshot.follower.watched = {*padded, *self._layers.tied(), *dense}
+            state = (state_key(p, x) for p, own in self.engines.items() for x in own.steps.state)
+            snapshot.follower.watched = {*padded, *self._layers.tied(), *dense, *state}
             on_cpus = all(rank.device.type == "cpu" for rank in snapshot.replica.ranks)
-            self.owner.survives_fork = on_cpus and not snapshot.links
+            self.owner.survives_fork = on_cpus and not (snapshot.links or snapshot.follows_bucket)
             self.owner.start(self._keep_up)
 
     def disconnect(self, reason: str) -> None:
@@ -82,6 +88,30 @@ class ServedModel(Host):
         self._renew_at = 0.0
         if self.snapshot.follower:
             self.snapshot.follower.retry()
+
+    def room_bytes(self, path: str) -> int:
+        plan, place = self.snapshot.plan, self.engines[path].outputs.module.output_device
+        assert place is not None
+        if plan.request.topology.group(place.device_group).compute_device == "cuda":
+            ranks = [
+                x
+                for x in plan.ranks
+                if (x.device_group, x.rank) == (place.device_group, place.rank)
+            ]
+        else:
+            groups = plan.request.topology.device_groups
+            own = {
+                g.name for g in groups if g.compute_device == "cpu" and not (g.remote or g.on_disk)
+            }
+            ranks = [rank for rank in plan.ranks if rank.device_group in own]
+        room = sum(x.capacity_bytes - x.weight_bytes - x.buffer_bytes for x in ranks)
+        return room - sum(each.values.nbytes for each in self.float_rows.values())
+
+    def refresh_floats(self, writes: Iterable[Write]) -> None:
+        """After these writes, while the gate is still held alone."""
+        for write in writes if self.float_rows else ():
+            if floats := self.float_rows.get(write.rank.layout.shards[write.shard].shard.module):
+                floats.refresh(write.ids)
 
     def has_own_layers(self) -> bool:
         """Whether its dense layers are the user's own, and not those of its version."""
@@ -167,12 +197,12 @@ class ServedModel(Host):
                 self.damage = f"another program has written into the file that is mapped: {error}"
             if str(error) != self._said:
                 _LOG.warning("staying at version %d: %s", snapshot.replica.version.number, error)
-            self._renew_at, self._said = start + max(1, 10 * (monotonic() - start)), str(error)
+            self._renew_at, self._said = retry_time(start, error), str(error)
 
     def _check(self, move: Move) -> None:
         assert move.bookmark is not None
-        for key, (ids, data, _) in move.others.items():
-            if key[0] is not None:
+        for key, (ids, data, _) in move.others:
+            if key[0] is not None and not state_name(key):
                 row = self.forms[key[0]].padding_rows.get(key[1])
                 try:
                     check_new_padding(move.bookmark.file.tables[key], row, ids, data)
@@ -187,9 +217,9 @@ class ServedModel(Host):
         tied = self._layers.tied() if any(move.others for move in way) else {}
         for move in way:
             assert move.bookmark is not None
-            for key, (ids, data, _) in move.others.items():
+            for key, (ids, data, _) in move.others:
                 if key[0] is None:
-                    dense[key[1]] = move.bookmark.file.as_dense(key, data)
+                    dense[key[1]] = move.bookmark.file.as_tensor(key, data)
                 elif key in tied:
                     values = decoded(torch.tensor(data), move.bookmark.file.tables[key].data_type)
                     writes += [DenseWrite.of(tensor, values, ids) for tensor in tied[key][1]]
@@ -206,12 +236,17 @@ class ServedModel(Host):
         def commit() -> None:
             with self.gate.alone():
                 replica.forget_before(version)
+                self.refresh_floats(rows)
+                for change_steps in new_steps:
+                    change_steps()
                 write_dense(writes)
                 if snapshot.links:
-                    snapshot.links.serve(version)
+                    snapshot.links.version = version
                 self.snapshot = snapshot
 
         replica.prepare(version)
+        new_steps = prepare_steps(self.engines, way)
+        rows = [write for move in way for write in move.writes]
         uninterrupted(commit)
 
     def _dense_from(self, plan: Plan, source: WeightSource, whole: bool) -> list[DenseWrite]:
@@ -222,16 +257,7 @@ class ServedModel(Host):
             writes = self._layers.writes_from(source.dense(), all_or_none=True)
             if whole and not writes:
                 raise ReplacedError("the new checkpoint has no dense layers to go with its rows")
-        tables = {(module.path, table.name): table for module, table in plan.request.model.tables()}
-        for (path, name), (was, tensors) in self._layers.tied().items():
-            if path is not None and (table := tables.get((path, name))):
-                if table.num_embeddings != was.num_embeddings:
-                    raise ModelError(
-                        f"another layer is tied to table {name!r}, which fixes its rows"
-                    )
-                values = table_values(source, path, table)
-                writes += [DenseWrite.of(tensor, values) for tensor in tensors]
-        return writes
+        return writes + self._layers.tied_writes(source, plan.request.model.modules)
 
 
 def _end(owner: Owner, snapshot: Snapshot, pid: int) -> None:
@@ -241,6 +267,17 @@ def _end(owner: Owner, snapshot: Snapshot, pid: int) -> None:
         snapshot.close("the model was dropped")
     else:  # destroying the parent's links would wait for threads that a fork does not have
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(snapshot))
+
+
+def _in_child() -> None:
+    """A fork cannot follow a bucket, and must not go on with ever older rows unnoticed."""
+    for served in _served:
+        if served.snapshot.follows_bucket:
+            served.damage = f"this model cannot follow its bucket: {fork_fault()}"
+
+
+_served: weakref.WeakSet[ServedModel] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_in_child)
 
 
 def served_models(model: nn.Module) -> list[ServedModel]:

@@ -9,11 +9,19 @@ from shardplan import InvalidRequestError, Plan
 from shardplan_torch._arguments import OnBadId, check_on_bad_id, check_plan, checked_number
 from shardplan_torch._modules.swap import Swap
 from shardplan_torch._serving.calls import gate_calls
-from shardplan_torch._serving.dense import DenseLayers
-from shardplan_torch._serving.options import Options, check_source, checked_connect, checked_seconds
+from shardplan_torch._serving.dense import DenseLayers, tied_writes, write_dense
+from shardplan_torch._serving.options import (
+    Options,
+    check_source,
+    checked_connect,
+    checked_seconds,
+    checked_tls,
+)
 from shardplan_torch._serving.served_model import ServedModel
 from shardplan_torch._serving.snapshot import output_device, warn_of_cores
 from shardplan_torch._sources.from_modules import ModuleWeights
+from shardplan_torch._sources.training.source import TrainingWeights
+from shardplan_torch._store.folder import Folder
 from shardplan_torch._store.opening import Weights, naming_tables, open_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,6 +44,7 @@ def shard(
     follow: bool | Literal["checkpoints"] = False,
     connect: Iterable[str] | None = None,
     version: int | None = None,
+    tls: Folder | Literal[False] | None = None,
 ) -> Model:
     """Swaps each planned module for its sharded form, and returns the model.
 
@@ -58,9 +67,10 @@ def shard(
 
     Remote groups need `weights`, and a way to their workers. `connect` lists the "host:port" of
     workers that listen, and implies `follow`. Or `rendezvous` is the "host:port" where this process
-    listens for workers of its own. Workers reach this process at `bind`, which by default is its
-    address on the way to them. The timeouts are seconds for one call, and for the workers to be
-    ready.
+    listens for workers of its own; if that host is only forwarded here, it listens at `bind`. The
+    timeouts are seconds for one call, and for the workers to be ready. Both sides prove themselves
+    with the folder's credentials. `tls` is a folder with ca.crt, tls.crt and tls.key to use in
+    their place, or False for plain text.
     """
     _check_arguments(plan, output, on_bad_id, threads, follow)
     version = checked_number(version, "version")
@@ -77,6 +87,7 @@ def shard(
         connect=() if connect is None else checked_connect(connect),
         rendezvous=rendezvous,
         bind=bind,
+        tls=checked_tls(tls),
         timeout_s=checked_seconds(timeout, "timeout"),
         connect_timeout_s=checked_seconds(connect_timeout, "connect_timeout"),
     )
@@ -99,6 +110,8 @@ def shard(
     except BaseException:
         served.disconnect("shard() failed")
         raise
+    if isinstance(source, TrainingWeights):
+        write_dense(tied_writes(result, source, specs))
     gate_calls(result, served.gate)
     served.start({spec.path: result.get_submodule(spec.path) for spec in specs})
     return cast(Model, result)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from shardplan import InvalidRequestError, Plan
+from shardplan._cores import cores
 from shardplan._schema import Module, RankId, format_bytes
+from shardplan_torch._bucket.place import BucketPath
 from shardplan_torch._fused.row_order import Orders
-from shardplan_torch._fused.threads import cores
 from shardplan_torch._layout import RankLayout, lay_out
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._lookup.outputs import Outputs
@@ -18,13 +19,14 @@ from shardplan_torch._lookup.recent_ids import RecentIds
 from shardplan_torch._modules.host import Host
 from shardplan_torch._modules.padding import check_padding
 from shardplan_torch._modules.swap import ModuleForm
-from shardplan_torch._ranks.loading import device_of, load_ranks
+from shardplan_torch._ranks.loading import device_of, devices_of, load_ranks
 from shardplan_torch._ranks.protocol import Rank
-from shardplan_torch._remote.address import own_address, parse_address
-from shardplan_torch._remote.launcher.dialling import Dialling
+from shardplan_torch._remote.address import is_numeric, own_address, parse_address
 from shardplan_torch._remote.launcher.links import Links, LinkSettings
 from shardplan_torch._remote.launcher.remote_rank import RemoteRank
 from shardplan_torch._remote.launcher.rendezvous import Rendezvous
+from shardplan_torch._remote.launcher.resolving import dial_names
+from shardplan_torch._remote.tls import Credentials
 from shardplan_torch._replica.follower import Follower
 from shardplan_torch._replica.replica import Replica, bookmark_of
 from shardplan_torch._serving.dense import Checksums, DenseLayers
@@ -61,6 +63,10 @@ class Snapshot:
     def bookmark(self) -> Bookmark | None:
         return self.replica.here.bookmark
 
+    @property
+    def follows_bucket(self) -> bool:
+        return self.options.follows and isinstance(self.follower and self.follower.path, BucketPath)
+
     def close(self, reason: str, but: "Snapshot | None" = None) -> None:
         """Ends the links and the lease that it does not share with another."""
         if self.rendezvous and not (but and but.rendezvous is self.rendezvous):
@@ -87,6 +93,8 @@ def load_snapshot(
     the two share what they can. After an error, nothing new is left open.
     """
     modules, kept = plan.request.model.modules, earlier if same_rows else None
+    local, remote = _layouts(plan)
+    devices_of(plan, local, options.emulate)  # what cannot run is said before any weights are read
     steps = {
         m.path: kept.engines[m.path].steps if kept else _steps(m, forms[m.path], source)
         for m in modules
@@ -98,7 +106,6 @@ def load_snapshot(
         for m in modules
     }
     _warn_of_maps(modules, orders)
-    local, remote = _layouts(plan)
     cpu_threads = min(plan.request.topology.launcher_cores, torch.get_num_threads())
     threads = options.threads or max(1, cpu_threads)
     with ExitStack() as on_error:
@@ -109,15 +116,19 @@ def load_snapshot(
             links = _links(plan, remote, source, options, host.tally.rank_errors)
             on_error.callback(links.close, "it could not be loaded")
             if options.connect:
-                Dialling(links, options.connect, options.timeout_s)
+                dial_names(links, options.connect)
+            elif rendezvous is None or rendezvous.is_closed:
+                bind = None if options.bind is None else own_address(options.bind, "bind")
+                rendezvous = Rendezvous(
+                    parse_address(options.rendezvous, "rendezvous"), bind, links
+                )
+                on_error.callback(rendezvous.close)
             else:
-                if rendezvous is None or rendezvous.is_closed:
-                    address = parse_address(options.rendezvous, "rendezvous")
-                    rendezvous = Rendezvous(address, links.settings.bind)
-                    on_error.callback(rendezvous.close)
                 rendezvous.add(links)
         shared = kept.replica.ranks if kept else ()
-        loaded = load_ranks(plan, local, source, options.emulate, threads, options.mmap, shared)
+        loaded = load_ranks(
+            plan, local, source, options.emulate, threads, options.mmap, shared, orders
+        )
         dense = (
             kept.dense if kept else layers.checksums_in(source.dense() if layers.tensors() else {})
         )
@@ -126,7 +137,7 @@ def load_snapshot(
         follower = Follower(replica, has_workers=bool(remote)) if bookmark else None
         ranks: dict[RankId, Rank] = dict(loaded)
         if links:
-            ranks |= {x.place: RemoteRank(x, links.ranks[x.place]) for x in remote}
+            ranks |= {x.place: RemoteRank(x, links, threads) for x in remote}
             if not (kept and links is kept.links):
                 links.wait(options.connect_timeout_s)
         recent_ids = RecentIds()
@@ -164,6 +175,9 @@ def load_snapshot(
 
 def _steps(spec: Module, form: ModuleForm, source: WeightSource) -> Steps:
     """Raises if the module would not answer as its source does with these weights."""
+    if form.takes_rows:
+        return Steps((), {})
+    source.check(spec)
     check_padding(spec, form.padding_rows, source)
     rows = {table.name: table.num_embeddings for table in spec.tables}
     resized = [
@@ -194,9 +208,18 @@ def _links(
             "rows that the model serves. save_weights(model, folder) writes one"
         )
         raise InvalidRequestError.at("weights", problem)
-    bind = None if options.bind is None else own_address(options.bind, "bind")
-    settings = LinkSettings(options.follows, bind, options.timeout_s, errors)
-    return Links(plan.id, layouts, bookmark_of(source), settings)
+    absence = f"no worker for it has answered at {', '.join(map(str, options.connect))}"
+    if not options.connect:
+        absence = (
+            f"no worker has come to {options.rendezvous} with our credentials and an open port"
+        )
+    is_listed = bool(options.connect) and all(is_numeric(name.host) for name in options.connect)
+    bookmark = bookmark_of(source)
+    credentials = Credentials(options.tls, bookmark.path if bookmark else None)
+    settings = LinkSettings(
+        credentials, options.follows, options.timeout_s, errors, absence, is_listed
+    )
+    return Links(plan.id, layouts, bookmark, settings)
 
 
 def output_device(plan: Plan, spec: Module, emulate: bool) -> torch.device:

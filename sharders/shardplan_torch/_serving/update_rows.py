@@ -56,7 +56,8 @@ def _writes(module: Any, name: str, ids: Array, values: Array) -> list[Write]:
             f"table {name!r} has a shard in a worker, which takes no writes. {_PUBLISH}"
         )
     shards = served.snapshot.replica.shards[path, name]
-    data = quantized(ids, values, table := shards[0][1].table)
+    table, bookmark = shards[0][1].table, served.snapshot.bookmark
+    data = quantized(ids, values, table, bookmark.file.quantizer if bookmark else "minmax")
     check_new_padding(table, served.forms[path].padding_rows.get(name), ids, data)
     return writes_for(shards, rows.orders.get(name), ids, data)
 
@@ -68,6 +69,8 @@ def _commit(hosts: list[ServedModel], writes: list[Write], dense: list[DenseWrit
             host.is_updated = True
         for write in writes:
             write.apply()
+        for host in hosts:
+            host.refresh_floats(x for x in writes if x.rank in host.snapshot.replica.ranks)
         write_dense(dense)
 
 

@@ -3,17 +3,21 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from threading import Thread
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from torch import nn
 
 from shardplan import WeightsError
+from shardplan._schema import RankId
 from shardplan_torch._counters import lookup_metrics, process_counters, version_metrics
 from shardplan_torch._serving.group_shares import planned_shares, recent_shares
 from shardplan_torch._serving.served_model import ServedModel, served_model
 from shardplan_torch._serving.snapshot import Snapshot
 from shardplan_torch._store.folder import open_log
+
+_LOOK_S = 1.0
 
 
 def counters(model: nn.Module | None = None) -> dict[str, int]:
@@ -31,7 +35,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
     if model is None:
         return process_counters()
     served = served_model(model)
-    tally, links = served.tally, served.snapshot.links
+    tally = served.tally
     version, lag, is_replaced = _standing(served.snapshot)
     return {
         "lookups": tally.latencies()[0][-1],
@@ -39,7 +43,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
         "bad_ids": sum(dict(tally.bad_ids).values()),
         "errors": tally.errors,
         "rank_errors": sum(dict(tally.rank_errors).values()),
-        "replicas_up": sum(len(rank.up()) for rank in links.ranks.values()) if links else 0,
+        "replicas_up": sum(_replicas_up(served.snapshot).values()),
         "version": version,
         "lag": lag,
         "replaced": int(is_replaced),
@@ -80,9 +84,9 @@ class _Collector(Collector):
             "shardplan_rank_errors", "Requests that a remote rank failed.", labels=by_rank
         )
         up = GaugeMetricFamily("shardplan_replicas_up", "Workers that serve.", labels=by_rank)
-        for place, rank in snapshot.links.ranks.items() if snapshot.links else ():
+        for place, count in _replicas_up(snapshot).items():
             errors.add_metric(list(map(str, place)), tally.rank_errors[place])
-            up.add_metric(list(map(str, place)), len(rank.up()))
+            up.add_metric(list(map(str, place)), count)
         yield from (bad_ids, errors, up)
         yield _by_group(
             "shardplan_group_id_share",
@@ -103,13 +107,22 @@ def _by_group(name: str, meaning: str, shares: dict[str, float]) -> Metric:
     return gauge
 
 
+def _replicas_up(snapshot: Snapshot) -> dict[RankId, int]:
+    links = snapshot.links
+    return {x: len(rank.up(links.version)) for x, rank in links.ranks.items()} if links else {}
+
+
 def _standing(snapshot: Snapshot) -> tuple[int, int, bool]:
     """The version served, its lag, and whether only a `reload` takes it further."""
     version, follower = max(snapshot.replica.version.number, 0), snapshot.follower
     if follower is None:
         return version, 0, False
-    current = follower.published
-    if not snapshot.options.follows:
+
+    def look() -> None:
         with suppress(WeightsError):
-            current = open_log(follower.log.storage.root).head().catalog.current.number
-    return version, max(current - version, 0), follower.is_replaced
+            follower.published = open_log(follower.log.storage.root).head().catalog.current.number
+
+    if not snapshot.options.follows:  # storage that is away must not hold up a scrape
+        (thread := Thread(target=look, name="shardplan: lag", daemon=True)).start()
+        thread.join(_LOOK_S)
+    return version, max(follower.published - version, 0), follower.is_replaced

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from shardplan import ModelError
+from shardplan_torch._remote.launcher.links import Links
 from shardplan_torch._remote.launcher.replicas import Replicas
 from shardplan_torch._serving.options import checked_seconds
 from shardplan_torch._serving.served_model import ServedModel, served_models
@@ -28,7 +29,7 @@ class Workers:
     def status(self) -> list[WorkerStatus]:
         """The state of each remote rank that holds shards: the best of its replicas'."""
         links = self._served.snapshot.links
-        return [_status(rank) for rank in links.ranks.values()] if links else []
+        return [_status(links, rank) for rank in links.ranks.values()] if links else []
 
     def wait(self, timeout: float = 600.0) -> None:
         """Returns once no rank is down."""
@@ -50,8 +51,7 @@ def workers(model: nn.Module) -> Workers:
     return Workers(found[0])
 
 
-def _status(rank: Replicas) -> WorkerStatus:
-    if not (serving := rank.serving()):
-        return WorkerStatus(*rank.place, "down", rank.down().reason)
-    is_stuck = all(caller.fault for caller in serving)
-    return WorkerStatus(*rank.place, "up", serving[0].fault if is_stuck else None)
+def _status(links: Links, rank: Replicas) -> WorkerStatus:
+    if not (faults := [link.standing.fault for link in rank.serving(links.version)]):
+        return WorkerStatus(*rank.place, "down", links.why_down(rank))
+    return WorkerStatus(*rank.place, "up", faults[0] if all(faults) else None)

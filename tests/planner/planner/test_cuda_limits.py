@@ -116,6 +116,13 @@ def test_one_output_that_is_too_large_is_cut(sharding_type):
     assert "fewer than 2^31 elements" in str(error)
 
 
+def test_sequences_too_large_for_all_gpus_together_are_cut_into_different_widths():
+    tables = [table(name, dim=512, pooling_factors=2 * LIMIT / 512 / 256) for name in "tu"]
+    plan = planned(tables, [gpus(2), group("host", 1, "1TiB")], SEQUENCES)
+    assert {shards.device_group for shards in plan.groups} == {"gpu"}
+    assert plan.latency_us < 1.1 * plan.lower_bound_us
+
+
 def test_bags_count_too():
     tables = [table(f"t{index}", dim=1024) for index in range(4)]
     plan = planned(tables, [gpus(4)], batch_size=2**20, constraints=only("table_wise"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardplan import InvalidRequestError, evaluate
+from shardplan import InvalidRequestError, evaluate, make_plan
 from shardplan._schema.hardware import Hardware
 from tests.support.requests import (
     changed,
@@ -186,3 +186,76 @@ def test_a_plan_says_whether_the_groups_in_use_were_measured():
 def test_a_cuda_group_has_no_cores():
     with pytest.raises(InvalidRequestError, match=r"device_groups\[0\].cores: are a cpu group's"):
         request(BUSY, [group("gpu", cores=4)])
+
+
+@pytest.mark.parametrize(
+    ("module", "ids", "batch_size", "device", "row_bytes"),
+    [
+        ({"kind": "embedding"}, 3, 1024, "cpu", 3 * 132),
+        (None, 1, 1024, "cpu", 132),
+        (None, 20, 1024, "cpu", 512),
+        (None, 1, 8, "cpu", 512),  # which would save too little
+        (None, 1, 1024, "cuda", 512),
+    ],
+)
+def test_a_workers_link_carries_stored_rows_where_those_are_smaller(
+    module, ids, batch_size, device, row_bytes
+):
+    def gather_us(gb_per_s):
+        far = {"name": "far", "compute_device": device, "memory": "8GiB", "remote": True}
+        far["hardware"] = {"message_gb_per_s": gb_per_s}
+        tables = [table("t", 1000, 128, pooling_factors=ids)]
+        return priced(tables, [far], [("far", 0)], module, batch_size=batch_size).gather_us
+
+    assert gather_us(0.0005) - gather_us(0.001) == pytest.approx(batch_size * row_bytes, rel=1e-3)
+
+
+def test_rows_that_a_batch_reads_again_do_not_miss_however_many_tables_there_are():
+    def miss_us(length):
+        tables = [table(f"t{i}", 2000, pooling_factors=length) for i in range(100)]
+        hardware = {"cache_bytes": 1 << 20, "cache_reach": 1}
+        slow, quick = (
+            priced(tables, [group("a", hardware=hardware | {"miss_ns": ns})], [("a", 0)] * 100)
+            for ns in (100, 0)
+        )
+        return slow.latency_us - quick.latency_us
+
+    assert 0.5 * 100 * 2000 * 0.1 < miss_us(100) < 100 * 2000 * 0.1
+    assert miss_us(200) == pytest.approx(miss_us(100), rel=0.01)
+
+
+def step_us(step, place, length=10):
+    groups = [group("host", cores=1), workers("far")]
+    with_it, without = (
+        priced([table("t", pooling_factors=length, steps=steps)], groups, [(place, 0)])
+        for steps in ([step], [])
+    )
+    return with_it.latency_us - without.latency_us
+
+
+@pytest.mark.parametrize("step", ["mch", "mpzch", "processor"])
+def test_a_step_costs_the_launcher_the_same_wherever_its_table_is(step):
+    assert step_us(step, "host", 100) > step_us(step, "host") > 10
+    assert step_us(step, "far") == pytest.approx(step_us(step, "host"))
+
+
+def test_an_order_costs_only_outside_the_launchers_memory():
+    assert step_us("order", "host") == 0 < step_us("order", "far")
+
+
+@pytest.mark.parametrize("steps", [["mhc"], ["mch", "mch"]])
+def test_unknown_and_repeated_steps_are_refused(steps):
+    with pytest.raises(InvalidRequestError, match=r"steps\[.*'mch'"):
+        request([table("t", steps=steps)], [group("host")])
+
+
+@pytest.mark.parametrize("place", ["gpu", "far"])
+def test_each_module_pays_for_a_launch_or_a_round_trip_of_its_own(place):
+    tables = [table(f"t{index}") for index in range(9)]
+    groups = [group("host"), group(place, remote=place == "far")]
+    one = request(tables, groups, constraints={"*": {"device_group": place}})
+    modules = [{"path": t["name"], "kind": "embedding_bag", "tables": [t]} for t in tables]
+    many = changed(one, model={"modules": modules})
+    hardware = one.topology.group(place).hardware
+    each_us = hardware.start_us + (hardware.message_us + hardware.worker_us) * (place == "far")
+    assert make_plan(many).latency_us > make_plan(one).latency_us + 8 * each_us

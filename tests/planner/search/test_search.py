@@ -108,7 +108,7 @@ def test_the_head_of_a_table_goes_to_the_gpu_and_its_tail_to_the_cpu():
     plan = planned([items], [group("gpu", 1, "1GB"), group("host", 1, "64GB")])
     sharding_type, (head, tail) = where(plan, "items")
     assert (sharding_type, head[0], tail[0]) == ("row_wise", "gpu", "host")
-    assert head[3][0] >= 10**6
+    assert head[3][0] >= 0.9 * 10**6  # the CPU works meanwhile, and may take a few hot rows
     on_cpu = make_plan(changed(plan.request, constraints={"items": {"device_group": "host"}}))
     assert plan.latency_us < on_cpu.lower_bound_us / 2
 

@@ -153,3 +153,13 @@ def test_disk_shards_need_a_checkpoint_and_count_as_no_memory(bench, tmp_path):
     assert (status, found["predicted"]["memory_bytes"]) == (0, plan.ranks[0].weight_bytes)
     assert found["measured"]["samples_per_s"] > 0
     assert "page cache" in err
+
+
+def test_steps_are_left_out_of_both_columns(bench):
+    bare, stepped = (
+        make_plan(request([table("t", steps=steps)], [group("host")])) for steps in ([], ["mch"])
+    )
+    code, out, error = bench(stepped, "--json")
+    assert (code, json.loads(out)["plan"]) == (0, stepped.id)
+    assert json.loads(out)["predicted"]["latency_us"] == bare.latency_us < stepped.latency_us
+    assert "leave out the tables' steps" in error

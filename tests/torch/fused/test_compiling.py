@@ -63,15 +63,15 @@ def look_up_wrong_batch(rng, model, oracle, tables, size):
 
 
 def catch_a_wrong_offset():
-    """Shows that the checks are compiled in, by going round the check of the lengths."""
+    """Shows that the checks are compiled in, with a key that the batch lacks."""
     from shardplan_torch._fused.slots import Bags
 
     engine = b.sharded(
         b.collection([b.Table("a", data_type="INT4")], pooled=False), {"a": b.table_wise(0)}
     ).engine
-    ids, offsets, keys = (torch.tensor(x).numpy() for x in ([1, 2], [0, 3], [0]))
+    ids, offsets, keys = (torch.tensor(x).numpy() for x in ([1, 2], [0, 2], [1]))
     with pytest.raises(IndexError):
-        engine._merge(Bags(1, ids, None, offsets, keys), ())
+        engine._merge._direct.fused(Bags(1, ids, None, offsets, keys), offsets, torch.empty(2, 16))
 
 
 def with_bounds_checks():

@@ -1,6 +1,5 @@
 """How a call uses threads. Each case runs in a new process, which has no helpers yet."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
@@ -10,12 +9,13 @@ import pytest
 import torch
 
 from shardplan import InvalidRequestError
+from shardplan._cores import cores
 from shardplan_torch import counters, update_rows
 from tests.support import builders as b
 from tests.support.cluster import FORKS
 from tests.support.oracle import tensors
 
-CORES = len(os.sched_getaffinity(0))
+CORES = cores()
 TABLES = [b.Table("huge", dim=128), b.Table("idle", dim=128)]
 
 

@@ -202,3 +202,14 @@ def test_a_map_that_points_outside_its_table_is_refused(tmp_path, monkeypatch):
     save_weights(collection(TABLES), tmp_path)
     with pytest.raises(WeightsError, match="points outside the table"):
         load(tmp_path)
+
+
+def test_describe_marks_the_tables_that_have_an_order_and_no_others(tmp_path):
+    save_weights(numbered(), tmp_path / "hot", samples=traffic(LARGE))
+    save_weights(numbered(), tmp_path / "plain")
+    spec = describe(numbered(), weights=tmp_path / "hot")
+    assert spec.modules[0].tables[0].steps == ("order",)
+    host = {"name": "host", "compute_device": "cpu", "memory": "1GiB"}
+    plan = make_plan(Request(model=spec, topology={"device_groups": [host]}))
+    model = shard(numbered(), plan, weights=tmp_path / "hot")
+    assert describe(model, weights=tmp_path / "plain").modules[0].tables[0].steps == ()
