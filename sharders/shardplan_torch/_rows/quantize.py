@@ -3,24 +3,39 @@
 "Whole rows" are uint8 tensors of full-width rows in this format, unpadded as on a CPU.
 """
 
+from typing import Any, Literal, get_args
+
 import torch
 
-from shardplan import WeightsError
+from shardplan import InvalidRequestError, WeightsError
 from shardplan._schema import BITS, DataType, Table, row_bytes, scale_bias_bytes
+from shardplan_torch._fused.refit_loop import compiled_refit
 from shardplan_torch._fused.row_order import RowOrder, id_at
 
+#: How an integer row gets its scale and bias: from its range, or by least squares.
+Quantizer = Literal["minmax", "refit"]
 FLOAT_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
 _LARGEST_HALF = torch.finfo(torch.float16).max
 # CUDA kernels multiply a scale by 512 in FP16.
 _CUDA_SCALE_LIMIT = 128
 
 
-def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
-    """Float rows as whole rows on the CPU, bit for bit what TorchRec's quantization gives."""
-    values = values.detach().cpu()
+def checked_quantizer(given: Any) -> Quantizer:
+    if given not in get_args(Quantizer):
+        raise InvalidRequestError.at("quantizer", f'is "minmax" or "refit", not {given!r}')
+    return given  # type: ignore[no-any-return]
+
+
+def quantize_rows(
+    values: torch.Tensor, data_type: DataType, quantizer: Quantizer = "minmax"
+) -> torch.Tensor:
+    """Float rows as whole rows on the CPU. "minmax" gives TorchRec's, bit for bit."""
+    values = values.detach().cpu().resolve_neg()
     if data_type in FLOAT_DTYPES:
         return values.to(FLOAT_DTYPES[data_type]).contiguous().view(torch.uint8)
     values = values.float()
+    if quantizer == "refit" and len(values):
+        return _refitted(values.contiguous(), quantize_rows(values, data_type), data_type)
     header = scale_bias_bytes(data_type)
     data_bytes = row_bytes(data_type, values.shape[1], "cpu") - header
     if data_bytes % 2:
@@ -31,6 +46,17 @@ def quantize_rows(values: torch.Tensor, data_type: DataType) -> torch.Tensor:
     )
     # The quantizer puts scale and bias last, and the lookup kernels read them first.
     return torch.cat([fused[:, -header:], fused[:, :data_bytes]], dim=1)
+
+
+def _refitted(values: torch.Tensor, rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
+    """These min-max rows, each replaced where a fitted scale and bias come nearer to its values."""
+    lines, fitted = _headers(rows), rows.clone()
+    arrays = lines.numpy().ravel(), fitted.numpy().ravel()
+    compiled_refit()(values.numpy().ravel(), values.shape[1], BITS[data_type], *arrays)
+    fitted[:, :4] = lines.half().view(torch.uint8)
+    is_unfit = _is_beyond_cuda(fitted, data_type)
+    fitted[is_unfit] = rows[is_unfit]
+    return fitted
 
 
 def decoded(rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
@@ -45,10 +71,15 @@ def decoded(rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
 
 
 def quantize_table(
-    values: torch.Tensor, module: str, table: Table, start: int, order: RowOrder | None = None
+    values: torch.Tensor,
+    module: str,
+    table: Table,
+    start: int,
+    quantizer: Quantizer,
+    order: RowOrder | None = None,
 ) -> torch.Tensor:
     """`quantize_rows` for a table's stored rows from `start` on. A garbled row is an error."""
-    rows = quantize_rows(values, table.data_type)
+    rows = quantize_rows(values, table.data_type, quantizer)
     if (garbled := first_garbled(values, rows, table.data_type)) is not None:
         low, high = values[garbled].detach().double().aminmax()
         raise WeightsError(
@@ -81,13 +112,12 @@ def cuda_fault(rows: torch.Tensor, data_type: DataType) -> tuple[int, str] | Non
     rows in FP16, where the CPU uses FP32."""
     if data_type in FLOAT_DTYPES:
         return None
-    scales, biases = _headers(rows).unbind(1)
-    largest = biases + scales * (2 ** BITS[data_type] - 1)
-    row = _first((scales.abs() >= _CUDA_SCALE_LIMIT) | (largest.abs() > _LARGEST_HALF))
-    if row is None:
+    if (row := _first(_is_beyond_cuda(rows, data_type))) is None:
         return None
+    scale, bias = _headers(rows)[row]
+    largest = bias + scale * (2 ** BITS[data_type] - 1)
     return row, (
-        f"spans {biases[row]:g} to {largest[row]:g} with a scale of {scales[row]:g}. CUDA kernels "
+        f"spans {bias:g} to {largest:g} with a scale of {scale:g}. CUDA kernels "
         f"read it as NaN or infinity, since they need a scale below {_CUDA_SCALE_LIMIT} and values "
         "within FP16's range. Mend the row, keep the table on a cpu group, or give it a float type"
     )
@@ -120,6 +150,13 @@ def copy_columns(
         out[:, :header].copy_(rows[:, :header])
         out[:, header:end].copy_(rows[:, start : start + end - header])
     out[:, end:].zero_()
+
+
+def _is_beyond_cuda(rows: torch.Tensor, data_type: DataType) -> torch.Tensor:
+    scales, biases = _headers(rows).unbind(1)
+    largest = biases + scales * (2 ** BITS[data_type] - 1)
+    is_steep = scales.abs() >= _CUDA_SCALE_LIMIT
+    return is_steep.logical_or(largest.abs() > _LARGEST_HALF)
 
 
 def _headers(rows: torch.Tensor) -> torch.Tensor:
