@@ -20,6 +20,8 @@ _FBGEMM_BUILDS = (CPU_FBGEMM, CUDA_FBGEMM, "fbgemm-gpu-nightly", "fbgemm-gpu-nig
 _TORCH_BY_RELEASE = {"1.8": "2.13.0", "1.9": "2.14.1"}
 _DEFAULT_RELEASE = {CPU_FBGEMM: "1.8", CUDA_FBGEMM: "1.9"}
 
+_MODULES = ("torch", "fbgemm_gpu", "torchrec", "numba", "grpc", "grpc_health", "cryptography")
+_OWN_NEEDS = ("numba>=0.68", "grpcio>=1.74", "grpcio-health-checking>=1.74", "cryptography>=42")
 # TorchRec requires FBGEMM's CUDA build. Beside the CPU build it goes in without its
 # requirements, and these are the others.
 _TORCHREC_NEEDS = ("pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm")
@@ -43,7 +45,7 @@ class Stack:
             torchrec=_version("torchrec"),
             numba=_version("numba"),
             fbgemm={build: found for build in _FBGEMM_BUILDS if (found := _version(build))},
-            missing=tuple(filter(_absent, ("torch", "fbgemm_gpu", "torchrec", "numba"))),
+            missing=tuple(filter(_absent, _MODULES)),
             has_driver=_has_nvidia_driver(),
         )
 
@@ -87,7 +89,7 @@ class Stack:
         torch = (
             [] if kept and "torch" not in self.missing else [f"torch=={_TORCH_BY_RELEASE[release]}"]
         )
-        packages = shlex.join([*torch, f"{build}=={release}.*", "numba>=0.68", *_TORCHREC_NEEDS])
+        packages = shlex.join([*torch, f"{build}=={release}.*", *_OWN_NEEDS, *_TORCHREC_NEEDS])
         steps = [f"install {packages}", f"install --no-deps 'torchrec=={release}.*'"]
         if self.fbgemm:
             # pip would take a build whose files another has overwritten or removed for intact.

@@ -6,7 +6,10 @@ from shardplan_torch._startup import load_runtime
 # Before anything below imports FBGEMM: the order of loading decides its kernels' speed.
 load_runtime()
 
+from shardplan_torch._export.compiled import save_compiled
 from shardplan_torch._export.load import load_exported
+from shardplan_torch._precision.choose import choose_data_types
+from shardplan_torch._publishing.publisher import Publisher, publish_rows
 from shardplan_torch._serving.calls import one_version
 from shardplan_torch._serving.describe import describe
 from shardplan_torch._serving.load_dense import load_dense
@@ -19,13 +22,13 @@ from shardplan_torch._serving.workers import workers
 from shardplan_torch._spmd.mark_sharding import mark_sharding
 from shardplan_torch._spmd.mesh import Mesh
 from shardplan_torch._spmd.sharded import Sharded
-from shardplan_torch._store.publisher import Publisher, publish_rows
 from shardplan_torch._torchrec.plans import from_torchrec, to_torchrec
 
 __all__ = [
     "Mesh",
     "Publisher",
     "Sharded",
+    "choose_data_types",
     "counters",
     "describe",
     "from_torchrec",
@@ -36,6 +39,7 @@ __all__ = [
     "one_version",
     "publish_rows",
     "reload",
+    "save_compiled",
     "save_weights",
     "shard",
     "to_torchrec",

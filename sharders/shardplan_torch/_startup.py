@@ -5,6 +5,7 @@ import importlib
 import os
 import shlex
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ def load_runtime() -> None:
         _import_in_order()
         numba = importlib.import_module("numba")
     except Exception as error:
+        _check_temporary_folder()
         # A library that fails to load raises whatever its loader met first.
         cause = stack.clash() or "the installed packages do not load"
         raise SetupError(_advice(f"{cause} ({type(error).__name__}: {error})", stack)) from error
@@ -51,6 +53,16 @@ def slow_kernels() -> str | None:
         "instructions, so its CPU kernels run about 30 times slower. Import shardplan_torch before "
         f"torchrec and fbgemm_gpu, or start Python with LD_PRELOAD={preload}"
     )
+
+
+def _check_temporary_folder() -> None:
+    try:
+        tempfile.gettempdir()
+    except OSError as error:
+        raise SetupError(
+            "shardplan's runtime cannot start: torch needs a temporary folder that it can write "
+            f"to ({error.strerror}). Mount one at /tmp, such as an emptyDir, or name one in TMPDIR"
+        ) from None
 
 
 def _import_in_order() -> None:

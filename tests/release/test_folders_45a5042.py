@@ -61,6 +61,23 @@ def test_reading_gives_every_change_and_writes_nothing(folder, run, options):
     assert {path: path.stat().st_ctime_ns for path in (folder, *folder.rglob("*"))} == before
 
 
+def test_the_first_write_makes_credentials_with_the_mode_and_group_of_the_weights(folder):
+    (folder / "weights.safetensors").chmod(0o640)
+    os.chown(folder / "weights.safetensors", -1, 4321 if os.geteuid() == 0 else -1)
+    old = (folder / "weights.safetensors").stat()
+    publish(folder)
+    made = (folder / "credentials.pem").stat()
+    assert (made.st_mode, made.st_gid) == (old.st_mode, old.st_gid)
+
+
+def test_credentials_that_were_made_before_it_is_moved_on_stay(folder, run):
+    assert run("credentials", folder)[0] == 0
+    made, before = (folder / "credentials.pem").read_bytes(), format_of(folder)
+    publish(folder)
+    assert (before, format_of(folder)) == (2, 4)
+    assert (folder / "credentials.pem").read_bytes() == made
+
+
 def test_it_opens_on_a_read_only_mount(folder, tmp_path):
     with read_only(folder, tmp_path / "view") as view:
         assert values(load(view, mmap=True, follow=True)) == [A, B]

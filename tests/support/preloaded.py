@@ -6,7 +6,9 @@ import shardplan_api._cli  # noqa: F401
 import shardplan_torch._remote.worker.run  # noqa: F401
 from shardplan._schema import DataType
 from shardplan_torch._fused.batch_loops import compiled_check
+from shardplan_torch._fused.copy_loop import compiled_copy
 from shardplan_torch._fused.lookup_loops import lookup_loop
 
 lookup_loop(DataType.FP32, True, False, False, False)
 compiled_check()
+compiled_copy()

@@ -91,7 +91,7 @@ def test_a_model_is_sharded_only_once(plan):
 
 def test_a_subclass_is_not_taken_for_its_base_class(plan):
     model = two_modules()
-    model["second"].__class__ = type("Hashing", (type(model["second"]),), {})
+    model["second"].__class__ = type("Hashing", (type(model["second"]),), {"forward": hash})
     with pytest.raises(ShardplanError, match="'second' is a Hashing"):
         shard(model, plan)
 

@@ -66,6 +66,15 @@ def test_without_numba_the_import_gives_the_command():
     assert "'numba>=0.68'" in result.stdout
 
 
+def test_without_a_temporary_folder_the_error_says_so_and_prescribes_no_install():
+    read_only = "import tempfile; tempfile._candidate_tempdir_list = lambda: ['/proc']\n"
+    # torch sets this in the tests' own process, and then needs no temporary folder.
+    read_only += "import os; os.environ.pop('TORCHINDUCTOR_CACHE_DIR', None)\n"
+    said = python(read_only + IMPORT).stdout
+    assert "needs a temporary folder" in said
+    assert "pip" not in said
+
+
 def test_versions_that_do_not_go_together_are_named(tmp_path):
     pretend_installed(tmp_path, "torchrec", "1.2.0")
     result = python(IMPORT, PYTHONPATH=str(tmp_path))

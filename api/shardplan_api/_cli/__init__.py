@@ -10,6 +10,7 @@ from shardplan_api._cli import (
     bench,
     calibrate,
     convert,
+    credentials,
     diff,
     doctor,
     plan,
@@ -35,6 +36,7 @@ app.command()(show.show)
 app.command()(diff.diff)
 app.command()(serve.serve)
 app.command()(worker.worker)
+app.command()(credentials.credentials)
 app.command()(convert.describe)
 app.command()(convert.convert)
 app.command()(versions.versions)

@@ -164,6 +164,13 @@ class Sharded:
         spread = Spread(SUMS, self._spread.places, self._spread.device)
         return Sharded(terms, spread, lengths=self.lengths)
 
+    def _as(self, dtype: torch.dtype) -> "Sharded":
+        """The same in another type. Partial sums keep theirs until they are added up."""
+        is_summed = self._spread.kind == SUMS
+        pieces = self.pieces if is_summed else [piece.to(dtype) for piece in self.pieces]
+        spread = self._spread._replace(dtype=str(dtype).removeprefix("torch."))
+        return Sharded(pieces, spread, self.positions, self._divisor, self.lengths, self._frame)
+
     def _distinct(self) -> list[Tensor]:
         """One copy of each tile, in row-major order; or every partial piece."""
         spread = self._spread
