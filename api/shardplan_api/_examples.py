@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-NAMES = ("starter", "sequences", "hot_rows", "disk", "too_big")
+_FOR_PLANS = ("starter", "sequences", "hot_rows", "disk", "too_big")
+NAMES = (*_FOR_PLANS, "fleet")
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,8 @@ class Example:
 
 
 @cache
-def examples() -> dict[str, Example]:
+def examples(names: tuple[str, ...] = _FOR_PLANS) -> dict[str, Example]:
     """Each example by its name. A file's first line is a comment, which gives its title."""
     folder = files("shardplan_api") / "examples"
-    texts = {name: (folder / f"{name}.yaml").read_text(encoding="utf-8") for name in NAMES}
+    texts = {name: (folder / f"{name}.yaml").read_text(encoding="utf-8") for name in names}
     return {name: Example(text.split("\n")[0].strip("# ."), text) for name, text in texts.items()}

@@ -14,15 +14,18 @@ from shardplan._errors import (
     ShardplanError,
     WeightsError,
 )
+from shardplan._fleet import size_fleet
 from shardplan._pictures import show
 from shardplan._planner import evaluate, make_plan
-from shardplan._schema import Plan, Request, Topology, diff
+from shardplan._schema import Fleet, FleetRequest, Plan, Request, Topology, diff
 from shardplan._xla import tile_slices
 
 __all__ = [
     "BatchError",
     "Client",
     "DeviceError",
+    "Fleet",
+    "FleetRequest",
     "InvalidRequestError",
     "ModelError",
     "NoPlanError",
@@ -39,5 +42,6 @@ __all__ = [
     "evaluate",
     "make_plan",
     "show",
+    "size_fleet",
     "tile_slices",
 ]

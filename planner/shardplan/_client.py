@@ -6,14 +6,15 @@ import random
 import re
 from collections.abc import Mapping
 from time import sleep
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel
 
 from shardplan._errors import InvalidRequestError, NoPlanError, Problem, Refusal, ServiceError
-from shardplan._schema import Plan, Request, Topology
+from shardplan._schema import Fleet, FleetRequest, Plan, Request, Topology
 
+_Answer = TypeVar("_Answer", Plan, Fleet)
 _CONNECT_TIMEOUT_S = 5.0
 _LONGEST_TIMEOUT_S = 7 * 86400
 _FIRST_PAUSE_S = 0.25
@@ -23,7 +24,7 @@ _PASSING_STATUSES = (502, 503)
 
 
 class Client:
-    """Asks a service for plans. A client holds no connection, so it may be shared or pickled.
+    """Asks a service for plans and fleets. A client holds no connection, so it may be shared or pickled.
 
     `timeout` is the seconds to wait for one answer. A failed connection or a 503 is tried again
     up to `retries` times, after pauses that double. Bad input raises `InvalidRequestError`, a
@@ -52,18 +53,23 @@ class Client:
 
     def plan(self, request: Request | Mapping[str, Any]) -> Plan:
         """The plan for a request. In a mapping, `topology` may be a name that the service has."""
-        try:
-            body = json.dumps(request, default=_plain, separators=(",", ":")).encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError.at("", f"the request is not plain data: {error}") from None
-        return self._plan_in(self._ask("POST", "v1/plans", body))
+        return self._read(Plan, self._ask("POST", "v1/plans", _body(request)))
+
+    def size(self, request: FleetRequest | Mapping[str, Any]) -> Fleet:
+        """The cheapest fleet for a request, as `size_fleet` gives it."""
+        return self._read(Fleet, self._ask("POST", "v1/fleets", _body(request)))
 
     def get(self, plan_id: str) -> Plan:
-        """A stored plan. `ServiceError.code` is `not_found` where the store has none."""
-        if not (isinstance(plan_id, str) and re.fullmatch("[0-9a-f]{64}", plan_id)):
-            raise InvalidRequestError.at("plan_id", "must be 64 lower-case hexadecimal digits")
-        plan = self._plan_in(self._ask("GET", f"v1/plans/{plan_id}"))
-        if plan.id != plan_id:
+        """A stored plan, by its id or by the first 12 or more digits of that.
+
+        `ServiceError.code` is `not_found` where the store has none.
+        """
+        if not (isinstance(plan_id, str) and re.fullmatch("[0-9a-f]{12,64}", plan_id)):
+            raise InvalidRequestError.at(
+                "plan_id", "must be 12 to 64 lower-case hexadecimal digits"
+            )
+        plan = self._read(Plan, self._ask("GET", f"v1/plans/{plan_id}"))
+        if not plan.id.startswith(plan_id):
             raise self._strange(f"it sent plan {plan.id} for {plan_id}")
         return plan
 
@@ -75,9 +81,9 @@ class Client:
         except (ValueError, AttributeError) as error:
             raise self._strange(str(error)) from None
 
-    def _plan_in(self, response: httpx.Response) -> Plan:
+    def _read(self, kind: type[_Answer], response: httpx.Response) -> _Answer:
         try:
-            return Plan.model_validate_json(response.content)
+            return kind.model_validate_json(response.content)
         except InvalidRequestError as error:
             raise self._strange(str(error.problems[0])) from None
 
@@ -171,6 +177,13 @@ def _parse_url(url: str) -> httpx.URL:
     raise InvalidRequestError.at(
         "url", "must be like http://127.0.0.1:8000, with no password or query in it"
     )
+
+
+def _body(request: object) -> bytes:
+    try:
+        return json.dumps(request, default=_plain, separators=(",", ":")).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError.at("", f"the request is not plain data: {error}") from None
 
 
 def _plain(value: Any) -> Any:

@@ -10,7 +10,7 @@ ShardplanError
 ├── RankDownError          a remote rank that does not answer
 ├── SetupError             torch, FBGEMM or TorchRec is missing or mismatched
 ├── ServiceError           the service or its store cannot be reached, or cannot answer now
-└── NoPlanError            the request is well formed, and nothing fits it
+└── NoPlanError            the request is well formed, and has no plan or no fleet
 """
 
 from collections.abc import Iterable
@@ -144,7 +144,7 @@ class Remedy(BaseModel):
 
 
 class Refusal(BaseModel):
-    """Why a request has no plan."""
+    """Why a request has no plan, or no fleet."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -156,6 +156,7 @@ class Refusal(BaseModel):
     available_bytes: int = Field(description="The room that they may use.")
     shortfall_bytes: int
     remedies: tuple[Remedy, ...] = ()
+    wanted: Literal["plan", "fleet"] = Field(default="plan", description="What was asked for.")
 
 
 class NoPlanError(ShardplanError):
@@ -174,8 +175,10 @@ class NoPlanError(ShardplanError):
 
     def __str__(self) -> str:
         verdict = "No plan exists" if self.proved else "No plan was found, though one may exist"
+        if (wanted := self.refusal.wanted) == "fleet":
+            verdict = "No fleet of these machines meets the target"
         lines = [f"{verdict}: {self.refusal.reason}"]
         if self.remedies:
-            lines.append("Each of these was tried and gives a plan:")
+            lines.append(f"Each of these was tried and gives a {wanted}:")
             lines.extend(f"  - {remedy.description}" for remedy in self.remedies)
         return "\n".join(lines)

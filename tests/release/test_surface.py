@@ -14,6 +14,7 @@ EXPORTED_SINCE = {
 } | {f"shardplan_torch.{name}" for name in ("metrics", "publish_rows", "reload")}
 EXPORTED_SINCE |= {f"shardplan_torch.{name}" for name in ("Publisher", "load_dense", "one_version")}
 EXPORTED_SINCE |= {"shardplan_torch.save_compiled", "shardplan_torch.choose_data_types"}
+EXPORTED_SINCE |= {f"shardplan.{name}" for name in ("Fleet", "FleetRequest", "size_fleet")}
 # CHANGELOG.md has the upgrade step for each.
 REMOVED = {"workers: accept_loss", "workers: missed_rows"}
 KEYWORD_KINDS = ("KEYWORD_ONLY", "VAR_KEYWORD")

@@ -16,6 +16,7 @@ from shardplan_api._cli import (
     plan,
     serve,
     show,
+    size,
     versions,
     worker,
 )
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 app.command()(plan.example)
 app.command()(plan.plan)
+app.command()(size.size)
 app.command()(show.show)
 app.command()(diff.diff)
 app.command()(serve.serve)

@@ -12,7 +12,7 @@ from shardplan import Client, InvalidRequestError, Plan, Request
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._documents.read import merge
 from shardplan._schema import open_part
-from shardplan_api._cli.output import refuse_overwrite, report
+from shardplan_api._cli.output import Files, Server, deliver, refuse_overwrite
 from shardplan_api._examples import NAMES, examples
 from shardplan_api._planning.topologies import parse_request
 
@@ -24,16 +24,11 @@ def example(
     if name not in NAMES:
         message = f"no example is named {shown(name)}{did_you_mean(name, NAMES)}"
         raise InvalidRequestError.at("", message)
-    sys.stdout.write(examples()[name].text)
+    sys.stdout.write(examples(NAMES)[name].text)
 
 
 def plan(
-    files: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="FILE...", help="JSON or YAML, merged by top-level key. - is standard input."
-        ),
-    ],
+    files: Files,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PLAN", help="Save the plan here.")
     ] = None,
@@ -43,28 +38,14 @@ def plan(
     previous: Annotated[
         Path | None, typer.Option(metavar="PLAN", help="Move as few bytes as possible from this.")
     ] = None,
-    server: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="Ask this service, with SHARDPLAN_TOKEN if it is set."),
-    ] = None,
+    server: Server = None,
 ) -> None:
     """Plan a request, and print the plan's overview."""
     refuse_overwrite("--output", output, "request", files)
     client = None if server is None else Client(server, os.environ.get("SHARDPLAN_TOKEN"))
     request = _read(files, previous, client)
     made = client.plan(request) if client else shardplan.make_plan(request)
-    if output:
-        made.save(output)
-    if as_json:
-        # JSON is UTF-8, whatever the terminal's encoding is.
-        sys.stdout.buffer.write(made.to_json().encode())
-    else:
-        shardplan.show(made)
-    sys.stdout.flush()
-    if output and not as_json:
-        report(f"Saved to {output}")
-    if client and not as_json:
-        report(f"Its page: {client.url}/plans/{made.id}")
+    deliver(made, output, as_json, client)
 
 
 def _read(files: list[str], previous: Path | None, client: Client | None) -> Request:

@@ -1,4 +1,4 @@
-"""`shardplan show`, which draws a plan."""
+"""`shardplan show`, which draws a plan or a fleet."""
 
 import os
 import re
@@ -7,14 +7,19 @@ from typing import Annotated
 import typer
 
 import shardplan
-from shardplan import InvalidRequestError, Plan
+from shardplan import Fleet, InvalidRequestError, Plan
 from shardplan._documents.messages import shown
+from shardplan._documents.read import open_source
+from shardplan._schema import is_fleet
 from shardplan_api._cli.output import Everything, Html, refuse_overwrite, report
 
 
 def show(
     plan: Annotated[
-        str, typer.Argument(metavar="PLAN", help="A plan's file, or an XLA sharding string.")
+        str,
+        typer.Argument(
+            metavar="PLAN", help="A plan's or a fleet's file, or an XLA sharding string."
+        ),
     ],
     table: Annotated[
         str | None, typer.Option(metavar="NAME", help="Draw this table, and say why it is there.")
@@ -31,13 +36,13 @@ def show(
         int | None, typer.Option(metavar="N", help="How many of its devices a host has.")
     ] = None,
 ) -> None:
-    """Draw a plan, one of its tables, or an XLA sharding string."""
+    """Draw a plan, one of its tables, a fleet, or an XLA sharding string."""
     is_string = plan.lstrip().startswith("{") and (shape is not None or not os.path.isfile(plan))
     if shape is not None and not is_string:
         raise InvalidRequestError.at("--shape", "goes only with an XLA sharding string")
     refuse_overwrite("--html", html, "plan", [plan])
     shardplan.show(
-        plan if is_string else Plan.load(plan),
+        plan if is_string else _load(plan, table),
         table=table,
         shape=_numbers("--shape", shape),
         devices=_numbers("--devices", devices),
@@ -47,6 +52,14 @@ def show(
     )
     if html:
         report(f"Wrote {html}")
+
+
+def _load(path: str, table: str | None) -> Plan | Fleet:
+    source = open_source(path, Plan.budget)
+    if not is_fleet(source.data):
+        return Plan.parse(source.data, source)
+    fleet = Fleet.parse(source.data, source)
+    return fleet if table is None else fleet.plan
 
 
 def _numbers(option: str, text: str | None) -> list[int] | None:

@@ -154,6 +154,14 @@ class CostModel(TableArrays):
         segments = self.segments.share[:, None] * by_share + self.missed[:, site] * by_miss
         return k[0] + k[1] + k[2] * dim, segments
 
+    def segment_us(self, site: int) -> Floats:
+        """[segment]: its part of its whole table's time there. No shard of it takes less."""
+        k, dim = self.terms[self.segments.table, site, WHOLE, 0].T, self.dim[self.segments.table]
+        by_share = k[0] + k[1] + k[3] + (k[2] + k[4]) * dim
+        return np.asarray(
+            self.segments.share * by_share + self.missed[:, site] * (k[5] + k[6] * dim)
+        )
+
     def most_us(self) -> Floats:
         """[table]: a ceiling on the time plus the gather of any one of its shards, on any rank."""
         k = self.terms.max(axis=(1, 2)).sum(axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shardplan._documents.write import write_atomically
 from shardplan._errors import InvalidRequestError
-from shardplan._schema import Plan, PlanDiff, picture_of
+from shardplan._schema import Fleet, Plan, PlanDiff, picture_of
 
 
 def show(
@@ -24,6 +24,7 @@ def show(
     `subject` is one of these:
 
     - a `Plan`: its overview, or with `table`, that table's grid and why it is there;
+    - a `Fleet`;
     - what `diff` returns;
     - a `Sharded` activation, whose `plan` adds the hosts;
     - an XLA sharding string: its tiles, or with a `shape`, the elements in each. `devices` is as
@@ -31,7 +32,7 @@ def show(
 
     `everything` lists every rank, table and tile, where many would be summarised.
     """
-    from shardplan._pictures import changes, overview, page, tensor
+    from shardplan._pictures import changes, fleet, overview, page, tensor
     from shardplan._pictures.html import document, render
     from shardplan._pictures.table import table_picture
 
@@ -49,6 +50,9 @@ def show(
     if isinstance(subject, Plan) and html is not None:
         write_atomically(html, render(page.plan_page(subject, table)).text.encode())
         return
+    if isinstance(subject, Fleet) and html is not None:
+        write_atomically(html, render(fleet.fleet_page(subject)).text.encode())
+        return
     if isinstance(subject, PlanDiff) and html is not None:
         write_atomically(html, render(changes.changes_page(subject)).text.encode())
         return
@@ -56,6 +60,8 @@ def show(
         picture = table_picture(subject, table, everything)
     elif isinstance(subject, Plan):
         picture = overview.overview(subject, everything)
+    elif isinstance(subject, Fleet):
+        picture = fleet.fleet_picture(subject)
     elif isinstance(subject, PlanDiff):
         picture = changes.changes_picture(subject, everything)
     elif isinstance(subject, str) and (shape is not None or subject.lstrip().startswith("{")):
@@ -65,7 +71,7 @@ def show(
     else:
         raise InvalidRequestError.at(
             "",
-            "show draws a Plan, a diff, a Sharded, or an XLA sharding string, and "
+            "show draws a Plan, a Fleet, a diff, a Sharded, or an XLA sharding string, and "
             f"got only a {type(subject).__name__}. Plan.load reads a plan's file",
         )
     if html is None:
@@ -79,6 +85,13 @@ def _(plan: Plan) -> object:
     from shardplan._pictures.overview import overview
 
     return overview(plan)
+
+
+@picture_of.register
+def _(fleet: Fleet) -> object:
+    from shardplan._pictures.fleet import fleet_picture
+
+    return fleet_picture(fleet)
 
 
 @picture_of.register

@@ -22,18 +22,33 @@ from shardplan._space import torchrec_target
 from shardplan._space.space import Space
 
 
+class Placed(NamedTuple):
+    """What the search found, as `assemble` takes it."""
+
+    cost: CostModel
+    splits: Mapping[int, Split]
+    bound_us: float
+    preferences: Preferences | None
+    replan: Replan | None
+
+
 def make_plan(request: Request) -> Plan:
     """The placement with the least predicted latency that the search finds.
 
     Raises `NoPlanError` if nothing fits.
     """
+    if isinstance(placed := place(request), Placed):
+        return assemble(*placed)
+    raise NoPlanError(placed.refusal.model_copy(update={"remedies": Remedies(placed).found()}))
+
+
+def place(request: Request) -> Placed | Diagnosis:
+    """`make_plan` without its last step, which is to write the plan or to look for remedies."""
     cost = _cost_model(request)
     shardings = Shardings(Space(cost))
     free = _search(shardings)
     if not isinstance(free, Found):
-        diagnosis = Diagnosis(shardings, free)
-        remedies = Remedies(diagnosis).found()
-        raise NoPlanError(diagnosis.refusal.model_copy(update={"remedies": remedies}))
+        return Diagnosis(shardings, free)
     found, narrowing = free, Narrowing(shardings)
     if narrowing.preferences and isinstance(preferred := search(narrowing.narrowed()), Found):
         found = preferred
@@ -50,7 +65,7 @@ def make_plan(request: Request) -> Plan:
             cost_us=round(max(found.packing.latency_us - free.packing.latency_us, 0.0), DIGITS),
             skipped=tuple(narrowing.skipped(packing.splits())),
         )
-    return assemble(cost, packing.splits(), free.bound_us, preferences, moves)
+    return Placed(cost, packing.splits(), free.bound_us, preferences, moves)
 
 
 def _search(shardings: Shardings) -> Found | Fit:

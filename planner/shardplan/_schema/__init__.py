@@ -6,8 +6,18 @@ from shardplan._schema.diff import PlanDiff, diff, memory_bytes
 from shardplan._schema.display import picture_of
 from shardplan._schema.enums import DataType, OutputType, ShardingType
 from shardplan._schema.field_types import MIXED_TYPES
+from shardplan._schema.fleet import Alternative, CurvePoint, Fleet, Pool
+from shardplan._schema.fleet_request import (
+    DISK,
+    GPU,
+    HOST,
+    MOST_WORKER_RANKS,
+    WORKERS,
+    FleetRequest,
+    Machine,
+)
 from shardplan._schema.globs import most_specific
-from shardplan._schema.hardware import Link, presets
+from shardplan._schema.hardware import Hardware, Link, presets
 from shardplan._schema.model import Model, Module, Table, find_table
 from shardplan._schema.moved_bytes import Holding
 from shardplan._schema.placement import (
@@ -27,15 +37,17 @@ from shardplan._schema.plan import (
     Replan,
     SkippedPreference,
 )
-from shardplan._schema.plan_format import plan_id
-from shardplan._schema.request import Request, open_part, read_part, read_request
+from shardplan._schema.request import Request, open_part, read_part
+from shardplan._schema.sealed import id_of, is_fleet
 from shardplan._schema.storage import (
     BITS,
     LEAST_SAVED_BYTES,
     MAX_COUNT,
+    MOST_LAUNCHERS,
     OUTPUT_BYTES,
     OVERHEAD_COLUMNS,
     PAGE_BYTES,
+    PROCESS_BYTES,
     ROW_ALIGNMENT,
     SHARD_ALIGNMENT,
     WORK_PER_THREAD,
@@ -49,31 +61,45 @@ from shardplan._schema.storage import (
     width_fault,
 )
 from shardplan._schema.topology import DeviceGroup, RankId, Topology
-from shardplan._schema.without_defaults import concise
+from shardplan._schema.without_defaults import concise, concise_topology
 
 __all__ = [
     "BITS",
+    "DISK",
+    "GPU",
+    "HOST",
     "LEAST_SAVED_BYTES",
     "MAX_COUNT",
     "MIXED_TYPES",
+    "MOST_LAUNCHERS",
+    "MOST_WORKER_RANKS",
     "OUTPUT_BYTES",
     "OVERHEAD_COLUMNS",
     "PAGE_BYTES",
+    "PROCESS_BYTES",
     "ROW_ALIGNMENT",
     "SHARD_ALIGNMENT",
+    "WORKERS",
     "WORK_PER_THREAD",
+    "Alternative",
+    "CurvePoint",
     "DataType",
     "DeviceGroup",
+    "Fleet",
+    "FleetRequest",
+    "Hardware",
     "Holding",
     "Layout",
     "Link",
     "Located",
+    "Machine",
     "Model",
     "Module",
     "Output",
     "OutputType",
     "Plan",
     "PlanDiff",
+    "Pool",
     "Preferences",
     "RankId",
     "RankLoad",
@@ -90,10 +116,13 @@ __all__ = [
     "by_table",
     "column_step",
     "concise",
+    "concise_topology",
     "cuda_kernels",
     "diff",
     "find_table",
     "format_bytes",
+    "id_of",
+    "is_fleet",
     "kernel_call",
     "max_columns",
     "memory_bytes",
@@ -101,10 +130,8 @@ __all__ = [
     "open_part",
     "parse_groups",
     "picture_of",
-    "plan_id",
     "presets",
     "read_part",
-    "read_request",
     "row_bytes",
     "scale_bias_bytes",
     "shard_bytes",

@@ -133,13 +133,29 @@ def resolve(constraints: Mapping[str, Constraint], model: Model, topology: Topol
             matches[index].append(key)
         if not indices:
             unmatched.append(key)
-    _refuse(Problem(_path(key), "matches no table" + matcher.hint(key)) for key in unmatched)
+    _refuse(_unmatched(key, matcher) for key in unmatched)
     known: dict[tuple[str, ...], Rule] = {}
     for keys, (_, table) in zip(map(tuple, matches), tables, strict=True):
         if keys not in known:
             known[keys] = _combined(keys, constraints, table.name)
             _check_some_rank(known[keys], sizes, table.name)
     return [known[tuple(keys)] for keys in matches]
+
+
+def mismatches(
+    constraints: Mapping[str, Constraint], model: Model | None, topology: Topology | None
+) -> Iterator[Problem]:
+    """What constraints name in vain, in those parts of a faulty request that could be read."""
+    matcher = Matcher(model) if model else None
+    for key, constraint in constraints.items():
+        if matcher and not matcher.tables(key):
+            yield _unmatched(key, matcher)
+        if topology:
+            yield from _faults(key, constraint, topology)
+
+
+def _unmatched(key: str, matcher: Matcher) -> Problem:
+    return Problem(_path(key), "matches no table" + matcher.hint(key))
 
 
 def _path(key: str, *fields: str) -> str:

@@ -116,15 +116,18 @@ def presets() -> dict[str, dict[str, Any]]:
     }
 
 
-def _over_preset(given: Any, info: ValidationInfo) -> dict[str, Any]:
+def _of_group(given: Any, info: ValidationInfo) -> dict[str, Any]:
+    # The device is None if the group's compute_device is wrong, which is reported by itself.
+    return over_preset(given, info.data.get("compute_device"), info.data.get("storage") == "disk")
+
+
+def over_preset(given: Any, device: str | None, on_disk: bool) -> dict[str, Any]:
     """All the figures for a group's `hardware`: those given, laid over those of the preset."""
     if isinstance(given, Hardware):
         given = given.model_dump()
     if not isinstance(given, str | Mapping | None):
         raise ValueError(f"must be a preset's name or a mapping of figures, not {shown(given)}")
     figures = {"preset": given} if isinstance(given, str) else dict(given or {})
-    # None if the group's compute_device is wrong, which is reported by itself.
-    device = info.data.get("compute_device")
     name = figures.pop("preset", _DEFAULT_PRESET[device or "cpu"])
     complete = figures.keys() >= Hardware.model_fields.keys() - {"preset", *_LATER_FIGURES}
     try:
@@ -135,7 +138,7 @@ def _over_preset(given: Any, info: ValidationInfo) -> dict[str, Any]:
     for field, value in figures.items():
         if isinstance(value, Mapping) and isinstance(preset.get(field), Mapping):
             figures[field] = {**preset[field], **value}
-    if info.data.get("storage") != "disk":  # so that one calibration suits both kinds of group
+    if not on_disk:  # so that one calibration suits both kinds of group
         return preset | figures | {"disk": None}
     if figures.get("disk") is None:
         figures["disk"] = presets()["cpu"]["disk"]
@@ -174,6 +177,5 @@ def _json_schema(core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
     return {"anyOf": [*names, figures, {"type": "null"}]}
 
 
-PresetOrFigures = Annotated[
-    Hardware, BeforeValidator(_over_preset), GetPydanticSchema(None, _json_schema)
-]
+FIGURES_SCHEMA = GetPydanticSchema(None, _json_schema)
+PresetOrFigures = Annotated[Hardware, BeforeValidator(_of_group), FIGURES_SCHEMA]

@@ -1,28 +1,38 @@
 """A request: a model, a topology, and what the plan must obey."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
 from shardplan._documents.document import Document, Value, ignoring_unknown_fields
 from shardplan._documents.fields import integer, one_of, problems_under, real
 from shardplan._documents.limits import MAX_BATCH_BYTES, MAX_BATCH_SIZE, MAX_PROBLEMS, check_limit
 from shardplan._documents.messages import nearest, shown
-from shardplan._documents.read import FilePath, Source, file_name, merge, read_file, read_source
+from shardplan._documents.read import (
+    FilePath,
+    Source,
+    file_name,
+    located,
+    merge,
+    read_file,
+    read_source,
+)
 from shardplan._errors import InvalidRequestError, Problem
-from shardplan._schema.constraints import Constraints, Rule, resolve
+from shardplan._schema.constraints import Constraints, Rule, mismatches, resolve
 from shardplan._schema.field_types import Name, Preference
 from shardplan._schema.model import Device, Model
 from shardplan._schema.placement import ShardGroups
-from shardplan._schema.plan_format import check_format
+from shardplan._schema.sealed import check_format, is_fleet
 from shardplan._schema.topology import Topology
 
 # A file that cannot be read, and has none of these keys, is some other kind of file.
-_OWN_KEYS = re.compile(rb"""\b(?:modules|topology|device_groups|constraints)["']?\s*:""")
+_OWN_KEYS = re.compile(rb"""\b(?:modules|topology|device_groups|constraints|machines)["']?\s*:""")
+_OF_FLEETS = "traffic", "machines", "spare"
 _NOT_A_REQUEST = (
     "This is not a request, which is JSON or YAML with a `model` and a `topology`. "
     "`shardplan example` prints one, and `shardplan_torch.describe` gives a torch model's `model`"
@@ -73,6 +83,30 @@ class Request(Document):
         """Read JSON or YAML files, merged by top-level key."""
         sources = [open_part(one) for one in (path, *more_paths)]
         return cls.parse(merge(sources), *sources)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_of_a_fleet(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and "machines" in data and "topology" not in data:
+            message = "are for `shardplan size`, which works out a topology. A plan needs one"
+            raise InvalidRequestError.at("machines", message)
+        return data
+
+    @classmethod
+    def parse(cls, data: Any, *sources: Source) -> Self:
+        """Validate plain data. Errors get their file and line from the data's `sources`."""
+        try:
+            return super().parse(data, *sources)
+        except InvalidRequestError as error:
+            problems = list(error.problems)
+        # Pydantic checks constraints against the other fields only once all of those are right.
+        if isinstance(data, dict) and data.get("constraints") and len(problems) < MAX_PROBLEMS:
+            with contextlib.suppress(ValueError):
+                constraints = TypeAdapter(Constraints).validate_python(data["constraints"])
+                parts = _or_none(Model, data.get("model")), _or_none(Topology, data.get("topology"))
+                problems += located(islice(mismatches(constraints, *parts), MAX_PROBLEMS), sources)
+            problems = list(dict.fromkeys(problems))[:MAX_PROBLEMS]
+        raise InvalidRequestError(problems)
 
     @field_validator("previous", mode="before")
     @classmethod
@@ -133,6 +167,13 @@ class Request(Document):
         return list(rules)
 
 
+def _or_none(part: type[Value], data: Any) -> Any:
+    try:
+        return part.model_validate(data)
+    except InvalidRequestError:
+        return None
+
+
 def read_request(content: bytes, name: str) -> Source:
     """A request, or a part of one. Any other kind of text is refused as such."""
     try:
@@ -153,7 +194,7 @@ def _foreign(data: object) -> str | None:
     if not isinstance(data, dict):
         return f"must be a mapping of fields, not {shown(data)}"
     model = data.get("model")
-    if data.keys() & {"topology", "device_groups", "modules", "request"} or (
+    if data.keys() & {"topology", "device_groups", "modules", "request", *_OF_FLEETS} or (
         isinstance(model, dict) and "modules" in model
     ):
         return None
@@ -174,6 +215,7 @@ def read_part(content: bytes, name: str) -> Source:
     keys = set(source.data)
     if keys >= {"format_version", "request"}:
         message = "is a plan, not a request; to replan from it, give it as `previous`"
+        message = "is a fleet, not a request" if is_fleet(source.data) else message
         raise InvalidRequestError([Problem("", message, source.name)])
     # A file that `Topology.save` wrote, or that holds a bare model, has no key to merge by.
     for key, only in (("topology", "device_groups"), ("model", "modules")):

@@ -34,6 +34,10 @@ WORK_PER_THREAD = 2 << 20
 #: A worker sends stored rows in place of their answer if that saves this much, which pays for
 #: decoding them in the launcher.
 LEAST_SAVED_BYTES = 64 << 10
+#: What a process of the runtime takes before it holds a shard, most of it for torch and Numba.
+PROCESS_BYTES = 512 << 20
+#: The launchers that one worker serves.
+MOST_LAUNCHERS = 256
 
 
 def scale_bias_bytes(data_type: DataType) -> int:

@@ -62,11 +62,12 @@ def _shares_as_sizes(given: Any, info: ValidationInfo) -> Any:
     if not listed and isinstance(memory, tuple):
         items, listed = items * len(memory), True
     sizes = chain(as_tuple(memory), repeat(as_tuple(memory)[-1]))
-    read = [_share_of(size, item) for item, size in zip(items, sizes, strict=False)]
+    read = [share_of(size, item) for item, size in zip(items, sizes, strict=False)]
     return read if listed else read[0]
 
 
-def _share_of(memory: int, item: object) -> object:
+def share_of(memory: int, item: object) -> object:
+    """A share of this memory, such as `10%`, as a size. Anything else is left as it is."""
     if not isinstance(item, str) or "%" not in item:
         return item
     if (share := read_percent(item)) > 1:

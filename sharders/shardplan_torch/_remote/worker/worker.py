@@ -10,6 +10,7 @@ import grpc
 from pydantic import ValidationError
 
 from shardplan import Plan
+from shardplan._schema import MOST_LAUNCHERS
 from shardplan_torch._counters import Tally
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._remote import wire
@@ -19,7 +20,6 @@ from shardplan_torch._remote.wire import Demand, Offer, RefusedError, Standing
 from shardplan_torch._remote.worker.inventory import Inventory, Session
 from shardplan_torch._remote.worker.requests import Requests
 
-MOST_LINKS = 256
 
 _LOADING_S = 0.25  # between two answers to a launcher that waits for a load
 _WANTED_S = 0.02  # for which an answer waits for the version that the launcher has already read
@@ -79,8 +79,8 @@ class Worker:
         if demand.layout != self.offer.layout:
             differ = wire.refusal("plan", self.offer.plan, demand.plan)
             raise RefusedError(f"{differ}, and the two have other shards on this rank")
-        if len(self.inventory.attached()) >= MOST_LINKS:
-            raise RefusedError(f"it has {MOST_LINKS} launchers already")
+        if len(self.inventory.attached()) >= MOST_LAUNCHERS:
+            raise RefusedError(f"it has {MOST_LAUNCHERS} launchers already")
         return Session(demand.launcher, demand.checkpoint, demand.version, demand.follows)
 
     def _standing(self, session: Session, demand: Demand) -> Standing:
