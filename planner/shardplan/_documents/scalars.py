@@ -8,6 +8,7 @@ import numbers
 import re
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 
 from shardplan._documents.limits import MAX_MEMORY_BYTES, MAX_NAME_LENGTH
 from shardplan._documents.messages import shown
@@ -140,6 +141,21 @@ def read_percent(text: str) -> Fraction:
 def write_size(count: int) -> int | str:
     """The spelling that `read_size` reads back."""
     return f"{count}B" if 0 < count < MIN_PLAIN_SIZE else count
+
+
+@lru_cache(maxsize=1024)  # Thousands of ranks have only a few sizes.
+def short_size(count: int) -> str | None:
+    """The shortest spelling that reads as exactly `count` bytes, such as `22.5GiB` or `500MB`.
+
+    There is none if it would take more than two decimals, or more than six digits.
+    """
+    spellings = []
+    for unit in ("TiB", "GiB", "MiB", "KiB", "TB", "GB", "MB", "KB"):
+        size = read_size(f"1{unit}")
+        number = f"{round(count / size, 2):g}"
+        if 1 <= float(number) < 10**6 and int(Fraction(number) * size) == count:
+            spellings.append(number + unit)
+    return min(spellings, key=len, default=None)
 
 
 def read_flag(value: object) -> bool:

@@ -12,7 +12,6 @@ import yaml
 
 from shardplan._documents.limits import MAX_NESTING, TOO_DEEP, check_nesting
 from shardplan._documents.messages import Step, path_of, shown
-from shardplan._documents.scalars import comma_fault
 from shardplan._errors import InvalidRequestError, Problem
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -25,6 +24,7 @@ _NAME_KEYS = frozenset(
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _FLAGS = {"true": True, "false": False}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?(e[-+][0-9]+)?\Z")
+_BEFORE_COMMA = re.compile(r"[0-9][0-9_.,]{0,100}\Z")
 _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = frozenset({"!", _TAG + "str"})
 _KNOWN_TAGS = _TEXT_TAGS | {_TAG + t for t in ("int", "float", "bool", "null", "seq", "map")}
@@ -156,20 +156,19 @@ class YamlText:
             if type(event) is yaml.MappingEndEvent:
                 break
             key = self._key(event)
+            self._steps.append(key)
+            value = self._node(next(self._events), key in _NAME_KEYS)
+            self._steps.pop()
+            if value is None and in_braces and key[:1].isdigit() and _ends_in_digits(found):
+                # Between braces, YAML reads `rows: 1,000` as `rows: 1` and a key `000`. Joined
+                # again, it is refused by its field, along with the document's other faults.
+                found[next(reversed(found))] = f"{next(reversed(found.values()))},{key}"
+                continue
             if key in lines:
                 first = lines[key] + 1
                 self._fail(
                     event, f"the key {shown(key)} is given twice, first on line {first}", key
                 )
-            self._steps.append(key)
-            value = self._node(next(self._events), key in _NAME_KEYS)
-            self._steps.pop()
-            if value is None and in_braces and found and key[:1].isdigit():
-                # Between braces, `rows: 1,000` is `rows: 1` and a key `000`.
-                last = next(reversed(found))
-                if isinstance(found[last], int | float | str):
-                    number = ",".join([str(found[last]), key, *self._further_digits()])
-                    self._fail(event, comma_fault(number), last)
             found[key], lines[key] = value, event.start_mark.line
             if key == "<<" and not getattr(event, "style", None):
                 merge = event
@@ -177,13 +176,6 @@ class YamlText:
             self._merge(merge, found, lines)
         self._lines[id(found)] = lines
         return found
-
-    def _further_digits(self) -> Iterator[str]:
-        """The next keys, for as long as they start with a digit and have no value."""
-        for key, value in zip(self._events, self._events, strict=False):
-            if not getattr(key, "value", "")[:1].isdigit() or getattr(value, "value", None) != "":
-                return
-            yield key.value
 
     def _key(self, event: Any) -> str:
         if type(event) is not yaml.ScalarEvent or event.anchor is not None:
@@ -202,6 +194,13 @@ class YamlText:
             for key, value in source.items():
                 if key not in found:
                     found[key], lines[key] = value, self._lines[id(source)][key]
+
+
+def _ends_in_digits(mapping: dict[str, Any]) -> bool:
+    """Whether the last value could be the part of a number in front of a comma."""
+    key, value = next(reversed(mapping.items()), ("", None))
+    is_scalar = isinstance(value, int | float | str)
+    return is_scalar and key not in _NAME_KEYS and bool(_BEFORE_COMMA.match(str(value)))
 
 
 def _syntax_problem(error: yaml.YAMLError, text: str) -> Problem:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from shardplan._cost import CostModel
+from shardplan._documents.fields import as_tuple
 from shardplan._documents.limits import MAX_MEMORY_BYTES, MAX_RANKS
+from shardplan._documents.scalars import short_size
 from shardplan._errors import Change, InvalidRequestError, Remedy
 from shardplan._planner.diagnosis import Diagnosis, named
 from shardplan._schema import (
     BITS,
     DataType,
-    DeviceGroup,
     ShardingType,
     column_step,
     format_bytes,
@@ -220,7 +221,7 @@ class Remedies:
             patch = [Change(path=f"{path}/world_size", value=group.world_size + count)]
             for field in ("memory", "reserve"):
                 if isinstance(sizes := getattr(group, field), tuple):
-                    grown = [f"{size}B" for size in (*sizes, *[sizes[largest]] * count)]
+                    grown = _spelt((*sizes, *[sizes[largest]] * count))
                     patch.append(Change(path=f"{path}/{field}", value=grown))
             if group.devices:
                 more = range(max(taken) + 1, max(taken) + 1 + count)
@@ -237,14 +238,18 @@ class Remedies:
         groups = [self._cost.ranks.groups[index] for index in indices]
 
         def make(more: int) -> Remedy:
-            more = _rounded(more)
-            paths = (_pointer("topology", "device_groups", i, "memory") for i in indices)
-            patch = [
-                Change(path=p, value=_grown(g, more)) for p, g in zip(paths, groups, strict=True)
-            ]
+            patch, added = [], []
+            for index, group in zip(indices, groups, strict=True):
+                path, sizes = _pointer("topology", "device_groups", index), as_tuple(group.memory)
+                grown = tuple(_rounded(size + more) for size in sizes)
+                added += [new - old for old, new in zip(sizes, grown, strict=True)]
+                patch.append(Change(path=f"{path}/memory", value=_spelt(grown)))
+                # A reserve that was given as a share is now a number of bytes that nobody wrote.
+                if (reserve := _writable(as_tuple(group.reserve))) != as_tuple(group.reserve):
+                    patch.append(Change(path=f"{path}/reserve", value=_spelt(reserve)))
             where = f"each rank of {groups[0].name!r}" if len(groups) == 1 else "every rank"
             what = "disk space" if all(group.on_disk for group in groups) else "memory"
-            text = f"{format_bytes(more)} more {what} on {where}"
+            text = f"{format_bytes(min(added))} more {what} on {where}"
             if extra:
                 text += ", and no constraints"
             return Remedy(description=text, patch=(*patch, *extra))
@@ -262,7 +267,7 @@ class Remedies:
             name += "_"
 
         def make(size: int) -> Remedy:
-            added = {"name": name, "compute_device": "cpu", "memory": f"{_rounded(size)}B"}
+            added = {"name": name, "compute_device": "cpu", "memory": _spelt((_rounded(size),))}
             added |= {"storage": "disk"} if on_disk else {}
             listed = [*self._request.topology.model_dump(mode="json")["device_groups"], added]
             text = f"a cpu device group of one rank with {format_bytes(_rounded(size))}"
@@ -297,7 +302,11 @@ def _rounded(size: int) -> int:
     return -(-size * 100 // unit) * unit // 100
 
 
-def _grown(group: DeviceGroup, more: int) -> str | list[str]:
-    if isinstance(group.memory, tuple):
-        return [f"{size + more}B" for size in group.memory]
-    return f"{group.memory + more}B"
+def _writable(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size if short_size(size) else _rounded(size) for size in sizes)
+
+
+def _spelt(sizes: tuple[int, ...]) -> str | list[str]:
+    """One size, or a list with one for each rank."""
+    texts = [short_size(size) or f"{size}B" for size in sizes]
+    return texts if texts[1:] else texts[0]

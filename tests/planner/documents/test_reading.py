@@ -116,6 +116,15 @@ def test_a_fault_in_yaml_has_its_file_and_line(write, old, new, line, words):
 
 
 @pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [("embedding_dim: 128", "embeding_dim: 128", 9), ("  cat_0: {", "  cat.0: {", 25)],
+)
+def test_a_comma_in_a_size_hides_no_other_fault(write, old, new, line):
+    error = refusal(Request.load, write(edited(old, new, edited("256GiB", "1,5GiB"))))
+    assert {problem.line for problem in error.problems} == {line, 21}
+
+
+@pytest.mark.parametrize(
     ("old", "new", "words"),
     [
         ('"embedding_dim": 64', '"embedding_dim": 0', "tables[1].embedding_dim: must be at least"),

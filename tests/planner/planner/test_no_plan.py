@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from shardplan._documents.scalars import read_size
 from tests.support.requests import GB, group, offers, only, public, refused, request, sized, table
 
 
@@ -94,7 +95,7 @@ def test_a_public_model_on_too_few_gpus():
 def memory_offered(error):
     """The bytes that each rank of the first group has after the remedy of more memory."""
     (remedy,) = (remedy for remedy in error.remedies if "more memory" in remedy.description)
-    return int(remedy.patch[0].value.removesuffix("B"))
+    return read_size(remedy.patch[0].value)
 
 
 @pytest.mark.parametrize(
