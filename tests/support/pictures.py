@@ -91,6 +91,16 @@ def mixed():
 
 
 @cache
+def lopsided():
+    """Two ranks on the same cores. The second's lookups are nearly all of the latency."""
+    tables = [table("hot", pooling_factors=5000), table("cold", pooling_factors=500)]
+    return placed(
+        request(tables, [{**CPU, "world_size": 2, "remote": False}]),
+        {"hot": ("table_wise", ("cpu", 1)), "cold": ("table_wise", ("cpu", 0))},
+    )
+
+
+@cache
 def hostile():
     group = "<b>\x1b[31m[red]图形处理器图形处理器"
     groups = [{**GPU, "name": group, "memory": "64MiB"}]

@@ -39,12 +39,18 @@ def rank_bars(facts: Facts, width: int, everything: bool) -> RenderableType:
                 format_bytes(rank.used_bytes),
                 time,
                 duration(load.latency_us),
-                Text("◀" if rank is facts.slowest else "", ALERT),
+                _mark(facts, [rank]),
             ]
         )
     table = columns(["Host", "Rank", "Memory", ">", "Time", ">", ""], rows)
-    legend = "▇ shards   ░ buffers, calls, ranks on the same cores   ◀ bottleneck"
+    legend = "▇ shards   ░ buffers, calls, ranks on the same cores   ◀ slowest rank"
     return noted(table, legend + _disks(ranks))
+
+
+def _mark(facts: Facts, ranks: list[RankFacts]) -> Text:
+    """A pointer at the slowest rank. It is an alert only if that rank is the bottleneck."""
+    pointer = "◀" if any(rank is facts.slowest for rank in ranks) else ""
+    return Text(pointer, FAINT if facts.gather_is_bottleneck else ALERT)
 
 
 def _disks(ranks: list[RankFacts]) -> str:
@@ -101,7 +107,7 @@ def _strips(facts: Facts, ranks: list[RankFacts]) -> RenderableType:
                 percent(max(fullness)),
                 _strip(times, longest_us),
                 duration(max(times)),
-                Text("◀" if any(rank is facts.slowest for rank in line) else "", ALERT),
+                _mark(facts, line),
             ]
         )
         last = hosts

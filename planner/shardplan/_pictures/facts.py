@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardplan._cost import CostModel, GlobalShard, Split, price_splits, read_split
+from shardplan._cost import CostModel, GlobalShard, Split, add_up, price_splits, read_split
 from shardplan._errors import InvalidRequestError
 from shardplan._pictures.words import counted, duration, percent, places, printable, short
 from shardplan._schema import Module, Plan, RankLoad, ShardingType, Table, Topology, format_bytes
@@ -32,6 +32,8 @@ class ShardFacts(NamedTuple):
     region: GlobalShard
     bytes: int
     time_us: float
+    #: Its part of the gather.
+    gather_us: float
 
 
 @dataclass
@@ -66,6 +68,8 @@ class RankFacts:
     host: int
     on_disk: bool
     shards: list[ShardFacts] = field(default_factory=list)
+    #: The work of the other ranks on its cores, which its time includes.
+    others_us: float = 0.0
 
     @property
     def place(self) -> tuple[str, int]:
@@ -108,8 +112,11 @@ class Facts:
             )
         ]
         self._price_shards()
+        self._share_cores()
         # Of ranks that share a clock, the one that takes most of it.
         self.slowest = max(self.ranks, key=lambda rank: (rank.load.latency_us, rank.work_us))
+        #: The latency is the slowest rank's time plus the gather, and this is the larger part.
+        self.gather_is_bottleneck = plan.gather_us > self.slowest.load.latency_us
         self.fullest = max(self.ranks, key=lambda rank: rank.fullness)
 
     def where(self, shards: Iterable[GlobalShard]) -> str:
@@ -198,7 +205,7 @@ class Facts:
             ("Latency", duration(plan.latency_us), f"{parts} + {duration(plan.gather_us)} gather"),
             ("Figures", plan.figures, _FIGURES[plan.figures]),
             ("Bound", duration(plan.lower_bound_us), distance_to_bound(plan)),
-            ("Bottleneck", places([slowest.place]), self._bottleneck()),
+            ("Bottleneck", *self._bottleneck()),
             ("Fullest", places([fullest.place]), memory),
         ]
         if plan.samples_per_s is not None:
@@ -215,24 +222,54 @@ class Facts:
             lines.append(("Replan", format_bytes(plan.replan.moved_bytes), best))
         return lines
 
-    def _bottleneck(self) -> str:
-        rank = self.slowest
-        times: dict[int, float] = {}
-        for shard in rank.shards:
-            times[shard.table] = times.get(shard.table, 0.0) + shard.time_us
-        table = max(times, key=times.__getitem__, default=None)
-        clock = self.cost.ranks.clock
-        own = clock[self.cost.ranks.number[rank.place]]
-        sharers = [other for other, on in zip(self.ranks, clock, strict=True) if on == own]
-        calls_us = rank.load.latency_us - sum(other.work_us for other in sharers)
-        if table is None or calls_us > times[table]:
-            cause = f"kernel calls take {percent(calls_us, rank.load.latency_us)}"
+    def _bottleneck(self) -> tuple[str, str]:
+        """The larger part of the latency, and the largest part of that."""
+        if self.gather_is_bottleneck:
+            name, time_us, causes = "the gather", self.plan.gather_us, self._gather_parts()
         else:
-            name = short(self.tables[table].label, 20)
-            cause = f"{name} takes {percent(times[table], rank.load.latency_us)}"
-        text = f"host {rank.host}, {counted(len(rank.shards), 'shard')}; {cause} of its time"
-        longer = self.plan.gather_us > rank.load.latency_us
-        return f"{text}. The gather takes longer still" if longer else text
+            rank = self.slowest
+            name, time_us, causes = places([rank.place]), rank.load.latency_us, self._rank_parts()
+        cause = max(causes, key=causes.__getitem__)
+        share = percent(causes[cause], sum(causes.values()))
+        return (
+            name,
+            f"{percent(time_us, self.plan.latency_us)} of the latency; {share} of that is {cause}",
+        )
+
+    def _rank_parts(self) -> dict[str, float]:
+        rank = self.slowest
+        parts = {
+            "kernel calls": max(rank.load.latency_us - rank.work_us - rank.others_us, 0.0),
+            "other ranks on the same cores": rank.others_us,
+        }
+        for shard in rank.shards:
+            cause = f"looking up {short(self.tables[shard.table].label, 20)}"
+            parts[cause] = parts.get(cause, 0.0) + shard.time_us
+        return parts
+
+    def _gather_parts(self) -> dict[str, float]:
+        cost = self.cost
+        moving = [sum(shard.gather_us for shard in table.shards) for table in self.tables]
+        most = short(self.tables[moving.index(max(moving))].label, 20)
+        ranks, _, calls = price_splits(cost, self.splits.items())
+        made = set(zip(ranks.tolist(), calls, strict=True))
+        parts = {
+            "the launcher's fixed time": cost.fixed_us,
+            "starting kernel calls": sum(
+                cost.start_us.item(call[0], cost.ranks.site[rank]) for rank, call in made
+            ),
+            f"moving ids and outputs, led by {most}": sum(moving),
+        }
+        waits_us = add_up(cost, self.splits).gather_us - sum(parts.values())
+        return parts | {"waiting for one module after another": waits_us}
+
+    def _share_cores(self) -> None:
+        clocks = self.cost.ranks.clock.tolist()
+        work_us = dict.fromkeys(clocks, 0.0)
+        for rank, clock in zip(self.ranks, clocks, strict=True):
+            work_us[clock] += rank.work_us
+        for rank, clock in zip(self.ranks, clocks, strict=True):
+            rank.others_us = work_us[clock] - rank.work_us if rank.shards else 0.0
 
     def _read_splits(self) -> dict[int, Split]:
         placements, splits = self.plan.placements(), {}
@@ -245,7 +282,8 @@ class Facts:
     def _price_shards(self) -> None:
         """A plan states times only by rank, so its shards are priced again."""
         _, costs, _ = price_splits(self.cost, self.splits.items())
-        priced = zip(costs.weight_bytes.tolist(), costs.time_us.tolist(), strict=True)
+        figures = costs.weight_bytes, costs.time_us, costs.gather_us
+        priced = zip(*(figure.tolist() for figure in figures), strict=True)
         for index, split in self.splits.items():
             for region in split.shards:
                 shard = ShardFacts(index, split.sharding_type, region, *next(priced))

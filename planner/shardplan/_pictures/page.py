@@ -42,6 +42,10 @@ def plan_page(plan: Plan, table: str | None = None, served: bool = False) -> Pag
         "choicesNote": CHOICES_NOTE,
         "ranks": [_rank(facts, index) for index in range(len(facts.ranks))],
         "tables": tables,
+        "slowest": facts.cost.ranks.number[facts.slowest.place],
+        "fullest": facts.cost.ranks.number[facts.fullest.place],
+        "gatherUs": plan.gather_us,
+        "gatherIsBottleneck": facts.gather_is_bottleneck,
     }
     return Page(f"Plan {plan.id[:12]}", [ASSETS / part for part in _PARTS], data)
 
@@ -77,6 +81,7 @@ def _rank(facts: Facts, index: int) -> dict[str, Any]:
         "capacity": rank.load.capacity_bytes,
         "onDisk": rank.on_disk,
         "us": rank.load.latency_us,
+        "othersUs": round(rank.others_us, 6),
     }
 
 
@@ -86,6 +91,7 @@ def _table(facts: Facts, index: int) -> dict[str, Any]:
     devices = {g.name: "disk" if g.on_disk else g.compute_device for g in facts.cost.ranks.groups}
     return {
         "name": printable(table.label),
+        "fullName": printable(f"{table.module.path}:{table.spec.name}"),
         "type": table.sharding_type,
         "shape": shape_of(table),
         "where": facts.where(table.regions),

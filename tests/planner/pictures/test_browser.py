@@ -12,6 +12,7 @@ from tests.support.pictures import (
     TABLES,
     colossal,
     hostile,
+    lopsided,
     mixed,
     placed,
     request,
@@ -53,7 +54,7 @@ def test_a_file_needs_no_network_and_is_drawn_to_scale(page, open_file):
         const last = [...bar.querySelectorAll(":not(.pin)")].at(-1);
         return (last.offsetLeft + last.offsetWidth) / bar.offsetWidth;
     })"""
-    assert page.locator(".bar").evaluate_all(ends) == pytest.approx(
+    assert page.locator("#ranks .bar").evaluate_all(ends) == pytest.approx(
         [rank.latency_us / slowest for rank in mixed().ranks], abs=0.01
     )
     expect(page.locator(".lit")).to_have_count(2)
@@ -174,7 +175,7 @@ def test_a_diff_has_what_moved_and_what_the_request_changed(page, open_file):
     cells = ["users", "table_wise gpu:1", "table_wise cpu:0", "32.00 MiB"]
     expect(page.get_by_label("Tables").locator("td")).to_have_text(cells)
     assert page.locator(".field > *").all_text_contents() == [
-        *("model.modules.sparse.tables.users.pooling_factors", "not given → 3"),
+        *("model.modules.sparse.tables.users.pooling_factors", "1 → 3"),
         *("batch_size", "256 → 8"),
     ]
 
@@ -190,3 +191,75 @@ def test_disk_groups_stand_out(page, open_file):
     expect(page.locator("#headlines")).to_contain_text("cold reads a batch")
     expect(page.locator(".tile.disk")).to_contain_text("28.12 KiB on disk")
     expect(page.locator(".bar.disk")).to_have_count(CPU.get("world_size", 1))
+
+
+@pytest.mark.parametrize(("make", "marked"), [(mixed, "the gather"), (lopsided, "cpu:1")])
+def test_the_time_view_marks_the_bottleneck(page, open_file, make, marked):
+    open_file(make())
+    page.get_by_label("Time").check()
+    expect(page.locator(".card", has_text="Bottleneck").locator(".figure")).to_have_text(marked)
+    marks = page.locator("#latency .row .most, .rank.most .name").all_text_contents()
+    assert {mark[: len(marked)] for mark in marks} == {marked}
+
+
+def test_the_work_of_a_rank_on_the_same_cores_is_not_drawn_as_kernel_calls(page, open_file):
+    open_file(lopsided())
+    page.get_by_label("Time").check()
+    bar = page.locator(".bar", has=page.get_by_role("button", name="cold on cpu:0"))
+    shared = bar.get_by_title("ranks on the same cores")
+    assert shared.bounding_box()["width"] > 0.8 * bar.bounding_box()["width"]
+
+
+@pytest.mark.parametrize("name", ["wide", "users on gpu:1"])
+def test_a_chosen_table_comes_into_view_on_a_phone(page, open_file, name):
+    page.set_viewport_size({"width": 390, "height": 700})
+    open_file(mixed())
+    page.get_by_role("button", name=name, exact=name == "wide").click()
+    assert 0 < page.locator(".grid").bounding_box()["y"] < 600
+
+
+def test_a_slash_starts_a_new_search_each_time(page, open_file):
+    open_file(mixed())
+    for keys, name in [("/wide\n", "wide"), ("/tiny\n", "tiny"), ("//users\n", "users")]:
+        page.keyboard.type(keys)
+        assert page.locator("#detail h2").text_content() == name
+
+
+def test_a_table_is_found_with_its_module(page, open_file):
+    open_file(mixed())
+    page.get_by_label("Search tables").fill("sparse:users")
+    assert names(page) == ["users"]
+
+
+def test_long_group_names_overflow_nothing(page, open_file):
+    gpus, cpus = "inference_gpus_" * 6, "host_memory_of_" * 6
+    groups = [{**GPU, "name": gpus, "memory": "64MiB"}, {**CPU, "name": cpus}]
+    made = request([table("t", 1 << 22)], groups, constraints={"t": {"device_group": [gpus, cpus]}})
+    plan = placed(made, {"t": ("row_wise", (gpus, 0, 1 << 20), (cpus, 0, 3 << 20))})
+    overflowing = """boxes => boxes.filter(box => box.scrollWidth > box.clientWidth + 1)
+        .map(box => box.textContent.slice(0, 60))"""
+    for subject, options in ((plan, {"table": "t"}), (diff(mixed(), plan), {})):
+        open_file(subject, **options)
+        page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
+        for width in (1280, 950, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.locator("html, .card, .scroll").evaluate_all(overflowing) == [], width
+
+
+def test_a_diff_gives_the_value_of_a_default(page, open_file):
+    def plan(table_fields, group_fields, **fields):
+        made = request([table("t", **table_fields)], [{**CPU, **group_fields}], **fields)
+        return placed(made, {"t": ("table_wise", ("cpu", 0))})
+
+    tables = {"data_type": "FP16", "feature_names": ["f"], "steps": ["mch"]}
+    groups = {"reserve": "1MiB", "cores": 4, "local_world_size": 1, "hardware": {"cache_reach": 2}}
+    rules = {"t": {"ranks": [0]}}
+    before, after = plan({}, {}), plan(tables, groups, replan_tolerance=0.5, constraints=rules)
+    open_file(diff(before, after))
+    reach = before.request.topology.device_groups[0].hardware.cache_reach
+    assert sorted(page.locator(".field p").all_text_contents()) == sorted(
+        [
+            *("INT8 → FP16", "[t] → [f]", "[] → [mch]", "0 → 1MiB", "1 → 4", f"{reach:g} → 2"),
+            *("none → {ranks: [0]}", "0.05 → 0.5"),
+        ]
+    )

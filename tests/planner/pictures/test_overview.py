@@ -10,7 +10,7 @@ import pytest
 from rich.cells import cell_len
 
 from shardplan import Plan, ShardplanError, diff, make_plan, show
-from shardplan._schema import plan_id
+from shardplan._schema import id_of
 from shardplan_api._cli import main
 from tests.support.pictures import (
     CPU,
@@ -21,6 +21,7 @@ from tests.support.pictures import (
     drawn,
     hostile,
     line_of,
+    lopsided,
     mixed,
     placed,
     request,
@@ -31,7 +32,7 @@ from tests.support.pictures import (
 
 def resealed(plan, **fields):
     stored = {k: v for k, v in {**json.loads(plan.to_json()), **fields}.items() if v is not None}
-    return Plan.parse({**stored, "id": plan_id(stored)})
+    return Plan.parse({**stored, "id": id_of(stored)})
 
 
 def test_each_group_has_a_row():
@@ -66,13 +67,24 @@ def test_ranks_are_gathered_by_host_with_bars_to_scale():
         assert bool(mark) == (rank.latency_us == slowest)
 
 
-def test_the_bottleneck_names_its_rank_and_cause():
-    tables = [table("hot", pooling_factors=5000), table("cold")]
-    plan = placed(
-        request(tables, [{**CPU, "world_size": 2, "remote": False}]),
-        {"hot": ("table_wise", ("cpu", 1)), "cold": ("table_wise", ("cpu", 0))},
-    )
-    assert "Bottleneck cpu:1 host 0, 1 shard; hot takes" in words(drawn(plan))
+def test_a_rank_that_takes_most_of_the_time_is_the_bottleneck():
+    cause = r"Bottleneck cpu:1 (9\d|>99)% of the latency; \d\d% of that is looking up hot"
+    assert re.search(cause, words(drawn(lopsided())))
+
+
+@pytest.mark.parametrize(
+    ("tables", "ranks", "cause"),
+    [
+        ([table("wide", dim=1024, pooling_factors=900)], 2, "moving ids and outputs, led by wide"),
+        ([table("thin")], 16, "starting kernel calls"),
+    ],
+)
+def test_a_gather_that_takes_most_of_the_time_is_the_bottleneck(tables, ranks, cause):
+    made = request(tables, [{**GPU, "world_size": 16, "local_world_size": 16, "memory": "1GiB"}])
+    cuts = [("gpu", rank, 1000 // ranks + (rank < 1000 % ranks)) for rank in range(ranks)]
+    plan = placed(made, {tables[0]["name"]: ("row_wise", *cuts)})
+    share = f"{plan.gather_us / plan.latency_us:.0%} of the latency"
+    assert re.search(f"Bottleneck the gather {share}; .* of that is {cause}", words(drawn(plan)))
 
 
 @pytest.mark.parametrize(

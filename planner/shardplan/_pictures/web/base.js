@@ -54,3 +54,15 @@ function percent(share) {
   if (share > 0 && share < 0.005) return "<1%";
   return share >= 0.995 && share < 1 - 1e-11 ? ">99%" : `${Math.round(100 * share)}%`;
 }
+
+// The key / goes to a search box, and selects its text to be typed over. Within that text it is a letter.
+function focusOnSlash(box) {
+  document.addEventListener("keydown", (event) => {
+    const isTyping = event.target === box && box.selectionStart > 0;
+    if (event.key !== "/" || isTyping || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    box.scrollIntoView({ block: "nearest" });
+    box.focus();
+    box.select();
+  });
+}

@@ -27,7 +27,7 @@ function movesTable({ tables }, most) {
 }
 
 function requestList({ request }, most) {
-  const value = (tag, text) => (text ? make(tag, "", text) : make("span", "faint", "not given"));
+  const value = (tag, text) => (text ? make(tag, "", text) : make("span", "faint", "none"));
   const item = ([field, before, after]) => make(
     "div", "field", make("code", "", field), make("p", "", value("del", before), " → ", value("ins", after)),
   );

@@ -25,7 +25,7 @@ function drawGrid(table) {
 function listShards(table) {
   const shown = table.shards.slice(0, MOST_LISTED);
   const rows = shown.map((shard) => [
-    shard.rank.name, whole(shard.rank.host), span(shard.row, shard.rows),
+    Object.assign(make("span", "word", shard.rank.label), { title: shard.rank.name }), whole(shard.rank.host), span(shard.row, shard.rows),
     span(shard.column, shard.columns), bytes(shard.bytes), duration(shard.us),
   ]);
   const title = `${shown.length < table.shards.length ? "The first " : ""}${counted(shown.length, "shard")}`;

@@ -20,7 +20,7 @@ function connect() {
       return shard;
     });
     const groups = new Set(table.shards.map((shard) => shard.rank.group));
-    table.words = [table.name, table.type, table.where, ...groups].join("\n").toLowerCase();
+    table.words = [table.fullName, table.type, table.where, ...groups].join("\n").toLowerCase();
   });
 }
 
@@ -48,7 +48,7 @@ function tableRow(table) {
   const figures = [whole(table.rows), bytes(table.bytes), duration(table.us)];
   const row = makeRow(HEADERS, [name, chip(table.type), table.where, ...figures]);
   markRow(row, table === chosen);
-  row.onclick = () => choose(table === chosen ? null : table);
+  row.onclick = (event) => toggle(table, event);
   return row;
 }
 
@@ -65,7 +65,8 @@ function matching(query) {
     const held = new Set(ranks.get(word)?.shards.map((shard) => shard.table));
     return (table) => (ranks.has(word) ? held.has(table) : table.words.includes(word));
   });
-  return data.tables.filter((table) => table.name.toLowerCase() === query || tests.every((test) => test(table)));
+  const isNamed = ({ name, fullName }) => [name, fullName].some((text) => text.toLowerCase() === query);
+  return data.tables.filter((table) => isNamed(table) || tests.every((test) => test(table)));
 }
 
 function drawList() {
@@ -74,7 +75,7 @@ function drawList() {
   const typed = $("search").value.trim();
   const query = typed.toLowerCase();
   // The name as it was typed comes first, then in another case or with its module's path.
-  const exactness = ({ name }) => (name === typed) + `:${name.toLowerCase()}`.endsWith(`:${query}`);
+  const exactness = ({ name, fullName }) => [name, fullName].includes(typed) + `:${fullName.toLowerCase()}`.endsWith(`:${query}`);
   listed = matching(query);
   listed.sort((a, b) => exactness(b) - exactness(a) || sign * compare(a[key], b[key]) || a.index - b.index);
   $("tables").replaceChildren();
@@ -137,17 +138,27 @@ function rove(box, rowSelector) {
   });
 }
 
-// Chooses a table that was asked for by name, and scrolls to it unless its grid is in sight.
-function openTable(table) {
-  choose(table, true);
+// Scrolls to the chosen table, unless its grid is in sight.
+function showDetail() {
   const { top } = $("detail").getBoundingClientRect();
   if (top < 0 || top > innerHeight - 240) $("detail").scrollIntoView();
+}
+
+function openTable(table) {
+  choose(table, true);
+  showDetail();
+}
+
+// A key's click has no `detail`. It does not scroll, so that the button with the focus stays in sight.
+function toggle(table, click, reveal = false) {
+  choose(table === chosen ? null : table, reveal);
+  if (chosen && click.detail) showDetail();
 }
 
 // An address may spell a name in several ways: `a:b` and `a%3Ab`.
 function linkedTable() {
   const name = new URLSearchParams(`name=${location.hash.slice(1).replace(/[+&]/g, encodeURIComponent)}`).get("name");
-  return data.tables.find((table) => table.name === name);
+  return data.tables.find((table) => table.name === name || table.fullName === name);
 }
 
 // A few ranks leave room for the list beneath them, and the chosen table then stands higher.
@@ -161,6 +172,7 @@ connect();
 arrange();
 drawSummary();
 $("columns").append(makeRow(HEADERS, Object.entries(COLUMNS).map(sortButton), "th"));
+drawLatency();
 drawRanks();
 drawList();
 const opening = linkedTable() ?? data.tables[data.chosen];
@@ -171,19 +183,18 @@ rove($("tables"), "tr");
 $("measure").onchange = drawRanks;
 $("search").oninput = drawList;
 $("search").onkeydown = ({ key }) => {
-  if (key === "Enter" && listed.length) openTable(listed[0]);
+  if (key !== "Enter" || !listed.length) return;
+  openTable(listed[0]);
+  $("detail").focus({ preventScroll: true });
 };
+focusOnSlash($("search"));
 $("list").onscroll = ({ target }) => {
   const left = target.scrollHeight - target.scrollTop - target.clientHeight;
   if (left < 400) listUpTo($("tables").rows.length + PAGE_ROWS);
 };
 window.onhashchange = () => linkedTable() && openTable(linkedTable());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") {
-    if ($("search").value) search("");
-    else choose(null);
-  } else if (event.key === "/" && event.target !== $("search")) {
-    event.preventDefault();
-    $("search").focus();
-  }
+  if (event.key !== "Escape") return;
+  if ($("search").value) search("");
+  else choose(null);
 });

@@ -1,7 +1,7 @@
 // Ranks as bars made of their shards.
 
 const ranksBox = $("ranks");
-const slowestUs = data.ranks.reduce((most, rank) => Math.max(most, rank.us), 0);
+const slowest = data.ranks[data.slowest];
 const MEASURES = {
   memory: {
     of: (shard) => shard.bytes,
@@ -9,17 +9,22 @@ const MEASURES = {
     full: (rank) => rank.capacity || 1,
     text: (rank) => [make("span", "size", `${bytes(rank.bytes)} · `), percent(rank.bytes / (rank.capacity || 1))],
     scale: `A full bar is the rank's memory less its reserve${data.ranks.some((rank) => rank.onDisk) ? ". A dashed one is its room on a disk" : ""}.`,
+    shared: () => 0,
     other: "buffers",
+    most: data.ranks[data.fullest],
   },
   time: {
     of: (shard) => shard.us,
     used: (rank) => rank.us,
-    full: () => slowestUs,
+    full: () => slowest.us,
     text: (rank) => [duration(rank.us)],
-    scale: `A full bar is the slowest rank's ${duration(slowestUs)}.`,
+    scale: `A full bar is the slowest rank's ${duration(slowest.us)}.`,
+    shared: (rank) => rank.othersUs,
     other: "kernel calls",
+    most: data.gatherIsBottleneck ? null : slowest,
   },
 };
+const SHARED = "ranks on the same cores";
 const manyRanks = data.ranks.length > 16;
 // Shards under this part of a bar are drawn as one, which bounds the page's elements.
 const thinnest = Math.max(manyRanks ? 0.012 : 0.004, data.ranks.length / 20000);
@@ -42,7 +47,7 @@ function shardSegment(shard) {
   const { table } = shard;
   const node = segment("button", `shard ${table.type}`, shard.start, shard.length);
   if (!manyRanks && shard.length > 0.09) node.textContent = table.name;
-  node.onclick = () => choose(table === chosen ? null : table, true);
+  node.onclick = (event) => toggle(table, event, true);
   const figures = `${bytes(shard.bytes)}, ${duration(shard.us)}`;
   return describe(node, `${table.name} on ${shard.rank.name}: ${table.type}, ${figures}`);
 }
@@ -67,21 +72,34 @@ function drawBar(rank, measure) {
     rest.onclick = () => search(rank.name);
     bar.append(describe(rest, `${counted(thin.length, "small shard")} on ${rank.name}`));
   }
-  const other = measure.used(rank) / full - start;
-  if (other > 0.001) {
-    bar.append(Object.assign(segment("span", "", start, other), { title: measure.other }));
+  const rest = measure.used(rank) / full - start;
+  const shared = Math.min(rest, measure.shared(rank) / full);
+  for (const [className, title, length] of [["shared", SHARED, shared], ["", measure.other, rest - shared]]) {
+    if (length > 0.001) bar.append(Object.assign(segment("span", className, start, length), { title }));
+    start += length;
   }
   return bar;
 }
 
-function drawRank(rank, measure, most) {
+function drawRank(rank, measure) {
   const name = make("button", "name", rank.label);
   name.tabIndex = -1;
   name.onclick = () => search(rank.name);
   const value = make("span", "value number", ...measure.text(rank));
   describe(name, `${rank.name}: ${value.textContent}. List its tables.`);
   rank.bar = drawBar(rank, measure);
-  return make("div", rank === most ? "rank most" : "rank", name, rank.bar, value);
+  return make("div", rank === measure.most ? "rank most" : "rank", name, rank.bar, value);
+}
+
+// The latency's two parts, one after the other. The larger is the bottleneck.
+function drawLatency() {
+  const parts = [[`${slowest.label}, the slowest rank`, slowest.us], ["the gather", data.gatherUs]];
+  const tone = (at) => (at === Number(data.gatherIsBottleneck) ? "most" : "");
+  const share = slowest.us / (slowest.us + data.gatherUs);
+  $("latency").append(
+    make("div", "row small", ...parts.map(([name, us], at) => make("span", tone(at), `${name}: ${duration(us)}`))),
+    make("div", "bar", segment("span", tone(0), 0, share), segment("span", tone(1), share, 1 - share)),
+  );
 }
 
 // East Asian characters are about twice as wide as a digit.
@@ -89,12 +107,10 @@ const cellsOf = (text) => text.length + (text.match(/[^\0-\u1100]/g)?.length ?? 
 
 function drawRanks() {
   const measure = MEASURES[document.querySelector("#measure :checked").value];
-  const level = (rank) => measure.used(rank) / measure.full(rank);
-  const most = data.ranks.reduce((best, rank) => (level(rank) > level(best) ? rank : best));
   const hosts = [];
   for (const rank of data.ranks) {
     hosts[rank.host] ??= make("div", "host", make("h3", "", `host ${rank.host}`));
-    hosts[rank.host].append(drawRank(rank, measure, most));
+    hosts[rank.host].append(drawRank(rank, measure));
   }
   const longest = data.ranks.reduce((length, rank) => Math.max(length, cellsOf(rank.label)), 0);
   ranksBox.style.setProperty("--name", `${longest + 1.5}ch`);
@@ -104,6 +120,8 @@ function drawRanks() {
   ranksBox.querySelector("button").tabIndex = 0;
   $("scale").textContent = measure.scale;
   $("other").textContent = measure.other;
+  Object.assign($("shared"), { textContent: SHARED, hidden: !data.ranks.some(measure.shared) });
+  $("latency").hidden = measure !== MEASURES.time;
   lightShards();
 }
 
