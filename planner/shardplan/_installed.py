@@ -28,7 +28,7 @@ _TORCHREC_NEEDS = ("pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stack:
+class Installation:
     """The installed versions; None or empty where a package has no metadata."""
 
     torch: str | None
@@ -39,7 +39,7 @@ class Stack:
     has_driver: bool
 
     @classmethod
-    def installed(cls) -> "Stack":
+    def installed(cls) -> "Installation":
         return cls(
             torch=_version("torch"),
             torchrec=_version("torchrec"),

@@ -144,7 +144,7 @@ class RankLayout:
 _TableShard = tuple[Table, Shard]
 
 
-class _Call(NamedTuple):
+class _KernelKey(NamedTuple):
     """What the shards of one kernel call have in common."""
 
     place: RankId
@@ -185,7 +185,7 @@ def remote_ranks(plan: Plan) -> list[RankId]:
 
 def _shards_by_call(
     module: Module, topology: Topology, placements: Mapping[tuple[str, str], TablePlacement]
-) -> dict[_Call, list[_TableShard]]:
+) -> dict[_KernelKey, list[_TableShard]]:
     """A module's shards that are not empty, by the kernel call that reads them."""
     calls = defaultdict(list)
     for table in module.tables:
@@ -198,7 +198,7 @@ def _shards_by_call(
             shared = kernel_call(module.pooled, shard.sizes[1], places if copied else ())
             int2 = group.compute_device == "cuda" and table.data_type == DataType.INT2
             place = RankId(group.name, shard.rank)
-            calls[_Call(place, *shared, in_process, int2)].append((table, shard))
+            calls[_KernelKey(place, *shared, in_process, int2)].append((table, shard))
     return calls
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from types import ModuleType
 
 from shardplan import SetupError
-from shardplan._installed import Stack
+from shardplan._installed import Installation
 
 
 def load_runtime() -> None:
-    stack = Stack.installed()
+    stack = Installation.installed()
     if fault := stack.fault():
         raise SetupError(_advice(fault, stack))
     try:
@@ -90,5 +90,5 @@ def _folder(package: ModuleType) -> Path:
     return Path(package.__path__[0])
 
 
-def _advice(fault: str, stack: Stack) -> str:
+def _advice(fault: str, stack: Installation) -> str:
     return f"shardplan's runtime cannot start: {fault}. To mend it, run:\n  {stack.cure()}"

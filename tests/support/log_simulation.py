@@ -27,7 +27,7 @@ from shardplan import WeightsError
 from shardplan._schema import DataType
 from shardplan_torch._publishing.publisher import Publisher
 from shardplan_torch._store import folder, leases, log, save, upkeep
-from shardplan_torch._store.catalog import File, Span, Version
+from shardplan_torch._store.catalog import CatalogFile, Span, Version
 from shardplan_torch._store.entry import Part, Rows
 from shardplan_torch._store.file_format import HISTORY, LEDGER
 from shardplan_torch._store.folder_weights import open_version
@@ -290,7 +290,7 @@ def tiny_draft(log, model, source, dense, ties, records, orders=None):
     (lease := leases.Lease(log.storage)).hold(leases.Claim(files=(name,)))
     try:
         log.storage.write(name, [pickle.dumps((*content_of(source), records))])
-        yield File(name, name), TinyFile(log.storage, name, name)
+        yield CatalogFile(name, name), TinyFile(log.storage, name, name)
     finally:
         lease.release()
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from shardplan._installed import Stack
+from shardplan._installed import Installation
 from shardplan_api._cli import main
 from tests.support import ROOT
 
@@ -39,7 +39,7 @@ def pretend_installed(folder, name, number):
 
 def stack(torch="2.13.0+cpu", torchrec="1.8.0", fbgemm=None, missing=(), has_driver=False):
     fbgemm = {"fbgemm-gpu-cpu": "1.8.0"} if fbgemm is None else fbgemm
-    return Stack(
+    return Installation(
         numba="0.68.1",
         torch=torch,
         torchrec=torchrec,

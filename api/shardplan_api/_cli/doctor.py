@@ -8,7 +8,7 @@ from importlib.metadata import version
 import typer
 
 from shardplan import SetupError
-from shardplan._installed import Stack
+from shardplan._installed import Installation
 from shardplan_api._cli.output import report
 
 
@@ -17,7 +17,7 @@ def doctor() -> None:
 
     Exits with 1, and the command that mends it, if something is wrong.
     """
-    stack = Stack.installed()
+    stack = Installation.installed()
     _row("Python", f"{platform.python_version()} ({sys.executable})")
     _row("shardplan", version("shardplan"))
     _row("torch", stack.torch)
@@ -37,7 +37,7 @@ def _row(label: str, value: str | None) -> None:
     print(f"{label:<15}{value or 'not installed'}", flush=True)
 
 
-def _runtime_problems(stack: Stack) -> list[str]:
+def _runtime_problems(stack: Installation) -> list[str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the same faults are reported below

@@ -10,7 +10,7 @@ from shardplan._pictures.words import counted
 from shardplan_api._cli.output import report
 
 
-class Choice(Enum):
+class PublishedChoice(Enum):
     """What becomes of published rows that a new checkpoint lacks."""
 
     KEEP = "keep"
@@ -22,7 +22,7 @@ Folder = Annotated[
     typer.Argument(metavar="FOLDER", help="A folder of checkpoints: a path, or a bucket's URL."),
 ]
 Published = Annotated[
-    Choice | None,
+    PublishedChoice | None,
     typer.Option(help="Carry over the published rows that the checkpoint lacks, or drop them."),
 ]
 

@@ -3,7 +3,14 @@
 from shardplan._cost.arrays import Bools, Floats, Ints, distinct
 from shardplan._cost.cache import cache_levels, page_misses
 from shardplan._cost.cost_model import Call, CostModel
-from shardplan._cost.objective import Option, Tally, Totals, add_up, call_outputs, price_splits
+from shardplan._cost.objective import (
+    Option,
+    RunningCost,
+    Totals,
+    add_up,
+    call_outputs,
+    price_splits,
+)
 from shardplan._cost.splits import GONE, GlobalShard, Split, read_split
 from shardplan._cost.terms import COLUMNS, COPY
 from shardplan._cost.throughput import CONTENTION, occupancy, throughput
@@ -20,8 +27,8 @@ __all__ = [
     "GlobalShard",
     "Ints",
     "Option",
+    "RunningCost",
     "Split",
-    "Tally",
     "Totals",
     "add_up",
     "cache_levels",

@@ -7,7 +7,7 @@
 The launcher's cpu ranks share one clock, so each has the time of them all. The waits are what it
 costs that modules run one after another, where each has another slowest rank.
 
-`add_up` computes it for a finished placement, and `Tally` follows it while the search changes one.
+`add_up` computes it for a finished placement, and `RunningCost` follows it during the search.
 A solver needs it as linear rows instead, so a change here must also reach `_space/milp.py`,
 `_sharding/row_recut.py` and `_search/bound/`. Those leave the waits out.
 """
@@ -101,7 +101,7 @@ class Option(NamedTuple):
     outputs: tuple[tuple[int, Call, int], ...] = ()
 
 
-class Tally:
+class RunningCost:
     """The running cost of a set of options, as they are added and removed."""
 
     def __init__(self, cost: CostModel) -> None:

@@ -11,7 +11,7 @@ _LAUNCHER_HOST = "", 0
 
 
 @dataclass(frozen=True)
-class Site:
+class CostSite:
     """A set of ranks on which any shard costs the same: they have one group and the same links."""
 
     group: int
@@ -41,7 +41,7 @@ class Ranks:
         devices = [module.output_device for module in request.model.modules]
         #: [module]: the rank that its output is gathered on.
         self.output_ranks = [self.number[d.device_group, d.rank] for d in devices if d is not None]
-        self.sites: list[Site] = []
+        self.sites: list[CostSite] = []
         self.site = np.zeros(self.count, dtype=np.int64)
         self._find_sites()
         self.in_launcher = np.array([site.in_launcher for site in self.sites])[self.site]
@@ -72,7 +72,7 @@ class Ranks:
                 out = tuple(links[output_rank] for output_rank in self.output_ranks)
                 ids_link = _ids_link(group, with_launcher)
                 in_launcher = with_launcher and group.compute_device == "cpu"
-                self.sites.append(Site(int(self.group[rank]), ids_link, out, in_launcher))
+                self.sites.append(CostSite(int(self.group[rank]), ids_link, out, in_launcher))
             self.site[rank] = known[key]
 
     def _host(self, rank: int) -> tuple[str, int]:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
 
 from shardplan._documents.limits import MAX_PROBLEMS, check_limit
-from shardplan._documents.messages import Step, did_you_mean, joined, path_of, shown
+from shardplan._documents.messages import PathStep, did_you_mean, joined, path_of, shown
 from shardplan._documents.scalars import NUMBER_PATTERN, any_case, read_integer, read_real
 from shardplan._errors import InvalidRequestError, Problem
 
@@ -91,7 +91,7 @@ def two_numbers(meaning: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def read_each(items: Iterable[tuple[Step, Any]], read: Reader) -> list[Any]:
+def read_each(items: Iterable[tuple[PathStep, Any]], read: Reader) -> list[Any]:
     """Read the items of a list or a mapping, and stop once there are enough faults to report.
 
     Pydantic's own loop stops at the first fault or collects them all, and there may be millions.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardplan._documents.limits import TOO_DEEP, check_nesting
-from shardplan._documents.messages import Step, path_of, shown
+from shardplan._documents.messages import PathStep, path_of, shown
 from shardplan._documents.scalars import comma_fault
 from shardplan._errors import InvalidRequestError, Problem
 
@@ -25,7 +25,7 @@ class JsonText:
     def __init__(self, text: str) -> None:
         self._text = text
         # Where the members of each scanned list or object start, by where it starts itself.
-        self._members: dict[int, dict[Step, int]] = {}
+        self._members: dict[int, dict[PathStep, int]] = {}
         self._duplicate: tuple[dict[str, Any], str] | None = None
         try:
             self.data = json.loads(text, object_pairs_hook=self._object)
@@ -49,7 +49,7 @@ class JsonText:
             self._duplicate = found, Counter(key for key, _ in pairs).most_common(1)[0][0]
         return found
 
-    def line(self, steps: Sequence[Step]) -> int:
+    def line(self, steps: Sequence[PathStep]) -> int:
         """The line of the deepest of `steps` that the text has."""
         start = self._skip_gap(0)
         for step in steps:
@@ -60,14 +60,14 @@ class JsonText:
             start = self._members[start][step]
         return self._text.count("\n", 0, start) + 1
 
-    def _scan(self, start: int) -> Iterator[tuple[Step, int]]:
+    def _scan(self, start: int) -> Iterator[tuple[PathStep, int]]:
         """Where each member of the value at `start` begins."""
         opening = self._text[start]
         if opening not in "[{":
             return
         at, index = self._skip_gap(start + 1), 0
         while self._text[at] not in "]}":
-            step: Step = index
+            step: PathStep = index
             if opening == "{":
                 step, end = _DECODER.raw_decode(self._text, at)
                 at = self._skip_gap(end)
@@ -96,7 +96,7 @@ def json_problem(error: json.JSONDecodeError) -> Problem:
     return Problem("", cause, line=error.lineno)
 
 
-def _steps_to(target: object, node: Any) -> Iterator[list[Step]]:
+def _steps_to(target: object, node: Any) -> Iterator[list[PathStep]]:
     if node is target:
         yield []
     for step, child in node.items() if isinstance(node, dict) else enumerate(node):

@@ -7,7 +7,7 @@ import unicodedata
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 
-Step = str | int
+PathStep = str | int
 
 _SHOWN_LENGTH = 80
 _NEIGHBOURS = 50
@@ -45,12 +45,12 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
-def path_of(steps: Iterable[Step]) -> str:
+def path_of(steps: Iterable[PathStep]) -> str:
     """`("constraints", "a.b", "ranks", 0)` as `constraints["a.b"].ranks[0]`."""
     return "".join(map(_spelt, steps)).removeprefix(".")
 
 
-def _spelt(step: Step) -> str:
+def _spelt(step: PathStep) -> str:
     if isinstance(step, int):
         return f"[{step}]"
     key = _clipped(step)
@@ -59,7 +59,7 @@ def _spelt(step: Step) -> str:
     return f"[{json.dumps(key, ensure_ascii=not key.isprintable())}]"
 
 
-def steps_of(path: str) -> list[Step]:
+def steps_of(path: str) -> list[PathStep]:
     """The reverse of `path_of`."""
     return [
         int(index) if index else json.loads(quoted) if quoted else key

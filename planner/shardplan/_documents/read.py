@@ -10,7 +10,7 @@ from typing import Any
 
 from shardplan._documents.json_text import JsonText, json_problem
 from shardplan._documents.limits import MAX_TABLES, REQUEST_BUDGET, Budget, check_limit
-from shardplan._documents.messages import Step, path_of, shown, steps_of
+from shardplan._documents.messages import PathStep, path_of, shown, steps_of
 from shardplan._documents.yaml_text import YamlText
 from shardplan._errors import InvalidRequestError, Problem
 
@@ -34,7 +34,7 @@ class Source:
         """This source, as if its text stood under `key`."""
         return replace(self, data={key: self.data}, wrapper=key)
 
-    def line(self, steps: Sequence[Step]) -> int | None:
+    def line(self, steps: Sequence[PathStep]) -> int | None:
         return self.text.line(steps[1:] if self.wrapper else steps) if steps else None
 
 

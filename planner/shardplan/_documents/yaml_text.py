@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import yaml
 
 from shardplan._documents.limits import MAX_NESTING, TOO_DEEP, check_nesting
-from shardplan._documents.messages import Step, path_of, shown
+from shardplan._documents.messages import PathStep, path_of, shown
 from shardplan._errors import InvalidRequestError, Problem
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -64,7 +64,7 @@ class YamlText:
     def __init__(self, text: str, max_values: int) -> None:
         self._max_values = max_values
         self._values = 0
-        self._steps: list[Step] = []
+        self._steps: list[PathStep] = []
         # By anchor: its list or mapping (or its scalar's event), and how many values that holds.
         self._anchors: dict[str, tuple[Any, int]] = {}
         # By the `id` of a list or a mapping: the line of each member, from 0.
@@ -77,7 +77,7 @@ class YamlText:
         if self._anchors:
             check_nesting(self.data)
 
-    def line(self, steps: Sequence[Step]) -> int | None:
+    def line(self, steps: Sequence[PathStep]) -> int | None:
         """The line of the deepest of `steps` that the text has."""
         node, line = self.data, None
         for step in steps:
@@ -97,7 +97,7 @@ class YamlText:
                 data = data if value is None else value
         return data
 
-    def _fail(self, event: Any, message: str, *steps: Step) -> NoReturn:
+    def _fail(self, event: Any, message: str, *steps: PathStep) -> NoReturn:
         path = path_of([*self._steps, *steps])
         raise InvalidRequestError([Problem(path, message, line=event.start_mark.line + 1)])
 

@@ -47,7 +47,7 @@ _OutputType = Annotated[OutputType, one_of(OutputType, "DataType", _FLOATS | {"b
 _KINDS = {"Embedding_Bag_Collection": "embedding_bag", "Embedding_Collection": "embedding"}
 _Kind = Annotated[Literal["embedding_bag", "embedding"], one_of(_KINDS.values(), synonyms=_KINDS)]
 StepKind = Literal["mch", "mpzch", "processor", "order"]
-_Step = Annotated[StepKind, one_of(get_args(StepKind))]
+_StepName = Annotated[StepKind, one_of(get_args(StepKind))]
 
 
 def check_distinct(names: Iterable[str], path: str, what: str) -> None:
@@ -87,7 +87,7 @@ class Table(Value):
         default=None,
         description="Points `[rows, share]`: the first `rows` rows take `share` of the lookups.",
     )
-    steps: Annotated[tuple[StepKind, ...], list_of(_Step, 4, "steps")] = Field(
+    steps: Annotated[tuple[StepKind, ...], list_of(_StepName, 4, "steps")] = Field(
         default=(),
         exclude_if=lambda steps: not steps,
         description="What its ids go through before the lookup, which the latency counts.",

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from shardplan._cost import Bools, Call, Floats, Option, Split, Tally
+from shardplan._cost import Bools, Call, Floats, Option, RunningCost, Split
 from shardplan._sharding import Shardings
 from shardplan._sharding.base import Headroom
 from shardplan._space.space import Prices
@@ -14,7 +14,7 @@ from shardplan._space.space import Prices
 _MOST_COPY_SETS = 4
 
 
-class Packing(Tally):
+class Packing(RunningCost):
     """A placement that the search is working on. Units may be unplaced, and ranks overfull."""
 
     def __init__(self, shardings: Shardings, options: Sequence[Option | None] = ()) -> None:

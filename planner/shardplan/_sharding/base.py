@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Bools, Call, Floats, GlobalShard, Ints, Split, Tally
+from shardplan._cost import Bools, Call, Floats, GlobalShard, Ints, RunningCost, Split
 from shardplan._schema import DeviceGroup, Layout, Module, ShardingType, Table, format_bytes
 from shardplan._sharding.obstacles import Obstacle, no_rank
 from shardplan._space.milp import Formulation
@@ -17,7 +17,7 @@ from shardplan._space.torchrec_target import kernel_fault
 Permits = Mapping[ShardingType, Bools]
 
 
-class Part(NamedTuple):
+class RelaxedWork(NamedTuple):
     """Fractional work for the bound. Each entry belongs to a unit, and goes to one rank class."""
 
     #: [entry]
@@ -37,7 +37,7 @@ class Part(NamedTuple):
 
 #: A relaxed way to place units: each pays for all its entries in all the parts. The first part
 #: holds the weights, and so says where the unit lives.
-Way = list[Part]
+Way = list[RelaxedWork]
 
 
 class Headroom(NamedTuple):
@@ -175,7 +175,7 @@ class Cutting(Sharding):
         return None
 
     def recut(
-        self, splits: Mapping[int, Split], tally: Tally, may_be_whole: Bools, attempt: int
+        self, splits: Mapping[int, Split], tally: RunningCost, may_be_whole: Bools, attempt: int
     ) -> Recut | None:
         """Move the boundaries in these units' splits to balance the ranks, if the type can.
 

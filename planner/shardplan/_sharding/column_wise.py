@@ -10,7 +10,15 @@ import numpy as np
 from shardplan._cost import COLUMNS, Call, Floats, GlobalShard, Ints, Option, Split
 from shardplan._schema import DeviceGroup, Module, ShardingType, Table, kernel_call
 from shardplan._schema.storage import WORD_BYTES
-from shardplan._sharding.base import Cutting, Headroom, Part, Permits, Way, rows_fault, tiling_fault
+from shardplan._sharding.base import (
+    Cutting,
+    Headroom,
+    Permits,
+    RelaxedWork,
+    Way,
+    rows_fault,
+    tiling_fault,
+)
 from shardplan._sharding.obstacles import Obstacle, output_too_large, too_many_rows
 from shardplan._space.milp import Formulation, Selector
 from shardplan._space.space import Space
@@ -116,7 +124,7 @@ class ColumnWise(Cutting):
         count = steps / np.maximum(widest, 1)
         time_us, gather_us = count * self._shard + steps * self._per_step
         size = count * shard_bytes + all_steps_bytes
-        return [[Part(np.arange(len(steps)), time_us, size, gather_us, widest >= 1)]]
+        return [[RelaxedWork(np.arange(len(steps)), time_us, size, gather_us, widest >= 1)]]
 
     def _way_in(self, group: np.intp, widest: Floats, shard_bytes: Floats, rest: Floats) -> Way:
         """A unit takes `shard_bytes` for each shard, and `rest` however it is cut."""
@@ -129,8 +137,8 @@ class ColumnWise(Cutting):
         possible, granule = (widest[units] >= 1) & inside, self.granule_bytes[units]
         shard, zero = self._shard[:, units], np.zeros(possible.shape)
 
-        def part(work: Floats, size: Floats, weights: Floats) -> Part:
-            return Part(
+        def part(work: Floats, size: Floats, weights: Floats) -> RelaxedWork:
+            return RelaxedWork(
                 units, work[0], zero + size, work[1], possible, None, (granule, weights / granule)
             )
 

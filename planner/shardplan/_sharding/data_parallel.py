@@ -12,8 +12,8 @@ from shardplan._sharding.base import (
     Cutting,
     Headroom,
     Overload,
-    Part,
     Permits,
+    RelaxedWork,
     Way,
     columns_fault,
     rows_fault,
@@ -80,7 +80,7 @@ class DataParallel(Cutting):
             [alone._replace(claim=claim)],
         ]
 
-    def _copies(self, limit_us: Floats) -> Part:
+    def _copies(self, limit_us: Floats) -> RelaxedWork:
         """The fewest copies that keep to the limit, all in one rank class.
 
         Copies in several classes cost at least a weighted mean of these, so the bound holds.
@@ -96,7 +96,7 @@ class DataParallel(Cutting):
         time_us, gather_us = copies * self._copy + self._batch
         size = copies * self._weights + self._buffers
         units, granules = np.arange(len(size)), (self._weights, copies)
-        return Part(units, time_us, size, gather_us, possible, granules=granules)
+        return RelaxedWork(units, time_us, size, gather_us, possible, granules=granules)
 
     def propose(self, unit: int, room: Headroom) -> list[Split]:
         space, time_left = self.space, room.time_after_call_us

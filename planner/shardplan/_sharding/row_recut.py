@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan._cost import Tally
+from shardplan._cost import RunningCost
 from shardplan._schema import SHARD_ALIGNMENT
 from shardplan._sharding.row_curve import Ends, RowCurve
 from shardplan._space.highs import Program
@@ -29,7 +29,7 @@ class CutTable(NamedTuple):
 
 
 def move_boundaries(
-    space: Space, tally: Tally, tables: dict[int, CutTable], forward: bool
+    space: Space, tally: RunningCost, tables: dict[int, CutTable], forward: bool
 ) -> dict[int, Ends]:
     """Each unit's new ends, or nothing if the LP has no solution.
 

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, Split, Tally
+from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, RunningCost, Split
 from shardplan._schema import SHARD_ALIGNMENT, DeviceGroup, Module, ShardingType, Table
 from shardplan._sharding import base, obstacles
-from shardplan._sharding.base import Cutting, Headroom, Overload, Part, Permits, Recut, Way
+from shardplan._sharding.base import Cutting, Headroom, Overload, Permits, Recut, RelaxedWork, Way
 from shardplan._sharding.row_curve import Ends, RowCurve
 from shardplan._sharding.row_recut import CutTable, move_boundaries
 from shardplan._space.milp import Formulation, Selector
@@ -134,8 +134,8 @@ class RowWise(Cutting):
         extra_size = extra * self._buffer[forced, None]
         return [
             [
-                Part(unit, time_us, size, gather_us, possible[unit], full_outputs=fills),
-                Part(forced, extra_time, extra_size, extra_gather, possible[forced]),
+                RelaxedWork(unit, time_us, size, gather_us, possible[unit], full_outputs=fills),
+                RelaxedWork(forced, extra_time, extra_size, extra_gather, possible[forced]),
             ]
         ]
 
@@ -191,7 +191,7 @@ class RowWise(Cutting):
         return self.split(unit, ends) if ends and len(ends) > 1 else None
 
     def recut(
-        self, splits: Mapping[int, Split], tally: Tally, may_be_whole: Bools, attempt: int
+        self, splits: Mapping[int, Split], tally: RunningCost, may_be_whole: Bools, attempt: int
     ) -> Recut:
         """A boundary stays in one segment: that after it, or on odd attempts that before it."""
         tables, count = {}, 0

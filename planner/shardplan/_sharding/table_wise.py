@@ -11,7 +11,7 @@ import numpy as np
 
 from shardplan._cost import Bools, Floats, GlobalShard, Ints, Option, Split
 from shardplan._schema import DeviceGroup, Module, ShardingType, Table, format_bytes
-from shardplan._sharding.base import Part, Permits, Sharding, Way, columns_fault, rows_fault
+from shardplan._sharding.base import Permits, RelaxedWork, Sharding, Way, columns_fault, rows_fault
 from shardplan._sharding.obstacles import (
     Obstacle,
     full_output_too_large,
@@ -121,7 +121,7 @@ class TableWise(Sharding):
     def relax(self, limit_us: Floats) -> list[Way]:
         fits = (self.time_us <= limit_us) & (self.bytes <= self.space.class_most_room)
         units, size, possible = np.arange(len(fits)), self.bytes.astype(float), self.allowed & fits
-        part = Part(units, self.time_us, size, self.gather_us, possible, granules=(size, 1))
+        part = RelaxedWork(units, self.time_us, size, self.gather_us, possible, granules=(size, 1))
         return [[part._replace(full_outputs=1)]]
 
     def formulate(self, program: Formulation, unit: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from shardplan import Request
 from shardplan._cores import cores
 from shardplan_torch._bench.served import Served, draw_calls, served
-from shardplan_torch._calibrate.fit import Fit, Sample, fit
+from shardplan_torch._calibrate.fit import FittedFigures, Sample, fit
 from shardplan_torch._calibrate.probes import CYCLE, Probe, cached_probe, probes, threaded_probe
 
 # Each request is timed for this long, on batches with this many ids in all.
@@ -48,11 +48,11 @@ class Calibration:
         with served(probe.plan(), threads=1) as model:
             self._samples += [self._sample(model, probe, request) for request in probe.requests]
 
-    def fit(self) -> Fit:
+    def fit(self) -> FittedFigures:
         figures, error = fit(self._samples)
         if self._gains:
             figures["thread_gain"] = round(min(max(median(self._gains), 0), 1), 2)
-        return Fit(figures, error)
+        return FittedFigures(figures, error)
 
     def _sample(self, model: Served, probe: Probe, request: Request) -> Sample:
         calls = draw_calls(request, _IDS, self._rng)

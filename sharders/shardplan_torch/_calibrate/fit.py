@@ -40,7 +40,7 @@ class Sample(NamedTuple):
     launcher_us: float | None
 
 
-class Fit(NamedTuple):
+class FittedFigures(NamedTuple):
     """Hardware figures by name, and how well they reproduce the samples."""
 
     figures: dict[str, float]
@@ -48,7 +48,7 @@ class Fit(NamedTuple):
     median_error: float
 
 
-def fit(samples: Sequence[Sample]) -> Fit:
+def fit(samples: Sequence[Sample]) -> FittedFigures:
     def multipliers(names: Sequence[str], cache_bytes: int) -> Floats:
         columns = [[us for s in samples for us in _price(s, name, cache_bytes)] for name in names]
         return np.array(columns).T
@@ -68,7 +68,7 @@ def fit(samples: Sequence[Sample]) -> Fit:
             fits.append((figures, matrix @ costs / measured))
     figures, ratios = min(fits, key=lambda found: np.abs(np.log(found[1])).mean())
     ordered = {name: figures[name] for name in presets()["cpu"] if name in figures}
-    return Fit(ordered, float(np.median(np.abs(ratios - 1))))
+    return FittedFigures(ordered, float(np.median(np.abs(ratios - 1))))
 
 
 def _price(sample: Sample, name: str, cache_bytes: int) -> list[float]:

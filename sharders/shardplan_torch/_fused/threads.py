@@ -12,7 +12,7 @@ from threading import Lock, RLock, Thread, get_ident
 from shardplan._cores import cores
 
 
-class _Offer:
+class _SharedWork:
     """Work that a helper may join, unless the caller has finished it first and taken the lock."""
 
     def __init__(self, work: Callable[[], int]) -> None:
@@ -25,7 +25,7 @@ class _Team:
     """The helper threads, which start when they are first needed."""
 
     def __init__(self) -> None:
-        self.offers: SimpleQueue[_Offer] = SimpleQueue()
+        self.offers: SimpleQueue[_SharedWork] = SimpleQueue()
         self.helpers, self.hiring = 0, RLock()
         #: For each thread that is in a large lookup, how many threads work on that lookup.
         self.busy: dict[int, int] = {}
@@ -47,7 +47,7 @@ def share(work: Callable[[], int], threads: int) -> int:
         helpers = max(0, min(threads - 1, cores() - sum(list(busy.values()))))
         busy[me] += helpers
         _hire(min(sum(list(busy.values())) - len(busy), cores() - 1))
-        offers = [_Offer(work) for _ in range(min(helpers, _team.helpers))]
+        offers = [_SharedWork(work) for _ in range(min(helpers, _team.helpers))]
         for offer in offers:
             _team.offers.put(offer)
         total = work()
@@ -69,7 +69,7 @@ def _hire(helpers: int) -> None:
             _team.helpers += 1
 
 
-def _help(offers: SimpleQueue[_Offer]) -> None:
+def _help(offers: SimpleQueue[_SharedWork]) -> None:
     while True:
         offer = offers.get()
         if offer.lock.acquire(blocking=False):

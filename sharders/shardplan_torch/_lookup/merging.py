@@ -49,7 +49,7 @@ class _Columns:
         return matrix.view(matrix.shape[0], matrix.shape[1] // self._unit, self._unit)
 
 
-class _Steps(NamedTuple):
+class _ColumnMoves(NamedTuple):
     """What becomes of a pooled answer: its first columns are copied, and the others added."""
 
     copied: _Columns
@@ -115,7 +115,7 @@ class BagMerger:
         return [rounded(out, self._dtype)], bad_ids
 
     def _place(
-        self, out: Tensor | None, size: int, samples: slice, answer: Tensor, steps: _Steps
+        self, out: Tensor | None, size: int, samples: slice, answer: Tensor, steps: _ColumnMoves
     ) -> Tensor:
         copied, added, is_output = steps
         if out is None and is_output:
@@ -128,14 +128,14 @@ class BagMerger:
             added.add(out, answer.narrow(1, copied.count, added.count))
         return out
 
-    def _plan(self, whole: list[_Run], partial: list[_Run], all_samples: bool) -> _Steps:
+    def _plan(self, whole: list[_Run], partial: list[_Run], all_samples: bool) -> _ColumnMoves:
         copied, added, both = (
             _Columns(runs, self._width, self._device) for runs in (whole, partial, whole + partial)
         )
-        return _Steps(copied, added, all_samples and both.is_everything)
+        return _ColumnMoves(copied, added, all_samples and both.is_everything)
 
 
-class _Rows(NamedTuple):
+class _SequencePieces(NamedTuple):
     """The pieces of a sequence answer. The first are whole outputs, and the rest parts of some."""
 
     whole: list[int]
@@ -164,7 +164,9 @@ class SequenceMerger:
             complete = not kernel.copies and kernel.columns == self._width
             whole = [piece.output for piece in pieces if complete and not piece.by_rows]
             rest = [(piece.output, piece.first_column) for piece in pieces[len(whole) :]]
-            self._pieces[kernel] = _Rows(whole, *np.array(rest, np.int64).reshape(-1, 2).T)
+            self._pieces[kernel] = _SequencePieces(
+                whole, *np.array(rest, np.int64).reshape(-1, 2).T
+            )
             self._is_assembled[self._pieces[kernel].outputs] = True
         self._assembled = np.flatnonzero(self._is_assembled)
         self._is_direct = np.isin(range(len(outputs.all)), direct.outputs if direct else [])

@@ -9,7 +9,7 @@ from shardplan._schema import Module, Table
 from shardplan_torch._layout import KernelLayout, StoredShard
 
 
-class Output(NamedTuple):
+class FeatureOutput(NamedTuple):
     """One feature of one table, and its key in the module's answer."""
 
     key: str
@@ -35,13 +35,13 @@ class Outputs:
         tables = {table.name: table for table in module.tables}
         uses = Counter(feature for table in module.tables for feature in table.feature_names)
         self.module, self.table_order = module, list(table_order)
-        self.all: list[Output] = []
+        self.all: list[FeatureOutput] = []
         self._by_table: dict[str, range] = {}
         for name in self.table_order:
             first = len(self.all)
             for feature in tables[name].feature_names:
                 key = feature if uses[feature] == 1 else f"{feature}@{name}"
-                self.all.append(Output(key, tables[name], feature))
+                self.all.append(FeatureOutput(key, tables[name], feature))
             self._by_table[name] = range(first, len(self.all))
         self.keys = [output.key for output in self.all]
         self.widths = [output.table.embedding_dim for output in self.all]

@@ -22,7 +22,7 @@ _TURNS = random.Random(0).sample([True, False], counts=[31, 31 * (_ONE_IN - 1)],
 _IN_A_ROW = 32
 
 
-class _Sample(NamedTuple):
+class _IdSample(NamedTuple):
     """Every `step`-th id of a batch, from its `first`."""
 
     outputs: Outputs
@@ -40,7 +40,7 @@ class RecentIds:
         self._now_and_then = cycle(_TURNS)
         #: True for a lookup whose batch is to be added.
         self.turns = chain(repeat(True, _IN_A_ROW), self._now_and_then)
-        self._samples: deque[_Sample] = deque(maxlen=_BATCHES_KEPT)
+        self._samples: deque[_IdSample] = deque(maxlen=_BATCHES_KEPT)
         self._random = random.Random(0)
 
     def add(self, outputs: Outputs, batch: Bags) -> None:
@@ -48,7 +48,7 @@ class RecentIds:
             step = -(-len(batch.ids) // _IDS_OF_A_BATCH)
             first = self._random.randrange(step) if step > 1 else 0
             ids, key_starts = batch.ids[first::step].copy(), batch.offsets[:: batch.size].copy()
-            self._samples.append(_Sample(outputs, ids, first, step, key_starts, batch.key_of))
+            self._samples.append(_IdSample(outputs, ids, first, step, key_starts, batch.key_of))
 
     def by_table(self) -> dict[tuple[str, str], tuple[Array, Array]]:
         """By module path and table: ids, bad ones too, and how many ids each stands for."""
@@ -69,7 +69,7 @@ class RecentIds:
         }
 
 
-def _by_output(sample: _Sample) -> tuple[Array, Array, Array]:
+def _by_output(sample: _IdSample) -> tuple[Array, Array, Array]:
     """An id comes once for each output that reads its key: the outputs, the ids, their weights."""
     starts = -((sample.first - sample.key_starts) // sample.step)
     counts = np.diff(starts)[sample.key_of]

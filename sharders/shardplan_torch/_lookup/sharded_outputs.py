@@ -20,7 +20,7 @@ from shardplan_torch._spmd.sharded import Sharded, Spread, dtype_name
 from shardplan_torch._transfer import move
 
 
-class _Source(NamedTuple):
+class _PieceOrigin(NamedTuple):
     """Where one piece of an output comes from: it is piece `number` of its kernel's answer."""
 
     kernel: KernelLayout
@@ -41,10 +41,10 @@ class PieceMaker:
         self._outputs = outputs
         self._dtype = OUTPUT_DTYPES[outputs.module.output_dtype]
         self._pieces = {kernel: outputs.pieces(kernel) for kernel in kernels}
-        self._sources: list[list[_Source]] = [[] for _ in outputs.all]
+        self._sources: list[list[_PieceOrigin]] = [[] for _ in outputs.all]
         for kernel, pieces in self._pieces.items():
             for number, piece in enumerate(pieces):
-                self._sources[piece.output].append(_Source(kernel, number, piece))
+                self._sources[piece.output].append(_PieceOrigin(kernel, number, piece))
         self.layouts = [self._lay_out(sources, ranks, str(device)) for sources in self._sources]
 
     def __call__(self, batch: Bags, answers: Answers) -> tuple[list[Sharded], int]:
@@ -75,7 +75,7 @@ class PieceMaker:
         return made, 0
 
     def _lay_out(
-        self, sources: list[_Source], ranks: Mapping[RankId, Rank], device: str
+        self, sources: list[_PieceOrigin], ranks: Mapping[RankId, Rank], device: str
     ) -> ShardedLayout:
         kernel, _, piece = sources[0]
         # Partial sums stay in the order of their kernels, in which the merger adds them.

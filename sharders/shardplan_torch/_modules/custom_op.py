@@ -21,7 +21,13 @@ from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._lookup.features import RawBatch
 from shardplan_torch._lookup.results import LookupResult
 from shardplan_torch._modules.export_record import record_of
-from shardplan_torch._modules.flat_outputs import SAMPLES, FlatOutputs, Form, flatten, forms_of
+from shardplan_torch._modules.flat_outputs import (
+    SAMPLES,
+    FlatOutputs,
+    TensorForm,
+    flatten,
+    forms_of,
+)
 from shardplan_torch._modules.ties import Tie
 
 
@@ -202,7 +208,7 @@ def _(
         sizes[SAMPLES] = lengths.numel() // key_count
     inputs = {"values": values, "lengths": lengths}
     tensors = []
-    for form in map(Form._make, json.loads(forms)):
+    for form in map(TensorForm._make, json.loads(forms)):
         if form.shape[0] < 0 and form.shape[0] not in sizes:
             sizes[form.shape[0]] = new_size()
         dtype = (

@@ -22,7 +22,7 @@ from shardplan_torch._spmd.sharded import Sharded, Spread, dtype_name, frame_of
 SAMPLES = -1
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     """What tracing knows of one of the flat tensors before any batch."""
 
     shape: list[int]  # a negative entry stands for a size that varies: SAMPLES, or some other
@@ -31,7 +31,7 @@ class Form(NamedTuple):
 
 
 def forms_of(engine: Engine, variable: bool = False) -> str:
-    """The `Form` of each flat tensor, as JSON."""
+    """The `TensorForm` of each flat tensor, as JSON."""
     outputs, labels = engine.outputs, count(SAMPLES - 1, -1)
     pooled, dtype, device = outputs.module.pooled, dtype_name(engine.dtype), str(engine.device)
     forms = []
@@ -39,32 +39,34 @@ def forms_of(engine: Engine, variable: bool = False) -> str:
         for layout in engine.sharded_layouts:
             forms += _piece_forms(layout, pooled, labels)
     elif pooled:
-        forms.append(Form([SAMPLES, sum(outputs.widths)], dtype, device))
+        forms.append(TensorForm([SAMPLES, sum(outputs.widths)], dtype, device))
     else:
         for width, height in zip(outputs.widths, labels, strict=False):
-            forms.append(Form([height, width], dtype, device))
+            forms.append(TensorForm([height, width], dtype, device))
             if engine.need_indices:
-                forms.append(Form([height], "values", device))
+                forms.append(TensorForm([height], "values", device))
     if not pooled and variable:
-        forms += [Form([next(labels)], "lengths", device) for _ in outputs.keys]
+        forms += [TensorForm([next(labels)], "lengths", device) for _ in outputs.keys]
     elif not pooled:
-        forms.append(Form([len(outputs.keys), SAMPLES], "lengths", device))
+        forms.append(TensorForm([len(outputs.keys), SAMPLES], "lengths", device))
     return json.dumps(forms, separators=(",", ":"))
 
 
-def _piece_forms(layout: ShardedLayout, pooled: bool, labels: Iterator[int]) -> list[Form]:
+def _piece_forms(layout: ShardedLayout, pooled: bool, labels: Iterator[int]) -> list[TensorForm]:
     shared = SAMPLES if pooled else next(labels)
     own_heights = layout.spread.kind == ROWS or _by_batch(layout.spread)
     forms = [
-        Form([next(labels) if own_heights else shared, columns], dtype_name(dtype), str(device))
+        TensorForm(
+            [next(labels) if own_heights else shared, columns], dtype_name(dtype), str(device)
+        )
         for columns, dtype, device in layout.pieces
     ]
     if layout.spread.kind == ROWS:
-        forms += [Form(form.shape[:1], "int64", "cpu") for form in forms]
+        forms += [TensorForm(form.shape[:1], "int64", "cpu") for form in forms]
     elif pooled and _by_batch(layout.spread):
-        forms.append(Form([SAMPLES, forms[0].shape[1], 0], "float32", "cpu"))
+        forms.append(TensorForm([SAMPLES, forms[0].shape[1], 0], "float32", "cpu"))
     elif layout.divided:
-        forms.append(Form([SAMPLES, 1], "float32", "cpu"))
+        forms.append(TensorForm([SAMPLES, 1], "float32", "cpu"))
     return forms
 
 

@@ -29,7 +29,7 @@ class UnstorableError(Exception):
     """A row that was read is beyond its type, on a CPU or on a GPU."""
 
 
-class Rows:
+class LookedUpRows:
     """The rows of one table that have been read, which it gives as `data_type` would store them."""
 
     def __init__(self, source: WeightSource, path: str, table: Table, like: Tensor) -> None:
@@ -96,7 +96,7 @@ class Rows:
 class _StandIn(Tensor):
     """Any use but a lookup, such as scoring all items, gets the whole table."""
 
-    rows: Rows
+    rows: LookedUpRows
 
     @classmethod
     def __torch_function__(

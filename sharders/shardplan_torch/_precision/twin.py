@@ -14,7 +14,7 @@ from shardplan import ModelError, WeightsError
 from shardplan._schema import DataType, Model
 from shardplan_torch._lookup.features import join
 from shardplan_torch._modules.ties import dense_of, outside, ties_of
-from shardplan_torch._precision.stand_in import Rows
+from shardplan_torch._precision.stand_in import LookedUpRows
 from shardplan_torch._sources.source import Key, WeightSource
 from shardplan_torch._sources.step_state import steps_from
 from shardplan_torch._sources.training.keys import unwrapped
@@ -40,11 +40,11 @@ class Twin:
         swapped = inside | {id(x): x for x in model.parameters()}
         swapped |= _dense_layers(model, modules, source)
         units: dict[Key, list[int]] = {}
-        self.rows: list[Rows] = []
+        self.rows: list[LookedUpRows] = []
         for index, (own, table) in enumerate(spec.tables()):
             tie = ties.get(key := (own.path, table.name), [key])
             if tie[0] not in units:
-                self.rows.append(rows := Rows(source, own.path, table, weights[key]))
+                self.rows.append(rows := LookedUpRows(source, own.path, table, weights[key]))
                 swapped |= dict.fromkeys((id(weights[each]) for each in tie), rows.stand_in())
             units.setdefault(tie[0], []).append(index)
         #: Each unit's tables, by their index in `spec`.

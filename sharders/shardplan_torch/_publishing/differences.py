@@ -18,7 +18,7 @@ from shardplan_torch._fused.id_map import Array
 from shardplan_torch._fused.row_hashes import row_hashes
 from shardplan_torch._modules.ties import dense_of
 from shardplan_torch._publishing.given import DenseKeys, check_finite, one_row
-from shardplan_torch._publishing.served import Served
+from shardplan_torch._publishing.served import ServedHashes
 from shardplan_torch._rows.new_rows import check_storable
 from shardplan_torch._rows.quantize import quantize_rows
 from shardplan_torch._sources.source import Key, StateTensor, chunks
@@ -83,7 +83,7 @@ class Differences:
             source.check(spec)
         return source
 
-    def rows(self, state: TrainerState, source: TrainingWeights, served: Served) -> Changes:
+    def rows(self, state: TrainerState, source: TrainingWeights, served: ServedHashes) -> Changes:
         """Of tables, and of their modules' state."""
         for path, spec in self._specs.items():
             for table in spec.tables:
@@ -105,7 +105,7 @@ class Differences:
                         stored = self._file.tensors(STATE)[path, name]
                         yield from _tensor(state_key(path, name), tensors[name], stored, served)
 
-    def dense(self, source: TrainingWeights, served: Served) -> Changes:
+    def dense(self, source: TrainingWeights, served: ServedHashes) -> Changes:
         keys = DenseKeys(self._file)
         for name in self._dense:
             keys.find(name)  # which refuses one that the checkpoint lacks
@@ -161,7 +161,7 @@ def _owners(owners: Array, ids: range, hashes: Array) -> Iterator[Rows]:
             yield Rows(places + ids.start, owners[places])
 
 
-def _tensor(key: Key, tensor: StateTensor, stored: StateTensor, served: Served) -> Changes:
+def _tensor(key: Key, tensor: StateTensor, stored: StateTensor, served: ServedHashes) -> Changes:
     data = one_row(key, values := tensor.whole(), stored.dtype, stored.shape)
     if data.size and len(places := _changed(data, served.hashes(key, range(1)))):
         check_finite(key, values, stored.dtype)

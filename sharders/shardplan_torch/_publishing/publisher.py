@@ -15,7 +15,7 @@ from shardplan_torch._arguments import checked_number
 from shardplan_torch._fused.id_map import Array
 from shardplan_torch._publishing.differences import Differences
 from shardplan_torch._publishing.given import given_dense, given_rows
-from shardplan_torch._publishing.served import Served, has_same_maps
+from shardplan_torch._publishing.served import ServedHashes, has_same_maps
 from shardplan_torch._sources.source import Key
 from shardplan_torch._sources.trainer.peers import Peers
 from shardplan_torch._sources.trainer.trainer import Trainer, TrainerState
@@ -97,7 +97,7 @@ class Publisher:
         head = log.head()
         self._file, self._since = current_file(log, head), head.catalog.since
         self._remember(log, head)
-        self._served = Served(self._path)
+        self._served = ServedHashes(self._path)
         self._differences = self._trainer and Differences(self._trainer.twin, self._file)
         return self._since
 
@@ -171,7 +171,7 @@ class Publisher:
         on."""
         self._head = None if isinstance(log, OlderLog) else head
 
-    def _caught_up(self) -> Served:
+    def _caught_up(self) -> ServedHashes:
         if not self._is_caught_up:
             head = self._log.head(self._head)
             commits.change(head, self._since, Body(), None)  # which may refuse

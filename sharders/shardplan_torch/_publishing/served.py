@@ -24,7 +24,7 @@ from shardplan_torch._store.log import Head, Log
 _IDS_AT_ONCE = 1 << 16
 
 
-class Served:
+class ServedHashes:
     """All of it is of `version`. Only changes come after that, since a publisher ends at a
     save, a promotion or a rollback."""
 

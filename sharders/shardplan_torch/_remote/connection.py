@@ -28,7 +28,7 @@ _LEAST_PATIENCE_S = 5.0
 _NO_TCP, _OTHER_NAME, _UNTRUSTED = "connect to remote host", "Hostname Verif", "CERTIFICATE_VERIFY"
 
 
-class Connection(NamedTuple):
+class OpenChannel(NamedTuple):
     """An open channel, the identity that the other side took, and its reply to the greeting."""
 
     channel: grpc.Channel
@@ -53,7 +53,7 @@ def connect(
     credentials: Credentials,
     greeting: Greeting,
     timeout_s: float,
-) -> Connection:
+) -> OpenChannel:
     """`address` is numeric. The certificate there must have one of `names`, or of our own.
 
     Raises `OSError` if nobody answers, and `RefusedError` if somebody does and will not do.
@@ -82,7 +82,7 @@ def _try_each(
     identities: Sequence[Identity],
     greeting: Greeting,
     timeout_s: float,
-) -> Connection:
+) -> OpenChannel:
     failures = {}
     for identity in identities:
         for name in dict.fromkeys([*identity.names, *names]):
@@ -91,7 +91,7 @@ def _try_each(
                 greet = channel.unary_unary(f"/{SERVICE}/{GREET}")
                 reply = greet(greeting.model_dump_json().encode(), timeout=timeout_s)
                 Greeting.model_validate_json(reply)
-                return Connection(channel, identity, reply)
+                return OpenChannel(channel, identity, reply)
             except (grpc.RpcError, ValidationError) as error:
                 channel.close()
                 failures[identity] = _text_of(error)

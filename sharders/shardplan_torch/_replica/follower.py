@@ -11,7 +11,7 @@ import numpy as np
 from shardplan import BatchError, ShardplanError, WeightsError
 from shardplan_torch._bucket.place import read_ahead
 from shardplan_torch._replica.owner import retry_time
-from shardplan_torch._replica.replica import MOVES_BYTES, Move, Replica
+from shardplan_torch._replica.replica import MOVES_BYTES, Replica, VersionMove
 from shardplan_torch._replica.writes import Write, writes_for
 from shardplan_torch._rows.new_rows import requantized
 from shardplan_torch._sources.source import Key
@@ -24,7 +24,7 @@ from shardplan_torch._store.leases import Claim, Lease
 from shardplan_torch._store.log import Head
 
 #: Raises for a move that the model cannot take.
-Check = Callable[[Move], None]
+Check = Callable[[VersionMove], None]
 #: A launcher that is more versions than this behind a worker gets shards of its own there.
 FURTHEST_BACK = 1024
 #: Among the `watched` keys, it stands for all dense tensors.
@@ -38,7 +38,7 @@ class ReplacedError(WeightsError):
     """The folder goes on in a way that only a `reload` can take."""
 
 
-def _take_any(move: Move) -> None:
+def _take_any(move: VersionMove) -> None:
     pass
 
 
@@ -119,7 +119,7 @@ class Follower:
     def release(self) -> None:
         self._lease.release()
 
-    def renewal(self) -> FolderWeights | None:
+    def open_for_reloading(self) -> FolderWeights | None:
         """What to load the shards anew from, if they should be: because another program has written
         into their file, to give back the private pages of a mapping after a compaction, or to get
         to a version that no move leads to."""
@@ -146,7 +146,7 @@ class Follower:
         target = open_version(self.log, self.path, version.number, head)
         if target.version != version:
             return False
-        back, moves = self._jump(oldest, target, replica.oldest), [Move(target.after())]
+        back, moves = self._jump(oldest, target, replica.oldest), [VersionMove(target.after())]
         for number in chain(*self._later(head, version.number, oldest.version.number)):
             moves.append(self._move(head, moves[-1], number))
             if sum(move.size_bytes for move in moves) > MOVES_BYTES:
@@ -228,7 +228,9 @@ class Follower:
         if head.damage:
             raise WeightsError(head.damage)
 
-    def _move(self, head: Head, previous: Move, number: int, check: Check = _take_any) -> Move:
+    def _move(
+        self, head: Head, previous: VersionMove, number: int, check: Check = _take_any
+    ) -> VersionMove:
         (entry,), before = self.log.entries(head, [range(number, number + 1)]), previous.bookmark
         assert before is not None
         if entry.base != before.version.digest:
@@ -247,8 +249,12 @@ class Follower:
         return move
 
     def _jump(
-        self, before: Bookmark, target: FolderWeights, previous: Move, check: Check = _take_any
-    ) -> Move:
+        self,
+        before: Bookmark,
+        target: FolderWeights,
+        previous: VersionMove,
+        check: Check = _take_any,
+    ) -> VersionMove:
         """The rows that either has published since they parted, as `target` has them."""
         numbers, digests = target.history().T
         common = target.last_in_common(before.history())
@@ -263,7 +269,9 @@ class Follower:
                 undone = reopened(before).ledgers(common, self._is_wanted)
         except WeightsError:  # what is to be undone can no longer be told
             self._load_at = None
-            check(Move(target.after(), adds_dense=any(module is None for module, _ in added)))
+            check(
+                VersionMove(target.after(), adds_dense=any(module is None for module, _ in added))
+            )
             self._load_at = target.version.number if previous is self._replica.newest else None
             raise
         rows = []
@@ -275,10 +283,10 @@ class Follower:
     def _cut(
         self,
         bookmark: Bookmark,
-        previous: Move,
+        previous: VersionMove,
         rows: Iterable[tuple[Key, Rows]],
         added: Collection[Key],
-    ) -> Move:
+    ) -> VersionMove:
         writes, others = list[Write](), []
         for key, new in rows:
             if key[0] is None or key in self.watched:
@@ -293,7 +301,7 @@ class Follower:
                 writes += writes_for(shards, order, ids, data)
             except BatchError as error:
                 raise refusal_of(bookmark.version, error) from None
-        return Move(bookmark, previous, writes, others, any(key[0] is None for key in added))
+        return VersionMove(bookmark, previous, writes, others, any(key[0] is None for key in added))
 
     def _is_wanted(self, key: Key) -> bool:
         return (

@@ -23,11 +23,11 @@ _BYTES_PER_MOVE = 2048  # of Python's objects
 
 
 @dataclass(eq=False)
-class Move:
+class VersionMove:
     """What takes the shards to a version from the one before it, read and checked."""
 
     bookmark: Bookmark | None  # None for weights that are in no folder
-    previous: "Move | None" = None
+    previous: "VersionMove | None" = None
     writes: list[Write] = field(default_factory=list)
     #: Its dense tensors and state, and its rows of tables that the model also holds in another
     #: form.
@@ -53,7 +53,7 @@ class Replica:
                 self.shards[stored.shard.module, stored.table.name].append((rank, stored))
         self.shards = dict(self.shards)
         self.mappings = {x.mapping for rank in self.ranks for x in rank.shards if x.mapping}
-        self.oldest = self.here = self.newest = Move(bookmark)
+        self.oldest = self.here = self.newest = VersionMove(bookmark)
         self.size_bytes = 0
         self._moves = {self.here.version: self.here}
 
@@ -72,15 +72,15 @@ class Replica:
     def versions_after(self, number: int) -> list[Version]:
         return [version for version in list(self._moves) if version.number > number]
 
-    def add(self, move: Move) -> None:
+    def add(self, move: VersionMove) -> None:
         self._moves[move.version] = self.newest = move
         self.size_bytes += move.size_bytes
 
-    def way_to(self, version: Version) -> list[Move]:
+    def way_to(self, version: Version) -> list[VersionMove]:
         """The moves to make in turn, or for an earlier version, to undo in turn."""
         target = self._moves[version]
         low, high = sorted((self.here, target), key=lambda move: move.version)
-        way: list[Move] = []
+        way: list[VersionMove] = []
         while high is not low:
             way.append(high)
             assert high.previous is not None
@@ -124,7 +124,7 @@ class Replica:
         self.newest = self._moves[version]
         self._keep({key: move for key, move in self._moves.items() if key <= version})
 
-    def prepend(self, back: list[Write], moves: list[Move]) -> None:
+    def prepend(self, back: list[Write], moves: list[VersionMove]) -> None:
         """Adds earlier versions: `back` takes its oldest to the first of `moves`, and those lead to
         its oldest again. The caller holds the gate alone."""
         self.move(self.oldest.version)
@@ -136,7 +136,7 @@ class Replica:
         self.oldest = self.here = first
         self._keep({move.version: move for move in moves[:-1]} | self._moves)
 
-    def _keep(self, moves: dict[Version, Move]) -> None:
+    def _keep(self, moves: dict[Version, VersionMove]) -> None:
         self._moves = moves
         self.size_bytes = sum(move.size_bytes for move in moves.values() if move.previous)
 

@@ -16,7 +16,7 @@ from shardplan_torch._sources.step_state import steps_from
 from shardplan_torch._steps.steps import Steps
 from shardplan_torch._store.as_stored import as_stored, model_in, with_stored_types
 from shardplan_torch._store.opening import Weights, open_weights
-from shardplan_torch._torchrec.access_curve import Histogram
+from shardplan_torch._torchrec.access_curve import AccessHistogram
 from shardplan_torch._torchrec.collections import is_sharded
 from shardplan_torch._torchrec.describe import tables_of, with_fields
 from shardplan_torch._torchrec.plain import PLAIN
@@ -110,7 +110,7 @@ def _measured(
     curve is never above the order's own, which was measured on samples that were held out."""
     limits = [order.curve if order else () for order in orders]
     histograms = [
-        Histogram(table.num_embeddings, tuple(rows for rows, _ in limit))
+        AccessHistogram(table.num_embeddings, tuple(rows for rows, _ in limit))
         for (_, table), limit in zip(spec.tables(), limits, strict=True)
     ]
 

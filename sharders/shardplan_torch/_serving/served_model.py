@@ -21,7 +21,7 @@ from shardplan_torch._modules.padding import check_new_padding
 from shardplan_torch._modules.swap import ModuleForm
 from shardplan_torch._replica.follower import DENSE_LAYERS, Follower, ReplacedError, refusal_of
 from shardplan_torch._replica.owner import Owner, retry_time
-from shardplan_torch._replica.replica import Move
+from shardplan_torch._replica.replica import VersionMove
 from shardplan_torch._replica.writes import Write
 from shardplan_torch._rows.quantize import decoded
 from shardplan_torch._serving.dense import DenseLayers, DenseWrite, write_dense
@@ -178,7 +178,7 @@ class ServedModel(Host):
         """If no move leads to what it should serve, such as a new checkpoint."""
         snapshot, start = self.snapshot, monotonic()
         try:
-            if source := follower.renewal():
+            if source := follower.open_for_reloading():
                 if self.is_updated:
                     raise WeightsError("the rows that update_rows wrote may be lost")
                 same_rows = source.version == snapshot.replica.version
@@ -199,7 +199,7 @@ class ServedModel(Host):
                 _LOG.warning("staying at version %d: %s", snapshot.replica.version.number, error)
             self._renew_at, self._said = retry_time(start, error), str(error)
 
-    def _check(self, move: Move) -> None:
+    def _check(self, move: VersionMove) -> None:
         assert move.bookmark is not None
         for key, (ids, data, _) in move.others:
             if key[0] is not None and not state_name(key):

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from shardplan_torch._lookup.engine import Engine
-from shardplan_torch._replica.replica import Move
+from shardplan_torch._replica.replica import VersionMove
 from shardplan_torch._rows.new_rows import last_of_each
 from shardplan_torch._steps.collision import MAPS
 from shardplan_torch._steps.step import State
 from shardplan_torch._store.entry import Rows, state_name
 
 
-def prepare_steps(engines: Mapping[str, Engine], way: Iterable[Move]) -> list[Callable[[], None]]:
+def prepare_steps(
+    engines: Mapping[str, Engine], way: Iterable[VersionMove]
+) -> list[Callable[[], None]]:
     """`Steps.prepare`, for each module whose state these moves change."""
     tensors = defaultdict[str, State](dict)
     maps = defaultdict[str, dict[str, list[Rows]]](dict)

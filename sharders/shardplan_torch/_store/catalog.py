@@ -31,7 +31,7 @@ UNVERSIONED = Version(-1, 0)
 
 
 @dataclass(frozen=True)
-class File:
+class CatalogFile:
     """A weights file, by its name in the folder."""
 
     name: Annotated[str, Field(pattern=r"^weights/[\w-]+\.safetensors$|^weights\.safetensors$")]
@@ -43,7 +43,7 @@ class Checkpoint:
     """A saved model."""
 
     version: Version
-    file: File
+    file: CatalogFile
     step: int | None = None  # the trainer's
     saved_at: str
     is_staged: bool = False
@@ -68,7 +68,7 @@ class Run:
 class Recipe(NamedTuple):
     """How to make a version: a file, and then the entries of these versions in turn."""
 
-    file: File
+    file: CatalogFile
     start: int  # the checkpoint's or the compaction's version
     versions: list[range]
 
@@ -87,7 +87,9 @@ class Catalog:
 
     checkpoints: tuple[Checkpoint, ...] = ()
     runs: tuple[Run, ...] = ()  # rising
-    compactions: dict[int, File] = field(default_factory=dict)  # by the version that each holds
+    compactions: dict[int, CatalogFile] = field(
+        default_factory=dict
+    )  # by the version that each holds
     current: Version = UNVERSIONED
     newest: int = -1  # the last number that was taken
     since: Version = UNVERSIONED  # the last save, promotion or rollback that became current

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import replace
 
 from shardplan import WeightsError
-from shardplan_torch._store.catalog import Checkpoint, File, Version
+from shardplan_torch._store.catalog import CatalogFile, Checkpoint, Version
 from shardplan_torch._store.entry import Body
 from shardplan_torch._store.log import Head, Proposal
 
@@ -50,7 +50,7 @@ def rollback(head: Head, target: Version) -> Proposal:
     return _on_top_of(head, target, checkpoint, Body(), catalog.changes_at(target.number))
 
 
-def compaction(head: Head, number: int, file: File) -> Proposal | None:
+def compaction(head: Head, number: int, file: CatalogFile) -> Proposal | None:
     """None if that version is gone, or another compaction has got at least as far."""
     catalog = head.catalog
     if head.damage or not catalog.has(number):

@@ -34,7 +34,7 @@ class Claim(BaseModel, frozen=True):
     has_workers: bool = False  # so a worker that starts had better load these versions
 
 
-class _Record(Claim, frozen=True):
+class _LeaseFile(Claim, frozen=True):
     until: float  # seconds since 1970
     host: str
     pid: int
@@ -62,7 +62,7 @@ class Lease:
             is_held = self._end.alive and self._claim != Claim()
             if is_held and (self._claim.versions is None or self._storage.names("log")):
                 own = {"until": time.time() + LEASE_S, "host": _host(), "pid": os.getpid()}
-                text = _Record(**dict(self._claim), **own).model_dump_json()
+                text = _LeaseFile(**dict(self._claim), **own).model_dump_json()
                 self._storage.write(self._name, [text.encode()], durable=False)
                 self.is_written = True
 
@@ -80,7 +80,7 @@ def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
     """Those of live processes. With `sweep`, the leases of the others are deleted."""
     for name in (f"leases/{name}" for name in filter(OWN_NAME.match, storage.names("leases"))):
         try:
-            record = _Record.model_validate_json(storage.read(name, 0, 1 << 20) or b"")
+            record = _LeaseFile.model_validate_json(storage.read(name, 0, 1 << 20) or b"")
         except ValidationError:
             record = None
         if name in _leaving:
@@ -91,7 +91,7 @@ def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
             storage.delete(name)
 
 
-def _has_ended(record: _Record) -> bool:
+def _has_ended(record: _LeaseFile) -> bool:
     """Only a process on the same host can tell that before the lease runs out."""
     try:
         if record.host == _host():

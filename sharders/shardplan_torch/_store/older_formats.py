@@ -20,7 +20,7 @@ from pathlib import Path
 
 from shardplan import WeightsError
 from shardplan._documents.write import DRAFTS, replacing, sync_folder
-from shardplan_torch._store.catalog import Catalog, Checkpoint, File, Version
+from shardplan_torch._store.catalog import Catalog, CatalogFile, Checkpoint, Version
 from shardplan_torch._store.entry import Entry, Part, encode_header, short_digest
 from shardplan_torch._store.file_format import encode_header as file_header
 from shardplan_torch._store.log import TOMBSTONE, Head, Log, catalog_json, name_of
@@ -49,7 +49,7 @@ class OlderLog(Log):
         saved_at = datetime.fromtimestamp(file.opened.path.stat().st_mtime_ns / 1e9, UTC)
         self.checkpoint = Checkpoint(
             version=version,
-            file=File(MARKER, digest),
+            file=CatalogFile(MARKER, digest),
             saved_at=saved_at.isoformat(timespec="seconds"),
             unlisted=self._first,
         )
@@ -97,7 +97,7 @@ class OlderLog(Log):
         storage = self.storage
         for _, _, name in list(self._listed()):  # of a process that was killed doing this
             storage.delete(name)
-        file = File(f"weights/{self._token[:16]}.safetensors", self.checkpoint.file.digest)
+        file = CatalogFile(f"weights/{self._token[:16]}.safetensors", self.checkpoint.file.digest)
         storage.write(file.name, [])
         (root / file.name).unlink()
         try:

@@ -24,7 +24,7 @@ from shardplan_torch._store import commits
 from shardplan_torch._store.bookmark import Bookmark
 from shardplan_torch._store.bucket_storage import storage_at
 from shardplan_torch._store.carrying import Ledgers, carried, count_changes, lacking, only
-from shardplan_torch._store.catalog import UNVERSIONED, Catalog, Checkpoint, File, Published
+from shardplan_torch._store.catalog import UNVERSIONED, Catalog, CatalogFile, Checkpoint, Published
 from shardplan_torch._store.entry import VERSION, Body, state_key
 from shardplan_torch._store.file_format import DENSE, LEDGER, STATE
 from shardplan_torch._store.folder import (
@@ -110,7 +110,7 @@ def save_checkpoint(
     inherited = own.bookmark.checkpoint.step if own and own.follows else None
     new = Checkpoint(
         version=UNVERSIONED,
-        file=File(MARKER, ""),
+        file=CatalogFile(MARKER, ""),
         step=inherited if options.step is None else options.step,
         saved_at="",
         is_staged=options.stage,

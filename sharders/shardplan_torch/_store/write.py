@@ -14,7 +14,7 @@ from shardplan_torch._fused.id_map import Array
 from shardplan_torch._sources.order.reordered import NewOrders, Reordered
 from shardplan_torch._sources.source import Key, StateTensor, Ties, WeightSource, progress_bar
 from shardplan_torch._store import file_format, verified
-from shardplan_torch._store.catalog import File
+from shardplan_torch._store.catalog import CatalogFile
 from shardplan_torch._store.file_format import DENSE, STATE, Stored, StoredOrder, StoredState
 from shardplan_torch._store.leases import Claim, Lease
 from shardplan_torch._store.log import Log
@@ -33,7 +33,7 @@ def drafted(
     ties: Ties,
     records: Mapping[str, Mapping[Key, Array]],
     orders: NewOrders | None = None,
-) -> Iterator[tuple[File, WeightsFile]]:
+) -> Iterator[tuple[CatalogFile, WeightsFile]]:
     """A new weights file, which a lease keeps until the caller has committed it.
 
     `records` are what it has beside the source's tensors, by kind. Rows keep the source's order,
@@ -61,7 +61,7 @@ def drafted(
     try:
         size_bytes = sum(stored.size_bytes for stored in contents)
         storage.write(name, _bytes_of(header, contents, checksums, size_bytes), True, size_bytes)
-        file = File(name, file_format.digest_of(header, checksums))
+        file = CatalogFile(name, file_format.digest_of(header, checksums))
         opened = WeightsFile(storage, name, file.digest)
         if isinstance(opened.opened, LocalFile):
             verified.note(opened, verified.settled_status(opened.opened.descriptor))

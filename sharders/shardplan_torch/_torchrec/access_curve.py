@@ -14,7 +14,7 @@ _BINS = 128
 _FALSE_ALARMS = 0.001
 
 
-class Histogram:
+class AccessHistogram:
     """The lookups in each range of one table's rows. Ranges also end at the rows of `corners`."""
 
     def __init__(self, rows: int, corners: tuple[int, ...] = ()) -> None:

@@ -23,7 +23,7 @@ from shardplan_torch._transfer import HOST
 Count = Callable[[int, Array], None]
 
 
-class Traffic:
+class BagStatistics:
     """Running statistics of one table's bag lengths."""
 
     def __init__(self, path: str, table: Table, on_bad_id: OnBadId) -> None:
@@ -85,7 +85,7 @@ class _ModuleTraffic:
     """The traffic of one module's tables, behind its steps."""
 
     def __init__(self, spec: Module, module: Any, given: Steps | None, on_bad_id: OnBadId) -> None:
-        self.tables = [Traffic(spec.path, table, on_bad_id) for table in spec.tables]
+        self.tables = [BagStatistics(spec.path, table, on_bad_id) for table in spec.tables]
         self._strict = on_bad_id == "raise"
         self._are_rows = True
         if given or is_sharded(module):

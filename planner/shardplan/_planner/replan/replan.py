@@ -41,10 +41,10 @@ _MOST_PAIRS, _MOST_NODES = 400, 300
 
 
 def replan(best: Found, previous: PreviousPlacement, limit_us: float) -> Packing:
-    return _Replan(best, previous, limit_us * (1 + 1e-12)).run()
+    return _Replanner(best, previous, limit_us * (1 + 1e-12)).run()
 
 
-class _Replan:
+class _Replanner:
     """One replan: the best placement, the earlier one, and the limit on the latency."""
 
     def __init__(self, best: Found, previous: PreviousPlacement, limit_us: float) -> None:

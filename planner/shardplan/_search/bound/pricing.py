@@ -8,7 +8,7 @@ import numpy as np
 
 from shardplan._cost import Bools, Floats, Ints
 from shardplan._sharding import SHARDINGS, Shardings
-from shardplan._sharding.base import Part
+from shardplan._sharding.base import RelaxedWork
 from shardplan._space.space import Space
 
 #: For some units, the strategies that they may not have. See `PricingProblem.strategies`.
@@ -108,16 +108,16 @@ class PricingProblem:
         return np.asarray(totals).reshape(-1, len(self.strategies))
 
 
-def _shared_costs(space: Space, limit_us: Floats) -> list[Part]:
+def _shared_costs(space: Space, limit_us: Floats) -> list[RelaxedWork]:
     """The launcher's fixed time, and the calls that some rank must add to its first where modules
     outnumber ranks. They are charged to the first unit."""
     further = max(len(space.cost.call_us) - len(space.room), 0)
     time_us, anywhere = further * space.first_call_us[None], limit_us.max(axis=0)[None] >= 0
     nothing, first = 0 * time_us, np.zeros(1, dtype=np.int64)
-    return [Part(first, time_us, nothing, nothing + space.cost.fixed_us, anywhere)]
+    return [RelaxedWork(first, time_us, nothing, nothing + space.cost.fixed_us, anywhere)]
 
 
-def _amounts(space: Space, part: Part, rounding_divisors: Floats) -> Floats:
+def _amounts(space: Space, part: RelaxedWork, rounding_divisors: Floats) -> Floats:
     amounts = np.zeros((CLAIM + 1 + len(rounding_divisors), *part.time_us.shape))
     amounts[TIME], amounts[BYTES], amounts[HELD] = part.time_us, part.bytes, part.bytes
     amounts[CLAIM] = part.bytes if part.claim is None else part.claim

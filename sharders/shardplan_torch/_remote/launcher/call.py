@@ -12,7 +12,7 @@ from shardplan._schema import format_bytes
 from shardplan_torch._fused.slots import Array
 from shardplan_torch._remote import wire
 from shardplan_torch._remote.grpc_core import prepare_grpc
-from shardplan_torch._remote.launcher.link import Link
+from shardplan_torch._remote.launcher.link import WorkerLink
 from shardplan_torch._remote.launcher.links import Links
 from shardplan_torch._remote.launcher.replicas import Replicas, behind
 
@@ -22,7 +22,7 @@ _BUSY_S = 0.005  # between two requests to workers that have no room
 
 
 class _Attempt(NamedTuple):
-    link: Link
+    link: WorkerLink
     sent_at: float
 
 
@@ -40,8 +40,8 @@ class Call:
         self._request, self._answer_bytes = wire.pack(header, arrays), answer_bytes
         self._done: SimpleQueue[tuple[Any, float]] = SimpleQueue()
         self._attempts: dict[Any, _Attempt] = {}  # those under way, by gRPC's future
-        self._tried: list[Link] = []
-        self._busy: list[Link] = []
+        self._tried: list[WorkerLink] = []
+        self._busy: list[WorkerLink] = []
         self._searches = 0
         self._started_at, self._reason = monotonic(), ""
         self._send_somewhere()
@@ -99,7 +99,7 @@ class Call:
             raise RankDownError(*rank.place, links.why_down(rank))
         raise RankDownError(*rank.place, self._reason)
 
-    def _another(self) -> Link | None:
+    def _another(self) -> WorkerLink | None:
         """One that had no room a moment ago, or a worker that is up and not yet found."""
         left_s = self._started_at + self._links.timeout_s - monotonic()
         if self._busy and left_s > 0:
@@ -111,7 +111,7 @@ class Call:
         self._searches = searches + 1
         return self._links.search(self._rank, self._tried, max(left_s, _LEAST_SEARCH_S))
 
-    def _send(self, link: Link) -> bool:
+    def _send(self, link: WorkerLink) -> bool:
         if (size := max(len(self._request), self._answer_bytes)) > link.offer.limit_bytes:
             raise BatchError(
                 f"this call would move {format_bytes(size)} to or from {self._rank.place}, and the "
@@ -133,7 +133,7 @@ class Call:
         future.add_done_callback(finish)
         return True
 
-    def _answer_of(self, future: Any, link: Link) -> bytes | None:
+    def _answer_of(self, future: Any, link: WorkerLink) -> bytes | None:
         if (code := future.code()) is grpc.StatusCode.OK:
             answer: bytes = future.result()
             if len(answer) == self._answer_bytes:

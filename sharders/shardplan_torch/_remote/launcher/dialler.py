@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from shardplan._schema import RankId
 from shardplan_torch._remote.address import Address
-from shardplan_torch._remote.connection import Connection, cause_of, connect, refused_at
-from shardplan_torch._remote.launcher.link import Link
+from shardplan_torch._remote.connection import OpenChannel, cause_of, connect, refused_at
+from shardplan_torch._remote.launcher.link import WorkerLink
 from shardplan_torch._remote.notes import LOG
 from shardplan_torch._remote.tls import Credentials
 from shardplan_torch._remote.wire import Greeting, Offer, RefusedError
@@ -19,7 +19,7 @@ _REDIAL_S = 0.2
 _REDIAL_ANSWERED_S = 1.0  # for a worker that is of no use now
 
 
-class Outcome(NamedTuple):
+class DialResult(NamedTuple):
     """What was at the address, at the last attempt."""
 
     has_answered: bool = False
@@ -39,11 +39,11 @@ class Dialler:
         names: Sequence[str],
         credentials: Credentials,
         timeout_s: float,
-        use: Callable[["Dialler", Connection, Offer], str | None],
+        use: Callable[["Dialler", OpenChannel, Offer], str | None],
     ) -> None:
         self.address, self.names = address, names
-        self.outcome, self.made_at = Outcome(), monotonic()
-        self.link: Link | None = None  # also while its worker loads
+        self.outcome, self.made_at = DialResult(), monotonic()
+        self.link: WorkerLink | None = None  # also while its worker loads
         self.place: RankId | None = None  # of the last worker that was there
         self.is_wanted = True  # once it is not, a link that it has is still used until it ends
         self.started = self.finished = 0  # attempts
@@ -74,19 +74,19 @@ class Dialler:
             with connection.channel:
                 offer = Offer.model_validate_json(connection.reply)
                 self.place = place = offer.place
-                self.outcome = Outcome(True, place)
+                self.outcome = DialResult(True, place)
                 if loss := self._use(self, connection, offer):
                     # A renewal of credentials ends a link too, so only a failure to return is news.
-                    self.outcome, self._said, self._loss = Outcome(), "", f"{loss}, and now "
+                    self.outcome, self._said, self._loss = DialResult(), "", f"{loss}, and now "
         except (RefusedError, ValidationError) as error:
             cause = error if isinstance(error, RefusedError) else "it is no worker"
             refusal = refused_at(self.address, cause)
-            self.outcome = Outcome(True, place, refusal)
+            self.outcome = DialResult(True, place, refusal)
             self._say(refusal)
         except OSError as error:
             failure = f"no worker answers at {self.address}: {cause_of(error)}"
             is_open = not isinstance(error, ConnectionRefusedError)
-            self.outcome = Outcome(failure=failure, is_open=is_open)
+            self.outcome = DialResult(failure=failure, is_open=is_open)
             self._say(failure)
 
     def _say(self, message: str) -> None:

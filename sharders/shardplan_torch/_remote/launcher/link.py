@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from shardplan_torch._remote.connection import Connection, cause_of
+from shardplan_torch._remote.connection import OpenChannel, cause_of
 from shardplan_torch._remote.tls import Credentials
 from shardplan_torch._remote.wire import (
     ATTACH,
@@ -27,12 +27,12 @@ _SILENT_S = 0.1
 _FIRST_REST_S, _LONGEST_REST_S = 0.5, 16.0
 
 
-class Link:
+class WorkerLink:
     """Its dialler's thread calls `run`. Any thread may call the rest. It never opens again."""
 
     def __init__(
         self,
-        connection: Connection,
+        connection: OpenChannel,
         offer: Offer,
         demand: Callable[[], Demand],
         credentials: Credentials,

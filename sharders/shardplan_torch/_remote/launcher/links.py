@@ -11,10 +11,10 @@ from shardplan import RankDownError
 from shardplan._schema import RankId
 from shardplan_torch._layout import RankLayout
 from shardplan_torch._remote.address import Address
-from shardplan_torch._remote.connection import Connection, refused_at
+from shardplan_torch._remote.connection import OpenChannel, refused_at
 from shardplan_torch._remote.grpc_core import prepare_grpc
 from shardplan_torch._remote.launcher.dialler import Dialler
-from shardplan_torch._remote.launcher.link import Link
+from shardplan_torch._remote.launcher.link import WorkerLink
 from shardplan_torch._remote.launcher.replicas import Replicas, behind
 from shardplan_torch._remote.notes import LOG
 from shardplan_torch._remote.tls import Credentials
@@ -87,7 +87,9 @@ class Links:
                 dialler.is_wanted = not self.closed.is_set()
                 dialler.thread.start()
 
-    def search(self, rank: Replicas, tried: Collection[Link], seconds: float) -> Link | None:
+    def search(
+        self, rank: Replicas, tried: Collection[WorkerLink], seconds: float
+    ) -> WorkerLink | None:
         """Dials at once wherever the rank may have a worker, and waits for those that answer."""
         deadline, asked = monotonic() + seconds, {x: x.hurry() for x in self._diallers_for(rank)}
         while not self.closed.is_set() and monotonic() < deadline:
@@ -211,10 +213,10 @@ class Links:
             follows=self._settings.follows,
         )
 
-    def _use(self, dialler: Dialler, connection: Connection, offer: Offer) -> str | None:
+    def _use(self, dialler: Dialler, connection: OpenChannel, offer: Offer) -> str | None:
         """Runs a link until it ends, and gives the reason. Calls get it once it is ready."""
         rank = self.ranks.get(offer.place)
-        link = Link(
+        link = WorkerLink(
             connection, offer, partial(self._demand, rank), self.credentials, self.timeout_s
         )
         with self._lock:
@@ -237,7 +239,7 @@ class Links:
                     rank.links = tuple(other for other in rank.links if other is not link)
         return link.failure
 
-    def _hear(self, rank: Replicas | None, link: Link, address: Address) -> None:
+    def _hear(self, rank: Replicas | None, link: WorkerLink, address: Address) -> None:
         if rank and link not in rank.links and _is_ready(link):
             with self._lock:
                 rank.links = (*rank.connected(), link)
@@ -245,7 +247,7 @@ class Links:
         self._heard.set()
 
 
-def _is_ready(link: Link | None) -> bool:
+def _is_ready(link: WorkerLink | None) -> bool:
     return link is not None and link.failure is None and not link.standing.is_loading
 
 
@@ -256,6 +258,6 @@ def _is_awaited(dialler: Dialler) -> bool:
     return link is not None or monotonic() < dialler.made_at + _FIRST_ANSWER_S
 
 
-def _heard_from(rank: Replicas) -> list[Link]:
+def _heard_from(rank: Replicas) -> list[WorkerLink]:
     """What a silent replica once offered counts only if there is no other."""
     return [link for link in rank.connected() if not link.is_silent()] or rank.connected()

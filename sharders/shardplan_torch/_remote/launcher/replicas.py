@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import count
 
 from shardplan_torch._layout import RankLayout
-from shardplan_torch._remote.launcher.link import Link
+from shardplan_torch._remote.launcher.link import WorkerLink
 from shardplan_torch._store.catalog import Version
 
 # An answer is late after this many times the usual, and never sooner than the second.
@@ -21,30 +21,30 @@ class Replicas:
 
     def __init__(self, layout: RankLayout, absence: str) -> None:
         self.place, self.fingerprint = layout.place, layout.fingerprint
-        self.links: tuple[Link, ...] = ()
+        self.links: tuple[WorkerLink, ...] = ()
         self.absence = absence  # why it has no link
         self.lost_at = -math.inf  # when a link last ended
         self.is_needed = any(not x.copies for x in layout.kernels)  # no other rank has its rows
         self._turns = count()
         self._usual_s_per_byte, self._saved = _LEAST_PATIENCE_S / _LATE / _FIXED_BYTES, _MOST_SAVED
 
-    def connected(self) -> list[Link]:
+    def connected(self) -> list[WorkerLink]:
         return [link for link in self.links if link.failure is None]
 
-    def serving(self, version: Version) -> list[Link]:
+    def serving(self, version: Version) -> list[WorkerLink]:
         return [link for link in self.connected() if version in link.standing.versions]
 
-    def up(self, version: Version) -> list[Link]:
+    def up(self, version: Version) -> list[WorkerLink]:
         """Those that can be expected to answer the next lookup."""
         return [link for link in self.serving(version) if not link.standing.is_draining]
 
-    def choose(self, version: Version, tried: Collection[Link]) -> Link | None:
+    def choose(self, version: Version, tried: Collection[WorkerLink]) -> WorkerLink | None:
         """The least busy of those that are up and prompt, or else any. Equals take turns."""
         links = [link for link in self.links if link.failure is None and link not in tried]
         if len(links) < 2:
             return links[0] if links else None
 
-        def reluctance(link: Link) -> tuple[int, ...]:
+        def reluctance(link: WorkerLink) -> tuple[int, ...]:
             standing = link.standing
             is_behind = version not in standing.versions
             return (

@@ -9,7 +9,7 @@ from shardplan_torch._remote.connection import cause_of, connect, refused_at
 from shardplan_torch._remote.notes import LOG
 from shardplan_torch._remote.tls import Credentials
 from shardplan_torch._remote.wire import Announcement, RefusedError
-from shardplan_torch._remote.worker.worker import Worker
+from shardplan_torch._remote.worker.worker import RankWorker
 
 _WAITING_S = 0.2
 _SERVING_S = 5.0  # a launcher whose host has died leaves its link open for a while
@@ -18,7 +18,10 @@ _REFUSED_S = 1.0
 
 
 def announce(
-    worker: Worker, rendezvous: Address, credentials: Credentials, listen: Callable[[str], Address]
+    worker: RankWorker,
+    rendezvous: Address,
+    credentials: Credentials,
+    listen: Callable[[str], Address],
 ) -> None:
     """Returns when the worker drains. `listen` is called once, with this host's address on the way
     to the launcher, and gives the address to announce.

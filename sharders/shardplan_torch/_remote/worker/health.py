@@ -12,14 +12,14 @@ from prometheus_client.registry import Collector
 from shardplan_torch._counters import lookup_metrics, version_metrics
 from shardplan_torch._remote.address import Address, bound
 from shardplan_torch._remote.worker.inventory import Loaded
-from shardplan_torch._remote.worker.worker import Worker
+from shardplan_torch._remote.worker.worker import RankWorker
 
 
-def serve_health(worker: Worker, address: Address) -> None:
+def serve_health(worker: RankWorker, address: Address) -> None:
     """In threads of its own, for as long as the process lives."""
     own = CollectorRegistry()
     ProcessCollector(registry=own)
-    own.register(_Collector(worker))
+    own.register(_WorkerCollector(worker))
 
     class Handler(MetricsHandler):
         registry, timeout = own, 10
@@ -47,7 +47,7 @@ def serve_health(worker: Worker, address: Address) -> None:
     Thread(target=server.serve_forever, name="shardplan: health", daemon=True).start()
 
 
-def why_not_ready(worker: Worker) -> str | None:
+def why_not_ready(worker: RankWorker) -> str | None:
     """One that cannot get to the folder's current version is ready while it answers rightly."""
     inventory, sessions = worker.inventory, worker.inventory.attached()
     if worker.draining.is_set():
@@ -59,7 +59,7 @@ def why_not_ready(worker: Worker) -> str | None:
     return None if answers and is_whole else _why_behind(worker)
 
 
-def _why_behind(worker: Worker) -> str | None:
+def _why_behind(worker: RankWorker) -> str | None:
     for loaded in worker.inventory.loaded:
         if loaded.fault and not loaded.is_renewed:
             version, lag = _standing(loaded)
@@ -72,8 +72,8 @@ def _standing(loaded: Loaded) -> tuple[int, int]:
     return version, max(loaded.follower.published - version, 0) if loaded.follower else 0
 
 
-class _Collector(Collector):
-    def __init__(self, worker: Worker) -> None:
+class _WorkerCollector(Collector):
+    def __init__(self, worker: RankWorker) -> None:
         self._worker = worker
 
     def collect(self) -> Iterator[Metric]:

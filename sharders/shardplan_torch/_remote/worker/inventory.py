@@ -216,7 +216,7 @@ class Inventory:
         assert old.follower is not None
         try:
             with old.owner.turn:
-                source = old.follower.renewal()
+                source = old.follower.open_for_reloading()
             if source is not None:
                 self._add(source, before=old)
                 old.is_renewed = True

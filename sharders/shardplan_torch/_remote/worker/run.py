@@ -29,7 +29,7 @@ from shardplan_torch._remote.wire import SERVICE
 from shardplan_torch._remote.worker.announcing import announce
 from shardplan_torch._remote.worker.health import serve_health, why_not_ready
 from shardplan_torch._remote.worker.inventory import Inventory
-from shardplan_torch._remote.worker.worker import Worker
+from shardplan_torch._remote.worker.worker import RankWorker
 from shardplan_torch._sources.source import WeightSource
 from shardplan_torch._store.folder import check_ours
 from shardplan_torch._store.opening import naming_tables
@@ -74,7 +74,7 @@ class RunningWorker:
             reservation = reserved(address, "--listen")
         layout = lay_out(plan)[place]
         inventory = Inventory(weights, partial(_load, plan, layout, options))
-        self._worker = worker = Worker(plan, layout, inventory)
+        self._worker = worker = RankWorker(plan, layout, inventory)
         if options.metrics_port is not None:
             host = reservation.getsockname()[0] if reservation else bind or "127.0.0.1"
             serve_health(worker, Address(host, options.metrics_port))

@@ -20,12 +20,11 @@ from shardplan_torch._remote.wire import Demand, Offer, RefusedError, Standing
 from shardplan_torch._remote.worker.inventory import Inventory, Session
 from shardplan_torch._remote.worker.requests import Requests
 
-
 _LOADING_S = 0.25  # between two answers to a launcher that waits for a load
 _WANTED_S = 0.02  # for which an answer waits for the version that the launcher has already read
 
 
-class Worker:
+class RankWorker:
     """Serves one rank to each launcher that attaches."""
 
     def __init__(self, plan: Plan, layout: RankLayout, inventory: Inventory) -> None:

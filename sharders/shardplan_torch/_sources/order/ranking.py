@@ -14,7 +14,7 @@ import numpy as np
 
 from shardplan_torch._fused.row_order import RowOrder, stored_rows
 from shardplan_torch._fused.slots import Array
-from shardplan_torch._torchrec.access_curve import Histogram
+from shardplan_torch._torchrec.access_curve import AccessHistogram
 
 #: The most rows that are counted, and so that are stored first, over all tables.
 MOST_ROWS = 1 << 24
@@ -32,7 +32,7 @@ class Ranking:
     def __init__(self, heights: Sequence[int]) -> None:
         self._heights = heights
         self._tops = [0, *accumulate(heights)]  # all tables' rows are counted on one line
-        self._counts = _Counts()
+        self._counts = _RowCounts()
         self._most_held = min(max(MOST_ROWS // len(heights), _FEWEST_HELD_OUT), _MOST_HELD_OUT)
         self._latest: list[deque[Array]] = [deque() for _ in heights]
         self._waiting, self._totals = [0] * len(heights), [0] * len(heights)
@@ -70,7 +70,7 @@ class Ranking:
         return ids[counted:].copy()
 
 
-class _Counts:
+class _RowCounts:
     """How often each row was read. Beyond `MOST_ROWS` rows, the coldest are forgotten."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ def _order(ids: Array, counts: Array, unseen: Array, height: int) -> RowOrder | 
     unseen_counts = np.where(ids[places] == unseen, counts[places], 0)
     hot = ids[np.argsort(-counts, kind="stable")[: _worth_moving(counts, unseen_counts, height)]]
     order = RowOrder.hot_first(hot, height)
-    before, after = Histogram(height, (len(hot),)), Histogram(height, (len(hot),))
+    before, after = AccessHistogram(height, (len(hot),)), AccessHistogram(height, (len(hot),))
     before.add(unseen)
     after.add(stored_rows(order, unseen))
     if (after.shares() - before.shares()).max() < _LEAST_GAIN + after.noise():

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardplan import WeightsError
 from shardplan_torch._bucket.place import Place, matching
-from shardplan_torch._sources.training.files import File, parsing, times_of
+from shardplan_torch._sources.training.files import SavedFile, parsing, times_of
 from shardplan_torch._sources.training.safetensors import is_safetensors
 from shardplan_torch._sources.training.tensors import SavedTensor, joined
 from shardplan_torch._sources.training.torch_save import archived_chunk
@@ -32,7 +32,7 @@ def read_indexes(indexes: Iterable[Place]) -> dict[str, SavedTensor]:
     return joined(tensors)
 
 
-def _refuse_mix(index: Place, ends: Mapping[File, int]) -> None:
+def _refuse_mix(index: Place, ends: Mapping[SavedFile, int]) -> None:
     """A save writes over the files in place, and its index last. If it fails, the index of the
     save before describes files of both. Their sizes or their times show that."""
     if any(file.fault() for file in ends):
@@ -57,7 +57,7 @@ def _refuse_mix(index: Place, ends: Mapping[File, int]) -> None:
 
 def _read_index(index: Place) -> Iterable[tuple[str, SavedTensor]]:
     metadata = unpickle(io.BytesIO(index.read_bytes())).state
-    places, file_at, ends = {}, cache(File), Counter[File]()
+    places, file_at, ends = {}, cache(SavedFile), Counter[SavedFile]()
     for entry, record in metadata["storage_data"].items():
         place = record.state
         if transforms := place.get("transform_descriptors"):

@@ -24,7 +24,7 @@ _GAP_BYTES = 64 << 10
 _AT_FDCWD, _STATX_BTIME = -100, 0x800
 
 
-class File:
+class SavedFile:
     """One file of a checkpoint. It is opened for each read, since a folder may have thousands."""
 
     def __init__(self, path: Place) -> None:
@@ -82,7 +82,7 @@ class File:
 class Window(io.RawIOBase):
     """Some bytes of a file as a file of their own, for `zipfile` and `pickle`."""
 
-    def __init__(self, file: File, start: int, size: int) -> None:
+    def __init__(self, file: SavedFile, start: int, size: int) -> None:
         self._file, self._start, self._size, self._at = file, start, size, 0
 
     def readable(self) -> bool:
@@ -103,7 +103,7 @@ class Window(io.RawIOBase):
 class FileTensor(NamedTuple):
     """A strided tensor whose first element is at byte `offset` of a file."""
 
-    file: File
+    file: SavedFile
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -113,7 +113,7 @@ class FileTensor(NamedTuple):
 
     @classmethod
     def contiguous(
-        cls, file: File, offset: int, dtype: torch.dtype, shape: tuple[int, ...]
+        cls, file: SavedFile, offset: int, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> "FileTensor":
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(file, offset, dtype, shape, strides)

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from shardplan import WeightsError
 from shardplan_torch._bucket.place import Place, is_named, matching, place_of
 from shardplan_torch._sources.training import distributed, safetensors, snapshot
-from shardplan_torch._sources.training.files import File, parsing
+from shardplan_torch._sources.training.files import SavedFile, parsing
 from shardplan_torch._sources.training.state_dict import in_memory, tensors_in
 from shardplan_torch._sources.training.tensors import SavedState, SavedTensor, joined
 from shardplan_torch._sources.training.torch_save import read_archive
@@ -58,7 +58,7 @@ def _read_folder(folder: Place) -> dict[str, SavedTensor]:
 
 
 def _read_file(path: Place) -> dict[str, SavedTensor]:
-    file = File(path)
+    file = SavedFile(path)
     if file.fault():
         raise WeightsError(
             f"cannot open the checkpoint {path}: it does not exist. Weights are {_FORMATS}"

@@ -36,7 +36,7 @@ _QUANTIZED = "These are quantized, so their types and widths are guessed from th
 _LEFT_OUT = "These large weights are left out. If they are tables, name them with --path:"
 
 
-class _Place(NamedTuple):
+class _TablePath(NamedTuple):
     """Where a table is in the model."""
 
     path: str
@@ -45,7 +45,7 @@ class _Place(NamedTuple):
     is_sequence: bool  # if it is in none
 
 
-class Inventory(NamedTuple):
+class SavedTables(NamedTuple):
     """The tables that a checkpoint's keys show."""
 
     model: Model  # with the types in which they are saved
@@ -53,7 +53,7 @@ class Inventory(NamedTuple):
     guesses: list[str]  # what the user should check, as sentences
 
 
-def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) -> Inventory:
+def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) -> SavedTables:
     """Module paths are keys less `prefix`, which None leaves to be guessed. `paths` are globs that
     choose modules; by default those are the collections, or failing any, the plain embeddings."""
     guesses = []
@@ -82,10 +82,10 @@ def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) 
         _LEFT_OUT: left_out,
     }
     guesses += [doubt + listed(state, found) for doubt, found in doubts.items() if found]
-    return Inventory(Model(modules=tuple(map(validated, modules.values()))), state, guesses)
+    return SavedTables(Model(modules=tuple(map(validated, modules.values()))), state, guesses)
 
 
-def _places(state: SavedState, plain: bool = False) -> dict[str, _Place]:
+def _places(state: SavedState, plain: bool = False) -> dict[str, _TablePath]:
     """The keys that can be tables, and what they say. With `plain`, all are read as plain
     embeddings'. So are those in a holder that has more than tables, which no collection does."""
     steps = {key: steps_of(key, WRAPPERS) for key in state.tensors}
@@ -108,7 +108,7 @@ def _places(state: SavedState, plain: bool = False) -> dict[str, _Place]:
             # DistributedDataParallel's "module" is far more common than a layer of that name.
             path = ".".join(step for step in (own[:-2] if kind else own) if step != "module")
             is_sequence = tuple(own[:-1]) in mixed and holder == "embedding"
-            places[key] = _Place(path, kind, own[-1] if kind else table_name(path), is_sequence)
+            places[key] = _TablePath(path, kind, own[-1] if kind else table_name(path), is_sequence)
     return places
 
 
@@ -119,19 +119,19 @@ def _is_in_table(steps: Steps, saved: SavedTensor) -> bool:
     return bool(steps) and steps[0].startswith("weight")
 
 
-def _likely_tables(state: SavedState, plain: bool = False) -> dict[str, _Place]:
+def _likely_tables(state: SavedState, plain: bool = False) -> dict[str, _TablePath]:
     """The collections' tables. If there are none, or with `plain`, the weights with no bias."""
     places = _places(state, plain)
     return {key: x for key, x in places.items() if x.kind} or _without_bias(state, places)
 
 
-def _without_bias(state: SavedState, places: dict[str, _Place]) -> dict[str, _Place]:
+def _without_bias(state: SavedState, places: dict[str, _TablePath]) -> dict[str, _TablePath]:
     return {
         k: x for k, x in places.items() if f"{k.removesuffix('weight')}bias" not in state.tensors
     }
 
 
-def _chosen(state: SavedState, paths: Sequence[str]) -> dict[str, _Place]:
+def _chosen(state: SavedState, paths: Sequence[str]) -> dict[str, _TablePath]:
     """The tables to take, by key."""
     chosen = {} if paths else _likely_tables(state)
     # A model's own dict or list of plain embeddings may be called `embeddings` too.

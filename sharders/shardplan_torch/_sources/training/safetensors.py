@@ -6,7 +6,7 @@ import torch
 
 from shardplan import WeightsError
 from shardplan_torch._bucket.place import Place, matching
-from shardplan_torch._sources.training.files import File, FileTensor, parsing
+from shardplan_torch._sources.training.files import FileTensor, SavedFile, parsing
 from shardplan_torch._sources.training.tensors import Chunk, SavedTensor, ends_of, unreadable
 
 LENGTH_BYTES = 8
@@ -31,11 +31,11 @@ _DTYPES = {
 }
 
 
-def is_safetensors(file: File) -> bool:
+def is_safetensors(file: SavedFile) -> bool:
     return file.size > LENGTH_BYTES and file.read_bytes(LENGTH_BYTES, 1) == b"{"
 
 
-def read_header(file: File) -> dict[str, SavedTensor]:
+def read_header(file: SavedFile) -> dict[str, SavedTensor]:
     with parsing(file.path, "a safetensors file"):
         length = int.from_bytes(file.read_bytes(0, LENGTH_BYTES), "little")
         if not is_safetensors(file):

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import yaml
 
 from shardplan_torch._bucket.place import Place
-from shardplan_torch._sources.training.files import File, FileTensor, parsing
+from shardplan_torch._sources.training.files import FileTensor, SavedFile, parsing
 from shardplan_torch._sources.training.tensors import (
     AO_QUANTIZED,
     Chunk,
@@ -28,10 +28,12 @@ def read_snapshot(folder: Place) -> dict[str, SavedTensor]:
         # Later releases write JSON, which is YAML too.
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
         manifest = yaml.load((folder / MANIFEST).read_bytes(), loader)["manifest"]
-        return joined(_tensors(manifest, cache(lambda name: File(folder / name))))
+        return joined(_tensors(manifest, cache(lambda name: SavedFile(folder / name))))
 
 
-def _tensors(manifest: Any, file_at: Callable[[str], File]) -> Iterator[tuple[str, SavedTensor]]:
+def _tensors(
+    manifest: Any, file_at: Callable[[str], SavedFile]
+) -> Iterator[tuple[str, SavedTensor]]:
     for path, entry in manifest.items():
         _rank, *around, name = map(unquote, path.split("/"))
         parts = entry.get("shards") or entry.get("chunks") or []
@@ -44,7 +46,7 @@ def _tensors(manifest: Any, file_at: Callable[[str], File]) -> Iterator[tuple[st
 
 
 def _tensor(
-    key: str, entry: Any, offsets: tuple[int, ...], file_at: Callable[[str], File]
+    key: str, entry: Any, offsets: tuple[int, ...], file_at: Callable[[str], SavedFile]
 ) -> SavedTensor:
     """One chunk, as a tensor that ends where the chunk does."""
     file, sizes = file_at(entry["location"]), tuple(entry["shape"])

@@ -17,7 +17,7 @@ from shardplan_torch._sources.training.tensors import SavedState
 FLOAT_ROWS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-class _Rows(NamedTuple):
+class _SavedRows(NamedTuple):
     """One table in the checkpoint."""
 
     read: Callable[[int, int], torch.Tensor]  # floats, or else whole rows of `integer_type`
@@ -33,7 +33,7 @@ class TrainingWeights(WeightSource):
     def __init__(self, state: SavedState, modules: Iterable[Module] = ()) -> None:
         self.state, self.place, self._step_keys = state, state.path, StepKeys(state)
         self._modules = {module.path: module for module in modules}
-        self._tables: dict[tuple[str, str], _Rows] = {}
+        self._tables: dict[tuple[str, str], _SavedRows] = {}
         self._keys: dict[tuple[str, str], str] = {}
 
     def check(self, module: Module) -> None:
@@ -98,7 +98,7 @@ class TrainingWeights(WeightSource):
             self.check(module)
         return dense_keys(self.state, {x: module_prefix(k) for (x, _), k in self._keys.items()})
 
-    def _rows(self, module_path: str, table: Table) -> _Rows:
+    def _rows(self, module_path: str, table: Table) -> _SavedRows:
         rows = self._tables[module_path, table.name]
         if rows.integer_type not in (None, table.data_type):
             raise self.state.error(
@@ -117,10 +117,10 @@ class TrainingWeights(WeightSource):
             for (module, table), item, key in zip(tables, wanted, keys, strict=True)
         }
 
-    def _open(self, key: str, wanted: Wanted, planned: DataType) -> _Rows:
+    def _open(self, key: str, wanted: Wanted, planned: DataType) -> _SavedRows:
         saved, (height, width) = self.state.intact(key, wanted.label), wanted.shape
         if saved.dtype in FLOAT_ROWS and saved.shape == wanted.shape:
-            return _Rows(saved.read)
+            return _SavedRows(saved.read)
         problem = (
             f"has {wanted.label}, key {key!r}, as {saved}, but the plan has {height} x {width}"
         )
@@ -134,7 +134,7 @@ class TrainingWeights(WeightSource):
         kind = planned if planned in kinds else kinds[0]
         size = row_bytes(kind, width, "cpu")
         if dtype := FLOAT_DTYPES.get(kind):
-            return _Rows(
+            return _SavedRows(
                 lambda *run: rows.read(*run)[:, :size].flatten().view(dtype).view(-1, width)
             )
-        return _Rows(lambda *run: rows.read(*run)[:, :size], kind)
+        return _SavedRows(lambda *run: rows.read(*run)[:, :size], kind)

@@ -17,7 +17,7 @@ from shardplan_torch._sources.training.tensors import (
     of_shards,
     unreadable,
 )
-from shardplan_torch._sources.training.unpickle import Record
+from shardplan_torch._sources.training.unpickle import PickledCall
 
 AsTensor = Callable[[object], SavedTensor | None]
 
@@ -85,9 +85,11 @@ def _children(value: object) -> Iterable[tuple[object, object]]:
             return value.items()
         case list() | tuple():
             return enumerate(value)
-        case Record(state={"_parameters": parameters, "_buffers": buffers, "_modules": modules}):
+        case PickledCall(
+            state={"_parameters": parameters, "_buffers": buffers, "_modules": modules}
+        ):
             # A whole model was pickled. This gives the keys of its state dict.
             return [item for part in (parameters, buffers, modules) for item in _children(part)]
-        case Record():
+        case PickledCall():
             return value.items.items()
     return ()

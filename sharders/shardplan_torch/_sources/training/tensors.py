@@ -11,7 +11,7 @@ import torch
 
 from shardplan import WeightsError
 from shardplan_torch._bucket.place import Place
-from shardplan_torch._sources.training.files import Box, File
+from shardplan_torch._sources.training.files import Box, SavedFile
 from shardplan_torch._transfer import HOST
 
 AO_QUANTIZED = "quantized by torch.ao"
@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     read: Callable[[Box], torch.Tensor]  # counted from the chunk's own corner
-    file: File | None = None
+    file: SavedFile | None = None
 
 
 @dataclass
@@ -124,7 +124,7 @@ def in_one_chunk(
     shape: Sequence[int],
     read: Callable[[Box], torch.Tensor],
     place: object,
-    file: File | None = None,
+    file: SavedFile | None = None,
 ) -> SavedTensor:
     chunk = Chunk((0,) * len(shape), tuple(shape), read, file)
     return SavedTensor(dtype, tuple(shape), [chunk], place=place)

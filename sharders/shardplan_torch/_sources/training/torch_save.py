@@ -14,7 +14,7 @@ import torch
 
 from shardplan import WeightsError
 from shardplan_torch._sources.training import safetensors
-from shardplan_torch._sources.training.files import File, FileTensor, Window, parsing
+from shardplan_torch._sources.training.files import FileTensor, SavedFile, Window, parsing
 from shardplan_torch._sources.training.tensors import (
     AO_QUANTIZED,
     Chunk,
@@ -24,7 +24,7 @@ from shardplan_torch._sources.training.tensors import (
     unreadable,
 )
 from shardplan_torch._sources.training.unpickle import (
-    Record,
+    PickledCall,
     attributes,
     dtype_of,
     size_of,
@@ -60,13 +60,13 @@ _STORAGE_DTYPES = {
 class Archive(NamedTuple):
     """What one call of `torch.save` wrote."""
 
-    content: Any  # plain data and `Record`s
-    file: File
+    content: Any  # plain data and `PickledCall`s
+    file: SavedFile
     storage: Callable[[str], range]  # the bytes of a storage in the file, by its key
 
     def tensor(self, value: object) -> SavedTensor | None:
         """The tensor that a part of `content` stands for, if it is one."""
-        if not isinstance(value, Record):
+        if not isinstance(value, PickledCall):
             return None
         match value.name, value.args:
             case "_rebuild_tensor_v2" | "_rebuild_tensor", args:
@@ -76,7 +76,7 @@ class Archive(NamedTuple):
             case "_rebuild_qtensor", (_, _, shape, *_):
                 return unreadable(size_of(shape), AO_QUANTIZED)
             case "_rebuild_sparse_tensor", (_, parts):
-                shape = next(x for x in parts if isinstance(x, Record) and x.name == "Size")
+                shape = next(x for x in parts if isinstance(x, PickledCall) and x.name == "Size")
                 return unreadable(size_of(shape), "sparse tensor")
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", (inner, *_):
                 return self.tensor(inner)
@@ -124,7 +124,7 @@ class Archive(NamedTuple):
         return unreadable(shape, kind)
 
 
-def _corner(spec: Record, shape: tuple[int, ...]) -> list[int] | None:
+def _corner(spec: PickledCall, shape: tuple[int, ...]) -> list[int] | None:
     """Where a rank's part of a `DTensor` lies, if it was cut as `torch.chunk` cuts."""
     corner, sizes = [0] * len(shape), list(shape)
     with suppress(KeyError, AttributeError, TypeError):  # another release's mesh
@@ -147,7 +147,7 @@ def archived_chunk(
     dtype: torch.dtype,
     offsets: tuple[int, ...],
     sizes: tuple[int, ...],
-    file: File,
+    file: SavedFile,
     span: range,
 ) -> Chunk:
     """A chunk that an index lists. Its own header is opened only when its values are needed."""
@@ -173,7 +173,7 @@ def archived_chunk(
     return Chunk(offsets, sizes, lambda box: stored().read(box), file)
 
 
-def read_archive(file: File, start: int, size: int) -> Archive:
+def read_archive(file: SavedFile, start: int, size: int) -> Archive:
     """The archive in these bytes of a file. Only its pickle is read."""
     if file.read_bytes(start, len(ZIP_MAGIC)) != ZIP_MAGIC:
         return _read_unzipped(file, start)
@@ -209,7 +209,7 @@ def read_archive(file: File, start: int, size: int) -> Archive:
     return Archive(unpickle(io.BytesIO(content("data.pkl"))), file, lambda k: locate(f"data/{k}"))
 
 
-def _read_unzipped(file: File, start: int) -> Archive:
+def _read_unzipped(file: SavedFile, start: int) -> Archive:
     """The format before torch 1.6: five pickles, then each storage after its count of elements."""
     with io.BufferedReader(Window(file, start, file.size - start)) as stream:
         if unpickle(stream) != _UNZIPPED_MAGIC:

@@ -13,7 +13,7 @@ import torch
 DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
-class Record:
+class PickledCall:
     """What a pickle asked for: a call of `name` with `args`, then given `state` and `items`."""
 
     name: ClassVar[str] = ""  # of the class or function, without its module
@@ -26,8 +26,8 @@ class Record:
         record.args, record.items = args, {}
         return record
 
-    def __call__(self, *args: Any) -> "Record":
-        return Record(*args)
+    def __call__(self, *args: Any) -> "PickledCall":
+        return PickledCall(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = attributes(state)
@@ -45,7 +45,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name == "getattr":  # how older protocols name a class inside a class
             return lambda _, inner: self.find_class("", inner)
-        return type("Record", (Record,), {"name": name})
+        return type("PickledCall", (PickledCall,), {"name": name})
 
     def persistent_load(self, reference: Any) -> Any:
         self.references.append(reference)
@@ -68,10 +68,10 @@ def attributes(state: Any) -> Any:
     return state
 
 
-def dtype_of(pickled: type[Record]) -> torch.dtype:
+def dtype_of(pickled: type[PickledCall]) -> torch.dtype:
     return DTYPES[pickled.name]
 
 
-def size_of(pickled: Record | Iterable[int]) -> tuple[int, ...]:
+def size_of(pickled: PickledCall | Iterable[int]) -> tuple[int, ...]:
     """A `torch.Size`, or a plain list of numbers."""
-    return tuple(map(int, pickled.args[0] if isinstance(pickled, Record) else pickled))
+    return tuple(map(int, pickled.args[0] if isinstance(pickled, PickledCall) else pickled))
