@@ -38,6 +38,35 @@ def count(**amounts: int) -> None:
             _counts[name] += amount
 
 
+class Histogram:
+    """Times in seconds. They are sorted into buckets many at a time, which is quicker."""
+
+    def __init__(self) -> None:
+        self.unsorted: list[float] = []
+        self._buckets, self._seconds = np.zeros(len(_BUCKETS_S) + 1, np.int64), 0.0
+
+    def add(self, seconds: float) -> None:
+        self.unsorted.append(seconds)
+        if len(self.unsorted) > UNSORTED_TIMES:
+            self.totals()
+
+    def totals(self) -> tuple[list[int], float]:
+        """How many took at most each bucket's time, and the seconds of them all."""
+        with _lock:
+            times = np.array(self.unsorted.copy())
+            del self.unsorted[: len(times)]
+            self._buckets += np.bincount(
+                np.searchsorted(_BUCKETS_S, times), minlength=len(self._buckets)
+            )
+            self._seconds += float(times.sum())
+            return self._buckets.cumsum().tolist(), self._seconds
+
+    def metric(self, name: str, meaning: str) -> Metric:
+        counts, seconds = self.totals()
+        buckets = list(zip([*map(str, _BUCKETS_S), "+Inf"], counts, strict=True))
+        return HistogramMetricFamily(name, meaning, buckets, seconds)
+
+
 class Tally:
     """One model's counts, or one worker's. Threads add to them with no lock, which would cost a
     small lookup too much: CPython does not switch threads within such a `+=`."""
@@ -46,36 +75,17 @@ class Tally:
         self.ids = self.errors = 0
         self.bad_ids: dict[tuple[str, str], int] = defaultdict(int)  # by module path and table
         self.rank_errors: dict[RankId, int] = defaultdict(int)
-        self.times: list[float] = []  # sorted into buckets many at a time, which is quicker
-        self._buckets, self._seconds = np.zeros(len(_BUCKETS_S) + 1, np.int64), 0.0
-
-    def looked_up(self, seconds: float) -> None:
-        self.times.append(seconds)
-        if len(self.times) > UNSORTED_TIMES:
-            self.latencies()
-
-    def latencies(self) -> tuple[list[int], float]:
-        """How many lookups took at most each bucket's time, and the seconds of them all."""
-        with _lock:
-            times = np.array(self.times.copy())
-            del self.times[: len(times)]
-            self._buckets += np.bincount(
-                np.searchsorted(_BUCKETS_S, times), minlength=len(self._buckets)
-            )
-            self._seconds += float(times.sum())
-            return self._buckets.cumsum().tolist(), self._seconds
+        self.lookups, self.calls = Histogram(), Histogram()
 
 
 def lookup_metrics(tally: Tally) -> Iterator[Metric]:
     """What launchers and workers both report."""
-    counts, seconds = tally.latencies()
-    yield CounterMetricFamily("shardplan_lookups", "Lookups answered.", counts[-1])
+    times = tally.lookups.metric("shardplan_lookup_seconds", "Time of the lookups answered.")
+    count = next(sample.value for sample in times.samples if sample.name.endswith("_count"))
+    yield CounterMetricFamily("shardplan_lookups", "Lookups answered.", count)
     yield CounterMetricFamily("shardplan_ids", "Ids looked up.", tally.ids)
     yield CounterMetricFamily("shardplan_errors", "Lookups that failed.", tally.errors)
-    buckets = list(zip([*map(str, _BUCKETS_S), "+Inf"], counts, strict=True))
-    yield HistogramMetricFamily(
-        "shardplan_lookup_seconds", "Time of the lookups answered.", buckets, seconds
-    )
+    yield times
 
 
 def version_metrics(version: int, lag: int) -> Iterator[Metric]:

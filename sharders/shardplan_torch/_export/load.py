@@ -74,7 +74,7 @@ def load_exported(
     vars(model)[ELSEWHERE] = loaded.graph_module
     loaded.tables = vars(loaded)[STAND_IN] = shard(model, plan, weights=weights, **options)
     vars(loaded.tables)[ELSEWHERE] = loaded.graph_module
-    gate_calls(loaded, (served := served_model(loaded)).gate)
+    gate_calls(loaded, served := served_model(loaded))
     with served.owner.turn, torch.inference_mode():
         for record in records.values():
             module = loaded.tables.get_submodule(record.spec.path)

@@ -38,9 +38,9 @@ class Host:
         except Exception:
             self.tally.errors += 1
             raise
-        # `Tally.looked_up`, less the call, which would be 1% of a small lookup.
+        # `Histogram.add`, less the call, which would be 1% of a small lookup.
         if answer is not None:
-            (times := self.tally.times).append(perf_counter() - start)
+            (times := self.tally.lookups.unsorted).append(perf_counter() - start)
             if len(times) > UNSORTED_TIMES:
-                self.tally.latencies()
+                self.tally.lookups.totals()
         return answer

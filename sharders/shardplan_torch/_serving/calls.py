@@ -1,8 +1,9 @@
-"""Holds a model's gate for all of a call, so that the call sees one version."""
+"""Holds a model's gate for all of a call, so that the call sees one version, and times the call."""
 
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from shardplan_torch._arguments import check_model
+from shardplan_torch._counters import Histogram
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._modules.collections import ShardedCollection
+from shardplan_torch._modules.host import Host
 
-_gates: weakref.WeakKeyDictionary[nn.Module, list[Gate]] = weakref.WeakKeyDictionary()
+_gates: weakref.WeakKeyDictionary[nn.Module, dict[Gate, Histogram]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -22,26 +25,33 @@ def one_version(model: nn.Module) -> Iterator[None]:
     """Keeps a sharded model at one version, for as long as this thread is inside the block.
 
     A call of the model does that by itself. This is for other entry points, such as a `predict`
-    method, and for several calls that must agree. It also works as a decorator. For a model that is
-    not sharded it does nothing.
+    method, and for several calls that must agree. It also works as a decorator. The block counts as
+    one call in `metrics`. For a model that is not sharded it does nothing.
     """
     check_model(model)
     if (gates := _gates.get(model)) is None:
-        sharded = (m for m in model.modules() if isinstance(m, ShardedCollection))
-        gates = _gates[model] = sorted({module.host.gate for module in sharded}, key=id)
+        hosts = {m.host for m in model.modules() if isinstance(m, ShardedCollection)}
+        gates = _gates[model] = {
+            x.gate: x.tally.calls for x in sorted(hosts, key=lambda x: id(x.gate))
+        }
+    start = perf_counter()
     with ExitStack() as held:
         for gate in gates:
             held.enter_context(gate.calls.enter())
         yield
+    for gate, times in gates.items():
+        if not gate.calls.is_held_by_this_thread():
+            times.add(perf_counter() - start)
 
 
-def gate_calls(model: nn.Module, gate: Gate) -> None:
+def gate_calls(model: nn.Module, host: Host) -> None:
     """Makes each call of the model hold the gate, with its hooks, outside any compiled graph."""
     _gates.clear()
     if isinstance(model, ShardedCollection):
         return
     # Weakly, so that a model that is dropped gives its memory back at once.
     reference, earlier = weakref.ref(model), vars(model).get("_call_impl")
+    door, times = host.gate.calls, host.tally.calls
 
     def call(*args: Any, **kwargs: Any) -> Any:
         own: Any = reference()
@@ -50,8 +60,12 @@ def gate_calls(model: nn.Module, gate: Gate) -> None:
             if _is_full_graph():
                 return inner(*args, **kwargs)
             torch._dynamo.graph_break()
-        with gate.calls.enter():
-            return inner(*args, **kwargs)
+        start = perf_counter()
+        with (lock := door.enter()):
+            answer = inner(*args, **kwargs)
+        if not lock._is_owned():  # type: ignore[attr-defined]  # `one_version` times all of its block
+            times.add(perf_counter() - start)
+        return answer
 
     def forward(input: Any) -> Any:
         return nn.Sequential.forward(reference(), input)  # type: ignore[arg-type, no-untyped-call]

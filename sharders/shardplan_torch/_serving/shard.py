@@ -112,7 +112,7 @@ def shard(
         raise
     if isinstance(source, TrainingWeights):
         write_dense(tied_writes(result, source, specs))
-    gate_calls(result, served.gate)
+    gate_calls(result, served)
     served.start({spec.path: result.get_submodule(spec.path) for spec in specs})
     return cast(Model, result)
 

@@ -38,7 +38,7 @@ def counters(model: nn.Module | None = None) -> dict[str, int]:
     tally = served.tally
     version, lag, is_replaced = _standing(served.snapshot)
     return {
-        "lookups": tally.latencies()[0][-1],
+        "lookups": tally.lookups.totals()[0][-1],
         "ids": tally.ids,
         "bad_ids": sum(dict(tally.bad_ids).values()),
         "errors": tally.errors,
@@ -68,6 +68,7 @@ class _Collector(Collector):
         tally, snapshot = served.tally, served.snapshot
         version, lag, is_replaced = _standing(snapshot)
         yield from lookup_metrics(tally)
+        yield tally.calls.metric("shardplan_call_seconds", "Time of the whole forward calls.")
         yield from version_metrics(version, lag)
         yield GaugeMetricFamily(
             "shardplan_checkpoint_replaced",

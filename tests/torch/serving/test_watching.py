@@ -1,14 +1,16 @@
 """`counters(model)` and `metrics(model)`."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardplan import BatchError
-from shardplan_torch import counters, metrics, reload, shard
+from shardplan_torch import counters, metrics, one_version, reload, shard
 from tests.support.builders import Table, collection, column_wise, make_batch, plan_for, row_wise
 from tests.support.publishing import publish, reaches
 from tests.support.remote_models import load
@@ -67,3 +69,40 @@ def test_the_version_and_its_lag(folder, oracle):
         assert [
             scraped(registry)[f"shardplan_{x}",] for x in ("version", "version_lag")
         ] == expected
+
+
+class Ranker(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sparse = collection(TABLES)
+
+    def forward(self, batch):
+        time.sleep(0.02)
+        return self.sparse(batch).values()
+
+
+def watched_ranker():
+    source = Ranker()
+    model = shard(
+        source, plan_for(source, {"a": row_wise(0, 1), ODD: row_wise(1, 2)}), on_bad_id="zero"
+    )
+    (registry := CollectorRegistry()).register(metrics(model))
+    return model, registry
+
+
+def test_a_calls_time_has_the_models_other_work_beside_its_lookups():
+    model, registry = watched_ranker()
+    model(BATCH)
+    samples = scraped(registry)
+    assert samples["shardplan_call_seconds_count",] == 1
+    assert samples["shardplan_call_seconds_sum",] >= samples["shardplan_lookup_seconds_sum",] + 0.02
+
+
+def test_a_block_of_one_version_counts_as_one_call():
+    model, registry = watched_ranker()
+    with one_version(model), one_version(model):
+        model(BATCH)
+        model(BATCH)
+    samples = scraped(registry)
+    assert samples["shardplan_call_seconds_count",] == 1
+    assert samples["shardplan_call_seconds_sum",] >= 0.04

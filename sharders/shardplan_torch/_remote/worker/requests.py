@@ -48,7 +48,7 @@ class Requests:
         start = perf_counter()
         answer, arrays = self._answer(Shards.look_up, request, context)
         self._tally.ids += sum(map(len, arrays[1::4]))
-        self._tally.looked_up(perf_counter() - start)
+        self._tally.lookups.add(perf_counter() - start)
         return answer
 
     def read(self, request: bytes, context: grpc.ServicerContext) -> bytes:
