@@ -103,7 +103,7 @@ class Draws(NamedTuple):
 
 
 @cache
-def draws(seed: int, requests: int = REQUESTS) -> Draws:
+def draws(seed: int, requests: int) -> Draws:
     random = np.random.RandomState(seed)  # the one generator whose stream NumPy will never change
     arrivals = np.cumsum(random.standard_exponential(requests))
     arrivals *= requests / arrivals[-1]
@@ -144,8 +144,9 @@ class Serving(NamedTuple):
 
 @lru_cache(16)
 def _in_launcher(serving: Serving, per_s: float) -> tuple[Floats, Floats]:
-    sizes = draws(0).sizes(serving.spread)
-    waits_us, lookups_us = serving.launcher.run(per_s, draws(0).arrivals, sizes)
+    own = draws(0, REQUESTS)
+    sizes = own.sizes(serving.spread)
+    waits_us, lookups_us = serving.launcher.run(per_s, own.arrivals, sizes)
     return waits_us + serving.dense_us + serving.gather_us * sizes, lookups_us
 
 
@@ -154,7 +155,7 @@ def _slowest_worker(serving: Serving, per_s: float) -> Floats:
     """Each rank is taken to be as busy as the busiest, and to queue by itself. The most of n even
     draws is the nth root of one."""
     assert serving.worker
-    own = draws(1)
+    own = draws(1, REQUESTS)
     waits_us, lookups_us = serving.worker.run(per_s, own.arrivals, own.sizes(serving.spread))
-    places = own.uniform ** (1 / serving.ranks) * (REQUESTS - 1)
+    places = own.uniform ** (1 / serving.ranks) * (len(waits_us) - 1)
     return np.asarray(np.sort(waits_us + lookups_us)[places.astype(np.int64)])

@@ -43,7 +43,7 @@ class Search:
 
     def __init__(self, request: FleetRequest) -> None:
         self.designs, self._spare = Designs(request), request.spare
-        self._bounds, self._planned = Bounds(self.designs), cache(self._plan)
+        self._bounds, self.planned = Bounds(self.designs), cache(self._plan)
 
     def cheapest(self, shape: Shape, target: Target) -> Sized | Miss:
         """The cheapest fleet of this shape, or why the nearest to one fails."""
@@ -125,7 +125,7 @@ class Search:
         order, lowest = count(), inf
 
         def add(design: Design, or_more: bool) -> None:
-            heappush(heap, (bound(self._least(design, or_more)), or_more, next(order), design))
+            heappush(heap, (bound(self.least(design, or_more)), or_more, next(order), design))
 
         for design in (each for shape in shapes for each in self.designs.of(shape)):
             if isinstance(design, str):
@@ -138,15 +138,15 @@ class Search:
                 add(design, or_more=False)
                 if self._may_need_more_ranks(design):
                     add(design.with_more_ranks(), or_more=True)
-            elif not has_chance(self._least(design, False), lowest):
+            elif not has_chance(self.least(design), lowest):
                 continue
-            elif isinstance(planned := self._planned(design), str):
+            elif isinstance(planned := self.planned(design), str):
                 misses.append(Miss(2, len(misses), f"with {design}, {planned}"))
             else:
                 lowest = min(lowest, score(planned, lowest))
         return lowest
 
-    def _least(self, design: Design, or_more: bool) -> Scaling:
+    def least(self, design: Design, or_more: bool = False) -> Scaling:
         return Scaling(design, self._bounds.least(design, or_more), self._spare)
 
     def _may_need_more_ranks(self, design: Design) -> bool:

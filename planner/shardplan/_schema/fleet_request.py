@@ -167,17 +167,16 @@ class FleetRequest(Document):
     def on_every_group(self, host: Hardware | None = None) -> Request:
         """A request for checking and pricing the model, with these figures for `host`. Its groups
         have no memory."""
-        groups = [
-            {"name": name, "compute_device": device, "memory": 0, "world_size": ranks}
-            | {"hardware": host if name == HOST else None}
-            for name, device, ranks in (
-                (GPU, "cuda", MAX_GPUS),
-                (HOST, "cpu", 1),
-                (DISK, "cpu", 1),
-                (WORKERS, "cpu", MOST_WORKER_RANKS),
-            )
+        named = [rank for each in self.constraints.values() for rank in each.ranks or ()]
+        named += [m.output_device.rank for m in self.model.modules if m.output_device]
+        ranks = min(max(named, default=0) + 1, MOST_WORKER_RANKS)
+        groups: list[dict[str, Any]] = [
+            {"name": GPU, "compute_device": "cuda", "world_size": min(ranks, MAX_GPUS)},
+            {"name": HOST, "compute_device": "cpu", "hardware": host},
+            {"name": DISK, "compute_device": "cpu"},
+            {"name": WORKERS, "compute_device": "cpu", "world_size": ranks},
         ]
-        return self.on(groups)
+        return self.on([group | {"memory": 0} for group in groups])
 
     def on(self, groups: list[dict[str, Any]], **changes: Any) -> Request:
         """The request for a plan of this model on these device groups."""
