@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from shardplan import DeviceError, InvalidRequestError, Plan, evaluate
-from shardplan._schema import format_bytes
+from shardplan._schema import PROCESS_BYTES, format_bytes
 from shardplan_torch._bench.check import check_answer
+from shardplan_torch._bench.open_loop import UnderLoad, under_load
 from shardplan_torch._bench.served import Served, draw_calls, served, source_of
 from shardplan_torch._layout import remote_ranks
 from shardplan_torch._store.folder import Folder
@@ -20,8 +21,8 @@ from shardplan_torch._torchrec.describe import with_fields
 
 # Ids enough for their rows to be several times any cache.
 _IDS = 2_000_000
-# What a worker takes before it holds any shard, most of it for torch and Numba.
-_WORKER_BYTES = 500 << 20
+# With a rate, the other figures get this much more time.
+_BESIDE_S = 2
 
 
 class Measured(NamedTuple):
@@ -34,8 +35,16 @@ class Measured(NamedTuple):
     checked_ids: int
 
 
-def bench(plan: Plan, weights: Folder | None, emulate: bool, seconds: float) -> Measured:
-    """Half of the time goes to one caller, and half to as many as keep every core and rank busy."""
+def bench(
+    plan: Plan,
+    weights: Folder | None,
+    emulate: bool,
+    seconds: float,
+    per_s: float | None = None,
+    dense_ms: float = 0,
+) -> tuple[Measured, UnderLoad | None]:
+    """Half of the time goes to one caller, and half to as many as keep every core and rank busy.
+    With `per_s`, the time goes to requests that arrive at that rate."""
     _check_memory(plan, emulate)
     on_disk = bool(plan.disk_shards())
     if on_disk and weights is None:
@@ -50,6 +59,18 @@ def bench(plan: Plan, weights: Folder | None, emulate: bool, seconds: float) -> 
             check_answer(*lookup, source, not emulate and _has_cuda(plan))
             for lookup in zip(outputs, calls[0], model(calls[0]), strict=True)
         )
+        loaded = None
+        if per_s is not None:
+            if on_disk:  # no batch may come twice
+                calls = draw_calls(
+                    plan.request,
+                    _IDS,
+                    np.random.default_rng(),
+                    model.orders,
+                    round(per_s * seconds),
+                )
+            loaded = under_load(model, plan, calls, per_s, dense_ms, seconds)
+            seconds = min(seconds, _BESIDE_S)
         if on_disk:
             times, together = _on_new_batches(model, plan, seconds / 2)
         else:
@@ -62,7 +83,8 @@ def bench(plan: Plan, weights: Folder | None, emulate: bool, seconds: float) -> 
     held -= _memory_bytes(gpus)
     calls_per_s = max(together, 1e6 / float(np.mean(times)))
     median, p99 = np.percentile(times, [50, 99]).tolist()
-    return Measured(median, p99, calls_per_s * plan.request.batch_size, max(held, 0), checked)
+    samples_per_s = calls_per_s * plan.request.batch_size
+    return Measured(median, p99, samples_per_s, max(held, 0), checked), loaded
 
 
 def as_benched(plan: Plan, weights: Folder | None) -> Plan:
@@ -105,7 +127,7 @@ def _check_memory(plan: Plan, emulate: bool) -> None:
     needed = sum(
         r.buffer_bytes + (0 if group(r.device_group).on_disk else r.weight_bytes) for r in on_host
     )
-    needed += _WORKER_BYTES * len(remote_ranks(plan))
+    needed += PROCESS_BYTES * len(remote_ranks(plan))
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise DeviceError(
             f"the plan needs {format_bytes(needed)} of this machine's memory, with all its workers "

@@ -42,13 +42,15 @@ Call = Sequence[KeyedJaggedTensor]
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FEWEST_CALLS, _MOST_CALLS = 7, 2000
+_MOST_WANTED, _MOST_IDS = 100_000, 50_000_000
 _CALL_TIMEOUT_S = 120
 
 
 class Served:
     """A plan's sharded modules. Any request with the plan's tables gives traffic for them."""
 
-    def __init__(self, plan: Plan, model: torch.nn.Module) -> None:
+    def __init__(self, plan: Plan, model: torch.nn.Module, worker_pids: Sequence[int] = ()) -> None:
+        self.worker_pids = worker_pids
         self.modules: list[Any] = [model.get_submodule(m.path) for m in plan.request.model.modules]
         self.orders = {module.spec.path: module.engine.rows.orders for module in self.modules}
         self.busy_share = 1.0  # of the last timed calls, in which this process was at work
@@ -104,11 +106,17 @@ class Served:
 
 
 def draw_calls(
-    request: Request, ids: int, rng: np.random.Generator, orders: Mapping[str, Orders] | None = None
+    request: Request,
+    ids: int,
+    rng: np.random.Generator,
+    orders: Mapping[str, Orders] | None = None,
+    wanted: int = 0,
 ) -> list[Call]:
-    """Calls with about so many ids in all, so that few of their rows are still in a cache."""
+    """Calls with about so many ids in all, so that few of their rows are still in a cache. There
+    are more if more are `wanted`, as far as memory allows."""
     each = request.batch_size * sum(max(table.mean_ids, 1) for _, table in request.model.tables())
     count = min(max(int(ids / each), _FEWEST_CALLS + 1), _MOST_CALLS)
+    count = max(count, min(wanted, int(_MOST_IDS / each), _MOST_WANTED))
     batches = (
         draw_batches(m, request.batch_size, count, rng, (orders or {}).get(m.path))
         for m in request.model.modules
@@ -134,6 +142,7 @@ def served(
     options: dict[str, Any] = {"emulate": emulate, "threads": threads, "timeout": _CALL_TIMEOUT_S}
     options["output"] = "sharded" if all(m.output == "sharded" for m in modules) else "gathered"
     options["weights"] = source_of(weights)
+    processes = []
     with ExitStack() as stack:
         if places := remote_ranks(plan):
             options["rendezvous"] = _free_address()
@@ -155,7 +164,7 @@ def served(
         model = shard(stand_ins(modules), plan, **options)
         if places:
             stack.callback(workers(model).close)
-        serving = Served(plan, model)
+        serving = Served(plan, model, [process.pid or 0 for process, _ in processes])
         del model
         try:
             yield serving

@@ -163,3 +163,48 @@ def test_steps_are_left_out_of_both_columns(bench):
     assert (code, json.loads(out)["plan"]) == (0, stepped.id)
     assert json.loads(out)["predicted"]["latency_us"] == bare.latency_us < stepped.latency_us
     assert "leave out the tables' steps" in error
+
+
+def one_core_plan():
+    return make_plan(request([table("a")], [group("host")], batch_size=4))
+
+
+def test_at_a_rate_each_request_also_does_its_dense_work(bench):
+    status, out, _ = bench(one_core_plan(), "--rate", 200, "--dense-ms", 2, "--json")
+    predicted, measured = map(json.loads(out).get, ("predicted", "measured"))
+    assert (status, measured["requests"]) == (0, 20)
+    assert 2 < measured["p50_ms"] <= measured["p99_ms"]
+    assert 2 < predicted["p50_ms"] < predicted["p99_ms"] < 12
+
+
+def test_a_request_is_timed_from_when_it_was_due(bench):
+    """The last of 400 requests of 10 ms is due within 0.1 s, and waits until the time runs out."""
+    _, out, err = bench(one_core_plan(), "--rate", 4000, "--dense-ms", 10, "--json")
+    found = json.loads(out)
+    assert found["predicted"]["p99_ms"] is None
+    assert found["measured"]["p99_ms"] > 1000
+    assert "The machine fell behind" in err
+
+
+def test_a_rate_reaches_workers_and_leaves_the_process_its_cores(bench):
+    plan, before = (
+        make_plan(request([table("a")], [group("farm", remote=True)])),
+        os.sched_getaffinity(0),
+    )
+    status, out, _ = bench(plan, "--rate", 100)
+    assert (status, os.sched_getaffinity(0)) == (0, before)
+    assert "Request, p99" in out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--rate", "0"], "--rate: "),
+        (["--rate", "nan"], "--rate: "),
+        (["--dense-ms", "4"], "goes only with --rate"),
+        (["--rate", "1e6", "--seconds", "3600"], "over the limit"),
+    ],
+)
+def test_a_bad_rate_is_refused(bench, options, message):
+    status, _, err = bench(one_core_plan(), *options)
+    assert (status, message in err) == (2, True)
