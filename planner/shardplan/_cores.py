@@ -11,14 +11,14 @@ _OWN_GROUPS, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """Those that it may run on, and at most its cgroup's CPU quota, rounded up."""
+    """How many cores this process may run on: at most its cgroup's CPU quota, rounded up."""
     seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return math.ceil(min(seen or 1, _quota()))
 
 
 @cache
 def _quota() -> float:
-    """In cores: the least of its own cgroup's and those of the groups above it."""
+    """The CPU quota in cores: the least of this process's cgroup and the groups above it."""
     least = math.inf
     for folder in _own_groups():
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
@@ -29,7 +29,8 @@ def _quota() -> float:
 
 
 def _own_groups() -> Iterator[Path]:
-    """A container may be told the host's path of its group, and find that group at the root."""
+    """The folders that may hold this process's CPU quota. A container may be told the host's path
+    of its group, and find that group at the root."""
     with suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -124,6 +124,7 @@ def _series(version: str | None) -> str | None:
 
 
 def _torch_series_for(version: str | None) -> str | None:
-    """Release 1.N goes with torch 2.(N+5). Nightly and source builds are not judged."""
+    """The torch series for a version of FBGEMM or TorchRec. Release 1.N goes with torch 2.(N+5).
+    Nightly and source builds are not judged."""
     release = re.fullmatch(r"1\.(\d+)\.\d+(\+(cpu|cu\d+))?", version or "")
     return f"2.{int(release[1]) + 5}" if release else None

@@ -39,7 +39,8 @@ def count(**amounts: int) -> None:
 
 
 class Histogram:
-    """Times in seconds. They are sorted into buckets many at a time, which is quicker."""
+    """A histogram of times in seconds. They are sorted into buckets many at a time, which is
+    quicker."""
 
     def __init__(self) -> None:
         self.unsorted: list[float] = []

@@ -55,7 +55,7 @@ class StoredShard:
 
     @property
     def contents(self) -> tuple[object, ...]:
-        """Equal for shards that hold the same bytes of a checkpoint."""
+        """A key that is equal for shards that hold the same bytes of a checkpoint."""
         shard, table = self.shard, self.table
         return shard.module, table.name, table.data_type, shard.offsets, shard.sizes
 
@@ -131,7 +131,8 @@ class RankLayout:
 
     @cached_property
     def fingerprint(self) -> int:
-        """Equal for ranks that give the same answer to every job, whatever else their plans say."""
+        """A hash that is equal for ranks that give the same answer to every job, whatever else
+        their plans say."""
         calls = [
             (k.module.kind, k.module.is_weighted, k.averages, str(k.dtype), len(k.slots))
             for k in self.kernels

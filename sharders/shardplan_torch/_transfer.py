@@ -25,7 +25,7 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def to_host(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """All of them on the CPU, for one wait."""
+    """Copies these tensors to the CPU, with one wait for all."""
     if any(tensor.is_meta for tensor in tensors):
         raise BatchError("the batch is on the meta device, so it has no ids")
     copies = [tensor.to(HOST, non_blocking=True) for tensor in tensors]

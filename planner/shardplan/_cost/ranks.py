@@ -91,7 +91,8 @@ class Ranks:
         return "peer_link" if group.compute_device == other.compute_device else "host_link"
 
     def _link(self, rank: int, output_rank: int, field: str) -> Link:
-        """A link is as slow as its slower end. Between hosts, a GPU's host link is crossed too."""
+        """The link between a rank and an output device. A link is as slow as its slower end.
+        Between hosts, a GPU's host link is crossed too."""
         if not field:
             return _NO_LINK
         groups = self.group_of(rank), self.group_of(output_rank)

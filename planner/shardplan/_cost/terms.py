@@ -90,23 +90,25 @@ class Terms:
         return float(self._bags @ self._host("check_ns")) / 1e3
 
     def launch_us(self) -> Floats:
-        """[module, site]. A CUDA call is taken to have all of its module's types and widths."""
+        """[module, site]: the time to launch one kernel call. A CUDA call is taken to have all of
+        its module's types and widths."""
         more = np.array([_kernels(module) - 1 for module in self._modules])[:, None]
         return np.asarray((self._own("launch_us") + more * self._own("kernel_us")) * self._routed())
 
     def start_us(self) -> Floats:
-        """[module, site]"""
+        """[module, site]: the launcher's time to start one kernel call there."""
         return np.asarray((self._own("start_us") + self._remote("message_us")) * self._routed())
 
     def trip_us(self) -> Floats:
-        """[module, site]"""
+        """[module, site]: the latency of the way there and back."""
         sites, gathered = self._ranks.sites, [m.output == "gathered" for m in self._modules]
         back = np.array([[link.latency_us for link in site.links] for site in sites]) * gathered
         there = np.array([site.ids_link.latency_us for site in sites]) + self._remote("worker_us")
         return np.asarray(back.T + there)
 
     def awaited(self) -> Bools:
-        """[module, site]. The launcher does not wait for its GPUs, if the output stays there."""
+        """[module, site]: whether the launcher waits for that site before the next module.
+        It does not wait for its GPUs, if the output stays there."""
         own_gpu = [
             g.compute_device == "cuda" and not g.remote for g in (*self._groups, *self._outputs)
         ]
@@ -234,8 +236,8 @@ class Terms:
         )
 
     def _speed(self, number: int) -> Floats:
-        """[module]. A call's threads follow from its work: all of the module's for the launcher,
-        and an even part of it for a worker."""
+        """[module]: how many times faster its threads make a lookup. A call's threads follow from
+        its work: all of the module's for the launcher, and an even part of it for a worker."""
         tables = self._tables
         group, items = self._groups[number], np.where(tables.pooled, self._bags, tables.ids)
         work: Floats = np.zeros(len(self._modules))
@@ -251,7 +253,8 @@ class Terms:
         return np.asarray(1 / (1 / speed + waking))
 
     def _routed(self) -> Bools:
-        """[module, site]. Outputs that stay sharded are made rank by rank, in the launcher too."""
+        """[module, site]: whether ids go through the router. Outputs that stay sharded are made
+        rank by rank, in the launcher too."""
         sharded = np.array([module.output == "sharded" for module in self._modules])
         return np.asarray(sharded[:, None] | [not site.in_launcher for site in self._ranks.sites])
 
@@ -263,7 +266,7 @@ class Terms:
         return np.array([outside.isdisjoint(groups) for groups in allowed])
 
     def _own(self, figure: str) -> Floats:
-        """[site]"""
+        """[site]: one figure of its hardware."""
         return np.array([getattr(group.hardware, figure) for group in self._groups])
 
     def _remote(self, figure: str) -> Floats:

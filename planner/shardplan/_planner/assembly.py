@@ -61,7 +61,8 @@ def assemble(
 
 
 def _groups(cost: CostModel, splits: Mapping[int, Split], totals: Totals) -> tuple[ShardGroup, ...]:
-    """The splits are valid, and checking each shard again would take a tenth of a search."""
+    """The plan's shard groups, built without validation. The splits are valid, and checking each
+    shard again would take a tenth of a search."""
     shards: dict[tuple[str, str], list[Shard]] = {}
     sizes = iter(totals.shard_bytes.tolist())
     for (module, table), split in zip(cost.tables, splits.values(), strict=True):

@@ -69,7 +69,8 @@ def place(request: Request) -> Placed | Diagnosis:
 
 
 def _search(shardings: Shardings) -> Found | Fit:
-    """The search gives a demanded type two shards, but the bound must also hold for one."""
+    """Searches for a placement and its lower bound. The search gives a demanded type two shards,
+    but the bound must also hold for one."""
     found = search(shardings)
     if isinstance(found, Found) and (wider := shardings.or_whole()):
         return found._replace(bound_us=lower_bound(wider, found.bound_us))
@@ -127,7 +128,8 @@ _bests_lock = threading.Lock()
 
 
 def _unsearched(cost: CostModel) -> _Best:
-    """Every placement takes at least one kernel call of each module."""
+    """A lower bound that needs no search. Every placement takes at least one kernel call of each
+    module."""
     return _Best(float("inf"), float(cost.call_us.min(axis=1).max()))
 
 

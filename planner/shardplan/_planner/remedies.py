@@ -156,7 +156,8 @@ class Remedies:
         return self._least(make, 1, batch.bit_length() - 1)
 
     def _narrower(self, data_type: DataType) -> Remedy | None:
-        """This data type for the fewest of the largest tables, those at fault first."""
+        """The remedy that gives this data type to the fewest of the largest tables, those at fault
+        first."""
         cost, space = self._cost, self._space
         at_fault = [table for unit in self._diagnosis.units for table in space.members[unit]]
         others = np.argsort(-self._diagnosis.needs[space.unit], kind="stable").tolist()
@@ -297,7 +298,7 @@ def _pointer(*steps: object) -> str:
 
 
 def _rounded(size: int) -> int:
-    """Up to a hundredth of its unit, which is what `format_bytes` writes."""
+    """A size rounded up to a hundredth of its unit, which is what `format_bytes` writes."""
     unit = 1 << (max(size.bit_length() - 1, 0) // 10 * 10)
     return -(-size * 100 // unit) * unit // 100
 

@@ -13,7 +13,8 @@ from shardplan._schema.plan import Plan
 
 
 class TableChange(NamedTuple):
-    """`resized` is a table with another shape or data type, whether or not it also moved."""
+    """How one table differs between two plans. `resized` is a table with another shape or data
+    type, whether or not it also moved."""
 
     table: str
     change: Literal["moved", "resized", "added", "removed"]
@@ -23,7 +24,8 @@ class TableChange(NamedTuple):
 
     @property
     def moved(self) -> bool:
-        """Whether it changed ranks, or its cuts did. Growing or shrinking in place is no move."""
+        """Whether the table changed its ranks or its cuts. Growing or shrinking in place is no
+        move."""
         if self.change != "resized" or not (self.before and self.after):
             return self.change == "moved"
         return _cuts(self.before) != _cuts(self.after)

@@ -162,7 +162,8 @@ def _preset(name: str, device: str | None, complete: bool) -> dict[str, Any]:
 
 
 def _json_schema(core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-    """A group's `hardware` is written in full, and read as a name, some figures, or null."""
+    """The JSON schema of `Hardware`. A group's `hardware` is written in full, and read as a name,
+    some figures, or null."""
     full = handler(core)
     if handler.mode == "serialization":
         return full

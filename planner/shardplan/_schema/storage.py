@@ -41,7 +41,8 @@ MOST_LAUNCHERS = 256
 
 
 def scale_bias_bytes(data_type: DataType) -> int:
-    """An integer row starts with an FP16 scale and bias, in each column-wise shard again."""
+    """The bytes of a row's scale and bias. An integer row starts with an FP16 scale and bias, in
+    each column-wise shard again."""
     return 4 if BITS[data_type] <= 8 else 0
 
 
@@ -64,7 +65,8 @@ def shard_bytes(data_type: DataType, rows: int, columns: int, compute_device: st
 
 
 def column_step(data_type: DataType) -> int:
-    """A shard's width is a multiple of this. A whole row on a CPU may be any width."""
+    """The number of columns that a shard's width must be a multiple of. A whole row on a CPU may be
+    any width."""
     return 8 * WORD_BYTES // BITS[data_type]
 
 

@@ -105,7 +105,7 @@ class Builder:
         return late
 
     def build(self, target_us: float, order: Order) -> Packing | None:
-        """None if a unit found no memory."""
+        """Builds one placement, or gives None if a unit found no memory."""
         shardings = self._shardings
         packing, space = Packing(shardings), shardings.space
         for ranks, count in zip(space.class_ranks, self.guide.ranks.tolist(), strict=True):

@@ -48,7 +48,8 @@ def _evened(packing: Packing, cutting: Cutting, unit: int, old: Option) -> Optio
 
 
 def _spills(packing: Packing, unit: int, split: Split) -> bool:
-    """Whether it spans device groups for lack of memory, or to part hot rows from cold ones."""
+    """Whether a split spans device groups for lack of memory, or to part hot rows from cold
+    ones."""
     space, largest = packing.space, max(split.shards, key=lambda shard: shard.rows).rank
     if len({space.cost.ranks.group[shard.rank] for shard in split.shards}) == 1:
         return False

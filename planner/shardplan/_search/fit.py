@@ -110,7 +110,8 @@ def tightest_cut(packing: Packing, unit: int) -> Option | None:
 
 
 def _pack(shardings: Shardings, *, best_fit: bool) -> Packing:
-    """Largest first, and those with the least choice before those that can fill any gap."""
+    """Packs the units largest first, and those with the least choice before those that can fill any
+    gap."""
     space, whole = shardings.space, shardings.whole
     packing = Packing(shardings)
     ranks = space.patterns.sum(axis=1)[space.pattern]

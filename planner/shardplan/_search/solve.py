@@ -154,7 +154,7 @@ def search(shardings: Shardings) -> Found | Fit:
 
 
 def lower_bound(shardings: Shardings, most_us: float) -> float:
-    """Only the bound, and no more than `most_us`."""
+    """The lower bound without a search, capped at `most_us`."""
     bound = Bound(shardings)
     bound.refine(most_us, sum(_effort(shardings.space).branchings))
     return min(bound.value_us, most_us)
@@ -201,7 +201,8 @@ def _follow(
 
 
 def _polish(space: Space, prices: Prices, bound: Bound) -> Prices:
-    """Once all units are placed, memory that is left over is worth nothing."""
+    """The prices for the last improvement. Once all units are placed, memory that is left over is
+    worth nothing."""
     return floored(space, Prices(prices.time, 0 * prices.bytes), bound.value_us)
 
 

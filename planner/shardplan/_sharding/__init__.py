@@ -51,14 +51,15 @@ class Shardings:
         self.by_type = {sharding.sharding_type: sharding for sharding in (self.whole, *every)}
 
     def or_whole(self) -> "Shardings | None":
-        """The same, with one shard allowed of any permitted type. None if that adds nothing."""
+        """These sharding types, with one shard allowed of any permitted type. None if that adds
+        nothing."""
         anywhere = np.any(list(self.permits.values()), axis=0)
         if (anywhere == self.permits[ShardingType.TABLE_WISE]).all():
             return None
         return Shardings(self.space, {**self.permits, ShardingType.TABLE_WISE: anywhere})
 
     def only(self, cuttings: Sequence[Cutting]) -> Self:
-        """The same, for a search that cuts tables in only these ways."""
+        """These sharding types, for a search that cuts tables in only these ways."""
         narrower = copy(self)
         narrower.cuttings, narrower.all = list(cuttings), [self.whole, *cuttings]
         return narrower

@@ -121,7 +121,8 @@ class Sharding(ABC):
 
     @classmethod
     def stock_fault(cls, module: Module, table: Table, group: DeviceGroup) -> str | None:
-        """As `stock_table_fault`, with what stock gets wrong under every type."""
+        """Why stock TorchRec cannot run this table here: `stock_table_fault`, or what it gets wrong
+        under every type."""
         return kernel_fault(module, table, group) or cls.stock_table_fault(module, table, group)
 
     @staticmethod

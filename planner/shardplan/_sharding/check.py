@@ -71,7 +71,8 @@ def split_fault(cost: CostModel, index: int, rule: Rule, split: Split) -> str | 
 
 
 def _rows_fault(cost: CostModel, index: int, split: Split) -> str | None:
-    """A kernel reads a rank's ranges of one table's rows as one table."""
+    """Why a rank has too many of a table's rows for its kernel, if one has. A kernel reads a rank's
+    ranges of one table's rows as one table."""
     rows = Counter[tuple[int, int]]()
     for shard in split.shards:
         rows[shard.rank, shard.column] += shard.rows
@@ -133,7 +134,8 @@ def _read(cost: CostModel, groups: Sequence[ShardGroup]) -> dict[int, Split]:
 
 
 def _find(cost: CostModel, shard: Shard) -> int:
-    """A shard may leave out its module where the table's name is enough."""
+    """The index of a shard's table. A shard may leave out its module where the table's name is
+    enough."""
     named = "module" in shard.model_fields_set
     return cost.request.model.find(f"{shard.module}:{shard.table}" if named else shard.table)
 

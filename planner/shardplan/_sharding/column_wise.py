@@ -127,7 +127,8 @@ class ColumnWise(Cutting):
         return [[RelaxedWork(np.arange(len(steps)), time_us, size, gather_us, widest >= 1)]]
 
     def _way_in(self, group: np.intp, widest: Floats, shard_bytes: Floats, rest: Floats) -> Way:
-        """A unit takes `shard_bytes` for each shard, and `rest` however it is cut."""
+        """The relaxed way to cut each unit in one group. A unit takes `shard_bytes` for each shard,
+        and `rest` however it is cut."""
         units, inside = np.flatnonzero(self._most[:, group]), self.space.class_group == group
         rows, steps, scale_bias = (
             self._rows[units],

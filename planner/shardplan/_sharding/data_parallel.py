@@ -64,7 +64,7 @@ class DataParallel(Cutting):
         self._buffers = cost.buffer_bytes(table[:, None], dim, cost.batch_size)
 
     def relax(self, limit_us: Floats) -> list[Way]:
-        """Two ways, as copies have a kernel call of their own.
+        """Two relaxed ways to copy each unit, since copies have a kernel call of their own.
 
         In the first, they share a rank with other shards, and pay for the second call in proportion
         to the rank's time that they fill. In the second they have ranks to themselves, and claim
@@ -128,7 +128,8 @@ class DataParallel(Cutting):
         return splits
 
     def formulate(self, program: Formulation, unit: int) -> None:
-        """Copies on as many ranks are taken to share a call, even where the ranks differ."""
+        """Adds the unit's copies to the integer program. Copies on as many ranks are taken to share
+        a call, even where the ranks differ."""
         space = self.space
         call = space.calls[unit]
         for group in np.flatnonzero(self._groups[unit]):

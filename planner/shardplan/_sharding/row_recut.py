@@ -45,7 +45,8 @@ def move_boundaries(
     moves: dict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def keep_size(curve: RowCurve, rank: int, rows: int, growth: dict[int, float]) -> None:
-        """A shard has from no rows to as many as its kernel takes. One end alone has its range."""
+        """Keeps a shard between no rows and as many as its kernel takes. One end alone has its
+        range."""
         most = space.cost.ranks.max_count.item(rank)
         if len(growth) > 1 or most < curve.rows:
             spare = max(most * (1 - _ROUNDING) - rows, 0)

@@ -102,7 +102,8 @@ class RowWise(Cutting):
         return Split(self.sharding_type, tuple(shard for shard in shards if shard.rows))
 
     def relax(self, limit_us: Floats) -> list[Way]:
-        """Each segment goes to any class, and pays for the part of a full shard that it fills."""
+        """The relaxed way in which each segment goes to any class, and pays for the part of a full
+        shard that it fills."""
         space, cost, segments = self.space, self.space.cost, self.space.cost.segments
         shard = self._shard[:, space.table]
         time_left = limit_us - shard[0]
@@ -181,7 +182,8 @@ class RowWise(Cutting):
         return np.asarray(np.minimum(rows, self.space.cost.ranks.max_count))
 
     def even(self, unit: int, ranks: Sequence[int], free: Ints) -> Split | None:
-        """Equal in load, which is equal in rows unless the table has an `access_cdf`."""
+        """A cut into shards of equal load, which have equal rows unless the table has an
+        `access_cdf`."""
         curve = self.curve(unit)
         most = self._most_rows(unit, free).clip(0, curve.rows).tolist()
         ranks = list(dict.fromkeys(ranks))
@@ -193,7 +195,8 @@ class RowWise(Cutting):
     def recut(
         self, splits: Mapping[int, Split], tally: RunningCost, may_be_whole: Bools, attempt: int
     ) -> Recut:
-        """A boundary stays in one segment: that after it, or on odd attempts that before it."""
+        """Moves the boundaries between shards, by an LP. A boundary stays in one segment: that
+        after it, or on odd attempts that before it."""
         tables, count = {}, 0
         for unit, split in splits.items():
             if count < _MOST_RECUT_SHARDS:
@@ -220,7 +223,8 @@ class RowWise(Cutting):
         return super().no_room_reason(unit, needed, free)
 
     def shifts(self, overload: Overload) -> list[Split]:
-        """Half of the shard's rows, or just the excess, go to another rank or to a neighbour."""
+        """Splits in which half of the shard's rows, or just the excess, go to another rank or to a
+        neighbour."""
         unit, (sharding_type, shards), at, time_us, excess_us, excess_bytes, targets = overload
         if sharding_type not in (ShardingType.TABLE_WISE, self.sharding_type):
             return []
@@ -244,7 +248,8 @@ class RowWise(Cutting):
         return _cut(shard, shard.rows // 2, shard.rank) if shard.rows > 1 else []
 
     def joined(self, shards: Iterable[GlobalShard]) -> Split:
-        """Ranges of rows that meet on one rank become one shard."""
+        """The split of these shards, in which ranges of rows that meet on one rank become one
+        shard."""
         merged: list[GlobalShard] = []
         for shard in base.by_offset(shards):
             if merged and merged[-1].rank == shard.rank:
@@ -254,7 +259,8 @@ class RowWise(Cutting):
         return super().joined(merged)
 
     def formulate(self, program: Formulation, unit: int) -> None:
-        """Each rank takes any part of each segment, which is more than ranges of rows can."""
+        """Adds the unit's row-wise cuts to the integer program. Each rank takes any part of each
+        segment, which is more than ranges of rows can."""
         space, curve = self.space, self.curve(unit)
         shard = self._shard[:, space.table[unit]]
         quick = shard[0] + space.call_us[unit] <= program.max_makespan_us

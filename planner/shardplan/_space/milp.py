@@ -67,7 +67,8 @@ class Formulation(Program):
             self._elements[rank, call][variable] += elements
 
     def needs_any_call(self, variable: int, rank: int, module: int) -> None:
-        """The variable is 0 unless the rank pays for the module's round trip and some call."""
+        """Keeps the variable at 0 unless the rank pays for the module's round trip and some
+        call."""
         if (rank, module) not in self._trips:
             cost, trip = self.space.cost, self.variable(integer=True)
             self._trips[rank, module] = trip
@@ -115,7 +116,8 @@ class Formulation(Program):
         return {makespan: 1, **{v: gather / unit_us for v, gather in self._gather.items()}}
 
     def _limit_output(self, elements: Mapping[int, float], most: int) -> None:
-        """Outputs are often powers of two, and so miss the limit by less than any tolerance.
+        """Limits a kernel call's output, by a row scaled to whole numbers. Outputs are often powers
+        of two, and so miss the limit by less than any tolerance.
 
         Counted in whole parts of the limit, rounded down, they miss it by a whole part.
         """

@@ -130,7 +130,8 @@ class Space:
         return np.bincount(self.unit, self.output_rows * cost.dim * same_call).astype(np.int64)
 
     def _rivals(self) -> Bools:
-        """Those that take over half of one call's output, for the call that has most of them."""
+        """[unit]: whether it takes over half of one call's output, for the call that has most such
+        units."""
         large = (2 * self.elements > self.max_count.min()) & ~self.colocated
         calls = Counter(self.calls[unit] for unit in np.flatnonzero(large))
         busiest = max(calls, key=calls.__getitem__, default=None)

@@ -87,7 +87,8 @@ class Bucket:
         return Status(found["size"], int(found["last_modified"].timestamp() * 1e9), found["e_tag"])
 
     def read(self, key: str, start: int, size: int, e_tag: str | None = None) -> memoryview | None:
-        """Up to `size` bytes. None if there is no such object, or it no longer has that `e_tag`."""
+        """Reads up to `size` bytes of an object. None if there is no such object, or it no longer
+        has that `e_tag`."""
         options = {"range": (start, start + max(size, 1))} | ({"if_match": e_tag} if e_tag else {})
         store = self._store_for(size)
         try:
@@ -109,12 +110,14 @@ class Bucket:
         self._ask("write", key, put)
 
     def create(self, key: str, data: bytes) -> bool:
-        """False if the key is taken, or if another writer is taking it."""
+        """Writes a new object, and gives False if the key is taken or another writer is taking
+        it."""
         put = partial(self._store_for(len(data)).put, key, data, mode="create")
         return self._ask("write", key, put, 409, 412) is not None
 
     def upload(self, key: str, content: Iterable[_Chunk], size_bytes: int) -> None:
-        """In parts, with few of them in memory. The object appears whole, or not at all.
+        """Writes an object in parts, with few of them in memory. The object appears whole, or not
+        at all.
 
         obstore runs in another thread, since the content may itself be read from a bucket.
         """
@@ -147,7 +150,7 @@ class Bucket:
         return self._quick if size_bytes <= _SMALL_BYTES else self._patient
 
     def _ask(self, verb: str, key: str, request: Callable[[], Any], *nothing: int) -> Any:
-        """Its answer, or None if that has one of these statuses."""
+        """Makes a request, and gives its answer, or None if that has one of these statuses."""
         attempt, start = partial(self._try, verb, key, request), monotonic()
         for is_last in (False, True):
             try:
@@ -227,7 +230,8 @@ def bucket_at(url: str) -> Bucket:
 
 
 def fork_fault() -> str | None:
-    """A fork has obstore's state and none of its threads. A request would hang both processes."""
+    """Why this process may not use a bucket, if it is a fork. A fork has obstore's state and none
+    of its threads. A request would hang both processes."""
     if not _forked_from:
         return None
     return (

@@ -36,7 +36,7 @@ class Calibration:
 
     @property
     def can_fit(self) -> bool:
-        """With fewer probes, some figures would have no measurement."""
+        """Whether enough probes have run for every figure to have a measurement."""
         return self._steps >= len(CYCLE)
 
     def step(self) -> None:

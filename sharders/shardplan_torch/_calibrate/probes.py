@@ -56,7 +56,7 @@ def probes(largest_bytes: int, seed: int) -> Iterator[Probe]:
 
 
 def threaded_probe(size: int, cores: int) -> Probe:
-    """One with some milliseconds of work for each core."""
+    """A probe with some milliseconds of work for each core."""
     rows = max(2, size // 16 // row_bytes(DataType.INT8, 64, "cpu"))
     return _whole(
         [Table(name=f"t{i}", num_embeddings=rows, embedding_dim=64) for i in range(16)],

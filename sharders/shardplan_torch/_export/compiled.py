@@ -91,7 +91,7 @@ class CompiledGraph:
         self._check_sizes = module.get_submodule("_guards_fn").forward
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """From the leaves of the inputs to those of the outputs."""
+        """Runs the graph on the leaves of the inputs, and gives those of the outputs."""
         tensors = [held[name] for held, name in self._places]
         if any(map(is_not, tensors, self._weights)):
             self._adopt(tensors)
@@ -171,7 +171,8 @@ def _target() -> list[str]:
 
 
 def _as(tensor: Tensor, dtype: torch.dtype, at: int) -> Tensor:
-    """Ids and lengths may have either size, as long as none is cut."""
+    """An input in the type that the program was compiled for. Ids and lengths may have either size,
+    as long as none is cut."""
     if {tensor.dtype, dtype} == {torch.int32, torch.int64} and tensor.equal(
         cast := tensor.to(dtype)
     ):

@@ -53,7 +53,8 @@ class Program(nn.Module):
             ) from None
 
     def train(self, mode: bool = True) -> "Program":
-        """An export keeps the mode that it was traced in, and torch refuses even `eval()`."""
+        """Does nothing. An export keeps the mode that it was traced in, and torch refuses even
+        `eval()`."""
         return self
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -66,7 +67,8 @@ class Program(nn.Module):
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _leaves(self, args: Any, kwargs: Any) -> list[Any]:
-        """Without pytree where it can, which would take as long as a small model."""
+        """The leaves of the arguments, found without pytree where possible, since that takes as
+        long as a small model."""
         if (
             self._forms
             and not kwargs
@@ -129,8 +131,9 @@ class Program(nn.Module):
 
 
 def _allow_batches_of_one(program: ExportedProgram, lookup: Any) -> None:
-    """torch traces a dynamic size as 2 or more, and then lets 1 pass too. A batch size is a
-    quotient, which it does not treat so: lift the bound that the lookup was traced with."""
+    """Lets the program take a batch of one sample. torch traces a dynamic size as 2 or more, and
+    then lets 1 pass too. A batch size is a quotient, which it does not treat so: lift the bound
+    that the lookup was traced with."""
     keys, lengths = lookup.args[1], lookup.args[3].meta["val"].numel()
     if not isinstance(lengths, torch.SymInt):
         return
@@ -148,7 +151,7 @@ def _allow_batches_of_one(program: ExportedProgram, lookup: Any) -> None:
 
 
 def _form_of(batch: KeyedJaggedTensor) -> object:
-    """Its keys, which fields it has, and the keys of its inverse indices."""
+    """A batch's form: its keys, which fields it has, and the keys of its inverse indices."""
     inverse = batch.inverse_indices_or_none()
     return batch.keys(), [x is None for x in leaves_of(batch)], inverse and inverse[0]
 

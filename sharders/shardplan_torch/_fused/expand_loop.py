@@ -36,9 +36,9 @@ def _expand(
     keys: int,
     index_bytes: int,
 ) -> bool:
-    """Each output has its bags in the first rows of `out`. The names are those of `FusedPass.run`.
-    False if an index is no bag. Neighbours with the same indices, as all of a user's features have,
-    are copied together."""
+    """Copies each bag to its samples, in place. Each output has its bags in the first rows of
+    `out`. The names are those of `FusedPass.run`. False if an index is no bag. Neighbours with the
+    same indices, as all of a user's features have, are copied together."""
     key_of, firsts = numbers_at(keys_at, outputs), numbers_at(firsts_at, outputs + 1)
     edges, row_bytes = numbers_at(edges_at, keys + 1), width * itemsize
     inverse, each = integers_at(inverse_at, keys * samples, index_bytes), samples * index_bytes

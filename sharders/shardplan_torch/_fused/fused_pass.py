@@ -90,7 +90,7 @@ class FusedPass:
     def part(
         self, outputs: Array, bases: Array | None = None, memory: object = None
     ) -> "FusedPass":
-        """The same for only the outputs that are marked. With `bases`, each output has one range,
+        """This pass for only the outputs that are marked. With `bases`, each output has one range,
         which has that base, in `memory`."""
         part, forms = copy.copy(self), []
         part._memory = memory if bases is not None else self._memory
@@ -111,7 +111,8 @@ class FusedPass:
         self.loops = [(form[0], first + n * PLAN.itemsize) for n, form in enumerate(forms)]
 
     def _take_parts(self, loop: Callable[[], tuple[int, int, int]], count: int, _: object) -> int:
-        """After Ctrl-C a helper may outlive the call, so it holds this pass, batch and output."""
+        """Looks up parts of the batch until none is left. After Ctrl-C a helper may outlive the
+        call, so it holds this pass, batch and output."""
         found, bad_ids, _ = loop()
         if found != count:
             raise BatchError(_CHANGED)

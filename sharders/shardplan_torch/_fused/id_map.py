@@ -22,14 +22,15 @@ WINDOW = 4
 
 
 class IdMap(NamedTuple):
-    """`entries` is `[places, 2]`, of uint32 or uint64. Only its first `homes` places are homes."""
+    """A read-only hash map from ids to rows. `entries` is `[places, 2]`, of uint32 or uint64. Only
+    its first `homes` places are homes."""
 
     entries: Array
     homes: int
 
     @classmethod
     def of(cls, ids: Array, rows: Array, dtype: Any) -> Self:
-        """`ids` are distinct. With uint32, they and their rows are below 2^32 - 1."""
+        """Builds the map of distinct `ids`. With uint32, they and their rows are below 2^32 - 1."""
         hashes, homes = _hashes(ids, np.dtype(dtype)), homes_for(len(ids))
         rising = hashes.argsort()
         hashes, rows = hashes[rising], rows.astype(dtype, copy=False)[rising]
@@ -77,7 +78,8 @@ class IdMap(NamedTuple):
 
 
 def homes_for(ids: int) -> int:
-    """With three ids to four homes, an id is 1.5 places from its home on average."""
+    """How many home places a map of so many ids gets. With three ids to four homes, an id is 1.5
+    places from its home on average."""
     return ids + ids // 3 + 1
 
 

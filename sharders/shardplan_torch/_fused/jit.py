@@ -25,7 +25,8 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def called(function: Function, *, inline: bool = False, allocates: bool = False) -> Function:
-    """For a function that only compiled ones call. Unless it allocates, it counts no references."""
+    """Compiles a function that only compiled ones call. Unless it allocates, it counts no
+    references."""
     options = {"no_cpython_wrapper": True, "forceinline": inline, "_nrt": allocates}
     jitted: Function = numba.njit(**options, **_OPTIONS)(function)
     return jitted

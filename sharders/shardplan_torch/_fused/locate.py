@@ -70,8 +70,9 @@ def _locate(
     targets: Array,
     pieces: Array,
 ) -> int:
-    """Each id is read once, since another thread could change it. The loops have no branches, and
-    all but the searches are compiled to vector instructions."""
+    """Fills `targets` for one slot's ids, and gives the number of bad ones. Each id is read once,
+    since another thread could change it. The loops have no branches, and all but the searches are
+    compiled to vector instructions."""
     bad_ids, step, last_row = 0, ranges[0].step, slot.rows - 1
     for index in range(len(targets)):
         id_ = ids[index]

@@ -87,7 +87,8 @@ def _read_bags(address: int, size_bytes: int, form: int, ids: int, offsets: Arra
 def _cut(
     slots: Array, spans: Array, offsets: Array, size: int, firsts: Array, stride: int, pooled: bool
 ) -> tuple[Array, Array, int, int]:
-    """The runs; where each part's runs start and the last one's end; a part's most ids; the work.
+    """Cuts a batch into parts. Gives the runs; where each part's runs start and the last one's end;
+    a part's most ids; and the work.
 
     A run has items `first` to `last`, ids `start` to `stop`, and output from element `at` on.
     `spans` has each output's first bag and the end of its bags, of which it has at most `size`.

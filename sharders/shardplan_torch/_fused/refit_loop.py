@@ -92,8 +92,9 @@ def _fit(work: Array, columns: int, top: float32, lines: Array) -> None:
 
 
 def _refit(values: Array, columns: int, bits: int, lines: Array, rows: Array) -> None:
-    """`lines` has each row's scale and bias, and `rows` its bytes, whose last are the codes. Both
-    come from min-max, and are replaced where the fit is nearer to the values."""
+    """Refits rows in place. `lines` has each row's scale and bias, and `rows` its bytes, whose last
+    are the codes. Both come from min-max, and are replaced where the fit is nearer to the
+    values."""
     count, top, per_byte = len(lines) // 2, float32(2**bits - 1), 8 // bits
     work, codes = np.zeros(_VALUES + columns * _LANES, float32), np.empty(columns, np.uint8)
     for first in range(0, count, _LANES):
@@ -116,7 +117,8 @@ def _refit(values: Array, columns: int, bits: int, lines: Array, rows: Array) ->
 
 @jit.inlined
 def _pack(codes: Array, bits: int, out: Array) -> None:
-    """Lowest bits first. Each width has a loop of its own, which can be vectorized."""
+    """Packs codes into bytes, lowest bits first. Each width has a loop of its own, which can be
+    vectorized."""
     if bits == 8:
         for n in range(len(out)):
             out[n] = codes[n]

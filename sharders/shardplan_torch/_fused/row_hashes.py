@@ -15,7 +15,8 @@ _FIRST_FACTOR, _SECOND_FACTOR = map(uint64, FACTORS)
 
 
 def row_hashes(rows: Array) -> Array:
-    """Of uint8 rows. Two that differ within only 8 aligned bytes never have the same."""
+    """The hash of each uint8 row. Two rows that differ within only 8 aligned bytes never have the
+    same hash."""
     words = np.zeros((len(rows), -(-rows.shape[1] // 8)), np.uint64)
     words.view(np.uint8)[:, : rows.shape[1]] = rows
     _loop()(words, hashes := np.empty(len(rows), np.uint64))

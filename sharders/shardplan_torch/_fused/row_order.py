@@ -24,7 +24,8 @@ class RowOrder:
 
     @classmethod
     def hot_first(cls, hot: Array, table_rows: int) -> Self:
-        """These ids come first. Those that were there take the places that they leave."""
+        """The order in which these ids come first. Those that were there take the places that they
+        leave."""
         dtype = np.dtype(np.uint32 if table_rows < 2**32 else np.uint64)
         hot, first, is_far = hot.astype(dtype), np.arange(len(hot), dtype=dtype), hot >= len(hot)
         is_displaced = np.ones(len(hot), bool)

@@ -9,8 +9,8 @@ from shardplan_torch._lookup.recent_ids import RecentIds
 
 
 class Bookkeeper:
-    """A lookup adds its ids to `tally`. If it had bad ones, or `recent_ids.turns` says that it is
-    to be sampled, it also calls `note`."""
+    """The counts of one module's lookups. A lookup adds its ids to `tally`. If it had bad ones, or
+    `recent_ids.turns` says that it is to be sampled, it also calls `note`."""
 
     def __init__(
         self, outputs: Outputs, tally: Tally, recent_ids: RecentIds, on_bad_id: OnBadId

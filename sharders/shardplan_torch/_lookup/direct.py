@@ -56,8 +56,8 @@ class DirectLookup:
         return self.fused(batch, first_columns, out)
 
     def sequences(self, batch: Bags, counts: Array, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
-        """Its outputs' rows, one below the other, and the number of bad ids. `counts` has the
-        rows of each output, and zero for those that it does not make."""
+        """Looks up sequences, and gives the outputs' rows, one below the other, and the number of
+        bad ids. `counts` has the rows of each output, and zero for those that it does not make."""
         ends = counts.cumsum()
         out = torch.empty(ends.item(-1), self._width, dtype=dtype, device=HOST)
         return out, self.fused(batch, (ends - counts) * self._width, out)

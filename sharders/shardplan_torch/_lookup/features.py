@@ -92,7 +92,8 @@ def _bag_counts(batch: RawBatch, bags: int) -> list[int]:
 
 
 def join(features: Sequence[Feature]) -> list[Tensor]:
-    """Their ids, their lengths and, if they all have some, their weights. All are new tensors."""
+    """Joins features into their ids, their lengths and, if they all have some, their weights. All
+    are new tensors."""
     fields = (parts for parts in zip(*features, strict=True) if all(p is not None for p in parts))
     return [torch.from_numpy(np.concatenate(parts)) for parts in fields]
 

@@ -28,7 +28,7 @@ class Gate:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """For a write, which must be inside `uninterrupted`.
+        """Holds the gate alone for a write, which must be inside `uninterrupted`.
 
         New calls wait for it, so that it cannot be starved. But one slow call must not hold up all
         others through it: then it opens the doors again, waits for that call, and starts over.
@@ -46,8 +46,9 @@ class Gate:
 
 
 class _Door:
-    """Each reading thread has a lock of its own, and a writer takes them all. `with` releases a
-    built-in lock wherever Ctrl-C strikes, which no count kept in Python could promise."""
+    """One readers-writer lock. Each reading thread has a lock of its own, and a writer takes them
+    all. `with` releases a built-in lock wherever Ctrl-C strikes, which no count kept in Python
+    could promise."""
 
     def __init__(self) -> None:
         self.reset()

@@ -44,7 +44,7 @@ class _Keys(NamedTuple):
 
 
 class OneCall:
-    """Threads may share it."""
+    """Looks a batch up in one call of compiled code. Threads may share it."""
 
     def __init__(self, fused: FusedPass, outputs: Outputs, books: Bookkeeper) -> None:
         module = outputs.module
@@ -74,8 +74,8 @@ class OneCall:
         counts: list[int] | None = None,
         inverse: Tensor | None = None,
     ) -> LookupResult | None:
-        """From a `KeyedJaggedTensor`'s fields. With `inverse` indices for the same keys, those have
-        these `counts` of bags, and each bag is pooled once."""
+        """Looks up a `KeyedJaggedTensor`'s fields. With `inverse` indices for the same keys, those
+        have these `counts` of bags, and each bag is pooled once."""
         known = self._keys if keys == self._keys.given else self._match(keys)
         id_bytes, bag_bytes, weights_at = _index_bytes(values), _index_bytes(lengths), 0
         if not (id_bytes and bag_bytes):
@@ -127,8 +127,8 @@ class OneCall:
         return LookupResult(out.unsafe_split_with_sizes(heights.tolist()), (), by_output)
 
     def embedding(self, input: Tensor) -> Tensor | None:
-        """From the argument of an `nn.Embedding`. A model may have dozens, each with one id to look
-        up, so this does without `FusedPass.run` and `_empty` for a small batch."""
+        """Looks up the argument of an `nn.Embedding`. A model may have dozens, each with one id to
+        look up, so this does without `FusedPass.run` and `_empty` for a small batch."""
         if type(input) is not Tensor or not input.is_cpu or input.is_nested:
             return None
         input, id_bytes, first = input.contiguous(), _INDEX_BYTES.get(input.dtype), self._firsts_at
@@ -147,7 +147,7 @@ class OneCall:
         return out
 
     def bag(self, input: Tensor, offsets: Any, weights: Any, has_end: bool) -> Tensor | None:
-        """From the arguments of an `nn.EmbeddingBag`."""
+        """Looks up the arguments of an `nn.EmbeddingBag`."""
         if offsets is None and (id_bytes := _index_bytes(input, 2)):
             bags, bags_at, bag_bytes, form = input.shape[0], 0, 0, EVEN
         elif (id_bytes := _index_bytes(input)) and (bag_bytes := _index_bytes(offsets)):
@@ -199,14 +199,14 @@ class OneCall:
 
 
 def _index_bytes(tensor: Tensor, dimensions: int = 1) -> int:
-    """The size of its integers, or 0 unless compiled code can read them where they are."""
+    """The size of a tensor's integers, or 0 unless compiled code can read them where they are."""
     is_plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_nested
     is_flat = is_plain and tensor.ndim == dimensions and tensor.is_contiguous()
     return _INDEX_BYTES.get(tensor.dtype, 0) if is_flat else 0
 
 
 def _weights_at(weights: Tensor | None, ids: Tensor) -> int:
-    """Their address, or 0 unless compiled code can read one for each id there."""
+    """The address of the weights, or 0 unless compiled code can read one for each id there."""
     if type(weights) is not Tensor or weights.dtype is not torch.float32 or weights.is_nested:
         return 0
     is_flat = weights.is_cpu and weights.is_contiguous() and not weights.is_neg()

@@ -51,7 +51,8 @@ class RecentIds:
             self._samples.append(_IdSample(outputs, ids, first, step, key_starts, batch.key_of))
 
     def by_table(self) -> dict[tuple[str, str], tuple[Array, Array]]:
-        """By module path and table: ids, bad ones too, and how many ids each stands for."""
+        """The sampled ids, bad ones too, and how many ids each stands for, by module path and
+        table."""
         self.turns = chain(repeat(True, _IN_A_ROW), self._now_and_then)
         by_module = defaultdict(list)
         for sample in self._samples.copy():
@@ -70,7 +71,8 @@ class RecentIds:
 
 
 def _by_output(sample: _IdSample) -> tuple[Array, Array, Array]:
-    """An id comes once for each output that reads its key: the outputs, the ids, their weights."""
+    """A sample as its outputs, its ids and their weights. An id comes once for each output that
+    reads its key."""
     starts = -((sample.first - sample.key_starts) // sample.step)
     counts = np.diff(starts)[sample.key_of]
     shifts = starts[sample.key_of] - (counts.cumsum() - counts)

@@ -63,7 +63,7 @@ class TableRows:
         return self._read(name, stored_rows(order, ids))
 
     def read_stored(self, name: str, rows: Array) -> torch.Tensor:
-        """By their places in the table's order."""
+        """The whole rows at these places in the table's order."""
         if not self.is_by_id(name):
             return self._read(name, rows)
         if (known := self._inverse) is None or known[0] != name:
@@ -73,7 +73,8 @@ class TableRows:
         return self._read(name, stored_rows(known[1], rows))
 
     def _read(self, name: str, wanted: Array) -> torch.Tensor:
-        """Whole stored rows. One copy of a data-parallel table is read, from a rank that is up."""
+        """Reads whole stored rows. One copy of a data-parallel table is read, from a rank that is
+        up."""
         table = self._shards[name][0][1].table
         header = scale_bias_bytes(table.data_type)
         bytes_of = partial(row_bytes, table.data_type, compute_device="cpu")

@@ -85,7 +85,8 @@ class ShardedCollection(nn.Module):
         )
 
     def _take_hooks(self, source: nn.Module) -> None:
-        """A hook may change the batch or the answer, so dropping one would change the model."""
+        """Takes over the source's forward hooks. A hook may change the batch or the answer, so
+        dropping one would change the model."""
         for key, hook in source._forward_pre_hooks.items():
             with_kwargs = key in source._forward_pre_hooks_with_kwargs
             self.register_forward_pre_hook(hook, with_kwargs=with_kwargs)
@@ -116,7 +117,7 @@ class ShardedCollection(nn.Module):
         return self.host.look_up(look_up_batch, self._path, (batch, remapped))
 
     def take_up(self, before: Engine) -> None:
-        """After its engine was replaced, while the gate is still held alone."""
+        """Adapts the module to a new engine. The caller holds the gate alone."""
         self.spec = self.engine.outputs.module
         # Only sharded outputs can change their form, and then compiled graphs are made anew.
         if self.engine.sharded_layouts != before.sharded_layouts:
@@ -214,7 +215,8 @@ def lengths_of(features: KeyedJaggedTensor) -> torch.Tensor:
 
 
 def is_traced() -> bool:
-    """A tracer cannot see what the engine does, and would take its answer for a constant."""
+    """Whether a tracer is at work. A tracer cannot see what the engine does, and would take its
+    answer for a constant."""
     return torch.compiler.is_compiling() or get_proxy_mode() is not None
 
 

@@ -15,14 +15,16 @@ from shardplan_torch._torchrec.internals import returns_rows
 
 
 class _TakesRawIds(ShardedCollection):
-    """It gives a pair: the lookup's answer, and the batch with rows for its ids, or else None."""
+    """The `forward` of the managed collision modules. It gives a pair: the lookup's answer, and the
+    batch with rows for its ids, or else None."""
 
     def __init__(self, host: Host, path: str, source: Any) -> None:
         super().__init__(host, path, source)
         self._row_keys = self.steps.features if returns_rows(source) else []
 
     def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
-        """The second argument changes nothing: an id that is dropped always shortens its bag."""
+        """Looks up a batch of raw ids. The second argument changes nothing: an id that is dropped
+        always shortens its bag."""
         batch = self._fields(features, with_weights=bool(self._row_keys))
         if batch.values.dtype == torch.int32:
             batch = batch._replace(values=batch.values.long())  # as rows are

@@ -82,7 +82,8 @@ class TracedLookup:
 
 
 def _remapped_types(lengths: Tensor, weights: Tensor | None) -> list[torch.dtype]:
-    """Of the remapped ids, their lengths and their weights, which follow a lookup's outputs."""
+    """The types of the remapped ids, their lengths and their weights, which follow a lookup's
+    outputs."""
     return [torch.int64, _index_type(lengths), *([] if weights is None else [torch.float32])]
 
 
@@ -137,7 +138,8 @@ def _lookup(
     inverse: Tensor | None = None,
     remapped: bool = False,
 ) -> list[Tensor]:
-    """`forms` is for tracing, and `record` for `load_exported`."""
+    """The op: one module's lookup, as a flat list of tensors. `forms` is for tracing, and `record`
+    for `load_exported`."""
     module = _modules.get(number := int(handle))
     if module is None:
         raise ModelError(
@@ -170,8 +172,9 @@ def lookups_in(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 def _unshared(tensors: list[Tensor]) -> list[Tensor]:
-    """An op's results may not share a storage, and a lookup's may be parts of one answer. No two
-    of those overlap, so each is given a storage of its own over the same memory."""
+    """The tensors, with no storage shared. An op's results may not share a storage, and a lookup's
+    may be parts of one answer. No two of those overlap, so each is given a storage of its own over
+    the same memory."""
     # Inductor takes every result to be contiguous, and aligned to 16 bytes.
     return [
         from_dlpack(to_dlpack(tensor))

@@ -87,7 +87,8 @@ def checksums(engine: Engine) -> dict[str, int]:
 
 
 def state_checksums(steps: Steps) -> dict[str, int]:
-    """Of MCH's map as a sorted list, which it no longer is once changes have been written to it."""
+    """The CRC-32 of each tensor of a module's state. MCH's map is taken as a sorted list, which it
+    no longer is once changes have been written to it."""
     state = {name: tensor.numpy() for name, tensor in steps.state.items()}
     for name in steps.state:
         if rows := rows_name(name):

@@ -10,7 +10,8 @@ from shardplan_torch._sources.source import chunks
 
 
 class FloatRows:
-    """It is decoded once. After that only the rows that change are, inside the closed gate."""
+    """A table's rows as floats, decoded once. After that only the rows that change are, inside the
+    closed gate."""
 
     def __init__(self, engine: Engine, dtype: torch.dtype) -> None:
         (self._table,), self._engine = engine.outputs.module.tables, engine
@@ -26,7 +27,7 @@ class FloatRows:
         self._settle()
 
     def _decoded(self, ids: Array) -> torch.Tensor:
-        """Rounded as a lookup's answer is."""
+        """The rows as floats, rounded as a lookup's answer is."""
         rows = decoded(self._engine.rows.read_ids(self._table.name, ids), self._table.data_type)
         return rounded(rows, self._engine.dtype).to(self.values)
 

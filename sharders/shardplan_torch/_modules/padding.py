@@ -41,7 +41,8 @@ def check_padding(spec: Module, rows: Mapping[str, int], weights: WeightSource) 
 
 
 def check_new_padding(table: Table, row: int | None, ids: Array, rows: Array) -> None:
-    """For whole rows in the table's type."""
+    """Raises if these whole rows, in the table's type, would make its padding row other than
+    zeros."""
     if (
         row is not None
         and (ids == row).any()

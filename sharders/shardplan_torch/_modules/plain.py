@@ -22,7 +22,8 @@ _making = RLock()
 
 
 class _OneTable(ShardedCollection):
-    """It takes and gives tensors. With `output="sharded"` it gives one `Sharded`."""
+    """The base of the sharded plain embeddings, which take and give tensors. With
+    `output="sharded"` it gives one `Sharded`."""
 
     def __init__(self, host: Host, path: str, source: Any) -> None:
         super().__init__(host, path, source)
@@ -38,7 +39,7 @@ class _OneTable(ShardedCollection):
         return self.spec.tables[0].num_embeddings
 
     def __getattr__(self, name: str) -> Any:
-        """`weight` is made when it is first read. It is no buffer, and so in no state dict."""
+        """Makes `weight` when it is first read. It is no buffer, and so in no state dict."""
         if name != "weight":
             return super().__getattr__(name)
         if torch.compiler.is_exporting():
@@ -54,7 +55,8 @@ class _OneTable(ShardedCollection):
         self._forget_weight()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The shards stay as they are. The outputs take the type that its weight would have."""
+        """Follows a cast such as `.half()`. The shards stay as they are. The outputs take the type
+        that its weight would have."""
         if (dtype := fn(torch.empty(0, dtype=self.output_dtype())).dtype) != self.output_dtype():
             self._cast = dtype
             self._forget_weight()
@@ -81,7 +83,7 @@ def _bag(engine: Engine, given: tuple[Any, ...]) -> Tensor | None:
 
 
 class _NoWeightError(ModelError, AttributeError):
-    """To `hasattr`, a weight that cannot be afforded is not there."""
+    """The plan leaves no room for a float `weight`. To `hasattr`, it is not there."""
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -113,8 +115,8 @@ class ShardedEmbedding(_OneTable):
     """The sharded form of `nn.Embedding`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Where nothing is hooked or traced, it skips torch's own, which takes a fifth of a
-        call."""
+        """Calls the module. Where nothing is hooked or traced, it skips torch's own `__call__`,
+        which takes a fifth of a call."""
         own = self.__dict__
         if (
             is_eager()

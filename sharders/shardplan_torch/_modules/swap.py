@@ -118,7 +118,8 @@ def _matching_collection(model: nn.Module, spec: Module) -> Any:
 
 
 def _warn_of_kept_tables(model: nn.Module, sources: dict[str, nn.Module]) -> None:
-    """Layers may keep a table in a plain attribute too, such as a list for a regularizer."""
+    """Warns of layers that keep a table in a plain attribute too, such as a list for a
+    regularizer."""
     inside = {inner for source in sources.values() for inner in source.modules()}
     tables = {
         storage_of(x): x for path, m in sources.items() for x in table_weights(path, m).values()

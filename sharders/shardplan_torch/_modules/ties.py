@@ -114,7 +114,7 @@ def storage_of(tensor: Tensor) -> object:
 
 
 def _identity(weight: Tensor) -> tuple[Any, ...]:
-    """Its storage, and then its place there."""
+    """A key that is equal for tied weights: the storage, and then the place in it."""
     if type(weight) not in (Tensor, nn.Parameter) or weight.layout != strided:
         return (id(weight),)  # such as a lazy layer's parameter, which has no storage yet
     # Unlike an address, the storage's identity also tells tensors on the meta device apart.

@@ -41,7 +41,7 @@ class DataTypes(_Types):
 
     @property
     def flags(self) -> str:
-        """The same choice, for `shardplan convert`."""
+        """This choice as the flags of `shardplan convert`."""
         types = (word for item in self.items() for word in ("--data-type", "=".join(item)))
         return shlex.join([*types, "--quantizer", self.quantizer])
 

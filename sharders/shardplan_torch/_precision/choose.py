@@ -118,7 +118,7 @@ def choose_data_types(
 
 
 def _checked_budget(max_drift: Any, max_bytes: object) -> float:
-    """It gives the most bytes."""
+    """Checks the budget, and gives the most bytes that it allows."""
     if max_drift is None and max_bytes is None:
         raise InvalidRequestError.at("max_drift", "or max_bytes is needed, such as max_drift=0.01")
     if max_drift is not None and not (isinstance(max_drift, Real) and float(max_drift) >= 0):
@@ -133,7 +133,7 @@ def _checked_budget(max_drift: Any, max_bytes: object) -> float:
 
 
 def _listed(batches: Iterable[Any]) -> list[Sequence[Any]]:
-    """Each as the model's arguments. A data loader gives lists for tuples."""
+    """The batches, each as the model's arguments. A data loader gives lists for tuples."""
     found = list(islice(batches, _MOST_BATCHES + 1)) if isinstance(batches, Iterable) else []
     if not 0 < len(found) <= _MOST_BATCHES:
         problem = f"are 1 to {_MOST_BATCHES:,} tuples of the model's arguments. Some dozens will do"
@@ -142,7 +142,7 @@ def _listed(batches: Iterable[Any]) -> list[Sequence[Any]]:
 
 
 def _divided(batches: list[Sequence[Any]]) -> tuple[list[Sequence[Any]], list[Sequence[Any]]]:
-    """Those to try each type on, and those that are held out. A single one has to be both."""
+    """The batches to try each type on, and those that are held out. A single one has to be both."""
     if len(batches) < _HELD_OUT:
         return batches[:-1] or batches, batches[-1:]
     tried = [batch for n, batch in enumerate(batches, 1) if n % _HELD_OUT]
@@ -182,7 +182,8 @@ def _drifts(sizes: Array, is_read: Array, trial: Trial, deviation: float) -> Arr
 
 
 def _for_metric(sizes: Array, drifts: Array, trial: Trial) -> Mixes:
-    """A distance adds up in squares, and a divergence as it is."""
+    """The mixes, with drifts added up in the way that suits the user's metric. A distance adds up
+    in squares, and a divergence as it is."""
     squared, plain = Mixes(sizes, drifts, 2), Mixes(sizes, drifts, 1)
     found = trial.drift(_types(mix := squared.single(DataType.INT4)), 1).value
     return plain if found**2 > squared.drift(mix) * plain.drift(mix) else squared

@@ -42,7 +42,8 @@ class Trial:
             raise ModelError("the metric is not finite, even for the float model's own outputs")
 
     def drift(self, types: Mapping[int, DataType], deviation: float) -> Drift:
-        """With these units in these types. It is infinite if an output stops being finite."""
+        """The drift with these units in these types. It is infinite if an output stops being
+        finite."""
         pairs = zip(self.references, (self._twin(x, types) for x in self._batches), strict=True)
         try:
             sums, counts = np.array([self._change(*pair) for pair in pairs]).T
@@ -74,7 +75,8 @@ def deviation_of(outputs: Sequence[Any]) -> float:
 
 
 def _squared_change(reference: Any, outputs: Any) -> tuple[float, int]:
-    """Its sum, and over how many values. Those that the model itself masks are left out."""
+    """The sum of the outputs' squared changes, and the number of values in it. Those that the model
+    itself masks are left out."""
     before, after = _joined(reference), _joined(outputs)
     if before.shape != after.shape:
         raise ModelError("quantizing changes the shape of the model's outputs. Give a `metric`")

@@ -13,14 +13,16 @@ _CURVE_POINTS = 24
 
 
 def bytes_in(table: Table, data_type: DataType) -> float:
-    """Infinite if a CPU's or a GPU's kernels do not take the table's width in that type."""
+    """A table's bytes in a type: infinite if a CPU's or a GPU's kernels do not take its width in
+    that type."""
     if table.embedding_dim % column_step(data_type):
         return np.inf
     return table.num_embeddings * row_bytes(data_type, table.embedding_dim, "cpu")
 
 
 class Mixes:
-    """Both arrays are `[unit, type]`. The units' drifts add up when raised to `power`."""
+    """The bytes and the drift of each unit in each type. Both arrays are `[unit, type]`. The units'
+    drifts add up when raised to `power`."""
 
     def __init__(self, sizes: Array, drifts: Array, power: int) -> None:
         self._sizes, self._power = np.where(np.isinf(drifts), np.inf, sizes), power
@@ -43,7 +45,7 @@ class Mixes:
         return cheapest(self._parts, self._sizes, max_bytes)
 
     def single(self, data_type: DataType) -> Array:
-        """Each unit in this type, or else in the next wider one that it may have."""
+        """The mix with each unit in this type, or else in the next wider one that it may have."""
         is_wider = np.arange(len(TYPES)) >= TYPES.index(data_type)
         return np.asarray((np.isfinite(self._sizes) & is_wider).argmax(1))
 

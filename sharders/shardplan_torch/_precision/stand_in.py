@@ -94,7 +94,8 @@ class LookedUpRows:
 
 
 class _StandIn(Tensor):
-    """Any use but a lookup, such as scoring all items, gets the whole table."""
+    """A table's weight, whose lookups load only their rows. Any use but a lookup, such as scoring
+    all items, gets the whole table."""
 
     rows: LookedUpRows
 

@@ -26,8 +26,8 @@ from shardplan_torch._transfer import HOST
 
 
 class Twin:
-    """Its rows, its modules' state and its dense layers come from `source`. A unit is a table, or
-    tables that are tied."""
+    """A copy of a model that runs with its tables in any types. Its rows, its modules' state and
+    its dense layers come from `source`. A unit is a table, or tables that are tied."""
 
     def __init__(
         self, model: nn.Module, spec: Model, modules: Mapping[str, nn.Module], source: WeightSource
@@ -79,7 +79,8 @@ class Twin:
 
 
 class _Detaching(TorchFunctionMode):
-    """torch cannot copy a tensor that has a history, such as one kept from a training step."""
+    """Detaches tensors while a model is copied. torch cannot copy a tensor that has a history, such
+    as one kept from a training step."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -97,7 +98,8 @@ def _copied(value: Any, swapped: dict[int, Any]) -> Any:
 def _dense_layers(
     model: nn.Module, modules: Mapping[str, nn.Module], source: WeightSource
 ) -> dict[int, Tensor]:
-    """By the identity of the model's own. A source of only tables leaves the model its layers."""
+    """The source's dense tensors, by the identity of the model's own. A source of only tables
+    leaves the model its layers."""
     saved = {unwrapped(key): tensor for key, tensor in source.dense().items()}
     own, loaded = dense_of(model, modules), dict[int, Tensor]()
     for key, tensor in own.items():

@@ -84,7 +84,7 @@ class Differences:
         return source
 
     def rows(self, state: TrainerState, source: TrainingWeights, served: ServedHashes) -> Changes:
-        """Of tables, and of their modules' state."""
+        """The rows that have changed, of tables and of their modules' state."""
         for path, spec in self._specs.items():
             for table in spec.tables:
                 key: Key = path, table.name
@@ -114,7 +114,8 @@ class Differences:
                 yield from _tensor(key, tensor, keys.stored[key], served)
 
     def _check_same_ranks(self, path: str, step: Remap, tensors: dict[str, StateTensor]) -> None:
-        """An unseen id reads a row that depends on how the trainer's ranks share the table."""
+        """Raises unless the trainer shares the table over its ranks as the checkpoint's did. An
+        unseen id reads a row that depends on how the trainer's ranks share the table."""
         name, whole = f"{step.table}.{SEGMENTS}", [0, step.rows]
         own, theirs = (
             [x for x in found.whole().tolist() if x >= 0] if found else whole

@@ -65,7 +65,8 @@ class DenseKeys:
         return (None, name) if (None, name) in self.stored else self._plain.get(unwrapped(name))
 
     def find(self, name: str) -> Key | None:
-        """None for a table, and for whatever is tied to one."""
+        """The checkpoint's key for a tensor, or None for a table and for whatever is tied to
+        one."""
         if (key := self.get(name)) or is_under(name, self._others):
             return key
         names = [key for _, key in self.stored]

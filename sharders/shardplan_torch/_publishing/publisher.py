@@ -102,7 +102,8 @@ class Publisher:
         return self._since
 
     def _try(self, rows: object, dense: object, step: int | None) -> int | None:
-        """None if an id map has changed meanwhile, so that its rows may be other ids' now."""
+        """Publishes once, and gives the version, or None if an id map has changed meanwhile, so
+        that the rows may be other ids' now."""
         self._lease: Lease | None = None
         with self._trainer.state() if self._trainer else nullcontext() as state:
             try:
@@ -126,7 +127,8 @@ class Publisher:
     def _write(
         self, state: TrainerState | None, rows: object, dense: object, step: int | None
     ) -> tuple[Parts, Version | None]:
-        """This rank's parts, and the version whose id maps they depend on, if any."""
+        """Writes this rank's parts, and gives them with the version whose id maps they depend on,
+        if any."""
         checked_number(step, "step")
         if (root := root_of(self._path)) != self._root:
             raise SupersededError(
@@ -167,8 +169,8 @@ class Publisher:
         return under[-1] and (under[-1], head.catalog.current)
 
     def _remember(self, log: Log, head: Head) -> None:
-        """It spares the next look a listing. An older folder's means nothing once that has moved
-        on."""
+        """Keeps the log's head, which spares the next look a listing. An older folder's means
+        nothing once that has moved on."""
         self._head = None if isinstance(log, OlderLog) else head
 
     def _caught_up(self) -> ServedHashes:

@@ -25,8 +25,8 @@ _IDS_AT_ONCE = 1 << 16
 
 
 class ServedHashes:
-    """All of it is of `version`. Only changes come after that, since a publisher ends at a
-    save, a promotion or a rollback."""
+    """The row hashes and the id maps of one `version`. Only changes come after that, since a
+    publisher ends at a save, a promotion or a rollback."""
 
     def __init__(self, path: Place) -> None:
         self._path, self.version = path, UNVERSIONED
@@ -39,7 +39,7 @@ class ServedHashes:
         self._hashes.clear()
 
     def advance(self, version: Version) -> None:
-        """To a change whose rows are those that the caller has put into the hashes."""
+        """Moves to a change whose rows are those that the caller has put into the hashes."""
         self.version = version
         self._maps.clear()
 
@@ -58,11 +58,11 @@ class ServedHashes:
         self.let_go()
 
     def let_go(self) -> None:
-        """Of the folder's files, which retention would otherwise keep."""
+        """Lets go of the folder's files, which retention would otherwise keep."""
         self._weights = None
 
     def hashes(self, key: Key, ids: range) -> Array:
-        """Of these rows. Whoever changes them must commit those rows, or forget them."""
+        """The hashes of these rows. Whoever changes them must commit those rows, or forget them."""
         if (hashes := self._hashes[key].get(ids)) is None:
             hashes = np.empty(len(ids), np.uint64)
             for own, rows in self._read(key, ids):
@@ -93,7 +93,8 @@ class ServedHashes:
         return self._weights
 
     def _read(self, key: Key, ids: range) -> Iterator[tuple[Array, Array]]:
-        """Their rows, some at a time. Under an order they may be stored anywhere in the table."""
+        """Reads the rows of these ids, some at a time. Under an order they may be stored anywhere
+        in the table."""
         weights = self._opened()
         if key[0] is None or (table := weights.file.tables.get(key)) is None:
             every = weights.state_rows(key, ids)

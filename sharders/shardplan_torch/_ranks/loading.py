@@ -52,7 +52,7 @@ def load_ranks(
 
 
 def devices_of(plan: Plan, layouts: Sequence[RankLayout], emulate: bool) -> list[torch.device]:
-    """Each rank's. It raises for one that cannot run its shards."""
+    """The device of each rank. It raises for one that cannot run its shards."""
     group = plan.request.topology.group
     devices = [device_of(group(x.place.device_group), x.place.rank, emulate) for x in layouts]
     for layout, device in zip(layouts, devices, strict=True):
@@ -114,8 +114,8 @@ class _Loader:
         return LocalRank(layout, device, shards, None, self._threads, set(self._by_id))
 
     def fill_by_id(self) -> None:
-        """In one pass over each such table, whose stored rows go to whichever shards have their
-        ids."""
+        """Fills the shards that hold an ordered table by id. One pass over the table sends its
+        stored rows to whichever shards have their ids."""
         for (path, name), shards in self._unfilled.items():
             table, back = shards[0][0].table, self._by_id[path, name].inverse()
             for start, rows in self._source.runs(path, table, 0, table.num_embeddings):

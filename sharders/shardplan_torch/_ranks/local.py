@@ -106,7 +106,7 @@ class Deferred(NamedTuple):
         return self.run(self.jobs)
 
     def abandon(self) -> None:
-        """Nothing has run."""
+        """Does nothing, since no job has run."""
 
 
 class _Launched:
@@ -125,4 +125,4 @@ class _Launched:
         return self._answers
 
     def abandon(self) -> None:
-        """The streams finish by themselves."""
+        """Does nothing, since the streams finish by themselves."""

@@ -29,13 +29,13 @@ class ShardRows(NamedTuple):
     pages: Pages | None = None  # if it is served from disk
 
     def as_range(self, first_row: int) -> Range:
-        """For the fused lookup, which calls its first row `first_row`."""
+        """The rows as a range for the fused lookup, which calls the first one `first_row`."""
         height, step = self.rows.shape
         base = self.rows.data_ptr() - first_row * step
         return Range(first_row, height, base, step, pages=self.pages.address if self.pages else 0)
 
     def ask_for(self, rows: Array) -> None:
-        """Before some of its rows are read or written: has a disk fetch them together."""
+        """Has a disk fetch these rows together, before they are read or written."""
         if self.pages:
             self.pages.ask_for(self.rows.numpy(), rows)
 
@@ -71,8 +71,8 @@ def apart(layout: RankLayout, shards: Sequence[StoredShard]) -> list[ShardRows]:
 
 
 def on_huge_pages(size_bytes: int) -> mmap.mmap:
-    """Random rows miss the TLB on nearly every read of small pages. A mapping of its own also
-    goes back to the system when the rank does."""
+    """Allocates memory on huge pages. Random rows miss the TLB on nearly every read of small pages.
+    A mapping of its own also goes back to the system when the rank does."""
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # only some Linux kernels have them
         memory.madvise(mmap.MADV_HUGEPAGE)

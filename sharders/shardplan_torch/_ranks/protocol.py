@@ -38,7 +38,7 @@ class Pending(Protocol):
         """One answer per job, which the caller owns and may change."""
 
     def abandon(self) -> None:
-        """The answers are not wanted, because the lookup failed elsewhere. Never raises."""
+        """Drops the answers, because the lookup failed elsewhere. Never raises."""
 
 
 class Rank(Protocol):

@@ -20,7 +20,8 @@ class Address(NamedTuple):
 
 
 def parse_address(text: object, name: str, anywhere: bool = False) -> Address:
-    """With `anywhere`, the host may be one that stands for every network, such as 0.0.0.0."""
+    """Reads `HOST:PORT`. With `anywhere`, the host may be one that stands for every network, such
+    as 0.0.0.0."""
     host, _, port = text.rpartition(":") if isinstance(text, str) else ("", "", "")
     bare = host[1:-1] if host.startswith("[") and host.endswith("]") else host
     has_port = port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536
@@ -52,7 +53,7 @@ def resolve(host: str) -> str:
 
 
 def resolve_all(host: str) -> list[str]:
-    """Its numeric addresses: those of IPv4 where the name has both kinds."""
+    """A host's numeric addresses: those of IPv4 where the name has both kinds."""
     found = {(x[0], str(x[4][0])) for x in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
     return sorted(address for family, address in found if family == min(found)[0])
 

@@ -54,7 +54,8 @@ def connect(
     greeting: Greeting,
     timeout_s: float,
 ) -> OpenChannel:
-    """`address` is numeric. The certificate there must have one of `names`, or of our own.
+    """Opens a channel to a numeric address, and greets the other side. The certificate there must
+    have one of `names`, or of our own.
 
     Raises `OSError` if nobody answers, and `RefusedError` if somebody does and will not do.
     """

@@ -8,7 +8,8 @@ _user: int | None = None  # the process that first used it
 
 
 def prepare_grpc() -> None:
-    """Before each use. Raises in a fork, which has gRPC's state and none of its threads."""
+    """Sets gRPC's environment, and must come before each use. Raises in a fork, which has gRPC's
+    state and none of its threads."""
     global _user
     if _user is None:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or each failed connection prints a line

@@ -54,8 +54,9 @@ class NewThreads:
 
 
 class Listener:
-    """gRPC checks a certificate only when a connection opens. So when `identities` change, a new
-    server takes over the port, and the old one closes its connections once their calls are done.
+    """A gRPC server that follows its credentials. gRPC checks a certificate only when a connection
+    opens. So when `identities` change, a new server takes over the port, and the old one closes its
+    connections once their calls are done.
 
     `greet` gets each greeting of our protocol, and gives the reply. `add` adds other services.
     """

@@ -44,7 +44,7 @@ class Credentials:
             self._owner.start(self._reread, _REREAD_S if self._is_local else _REREAD_IN_BUCKET_S)
 
     def current(self) -> tuple[Identity, ...]:
-        """Those that count now, the newest first."""
+        """The identities that count now, the newest first."""
         now = time.time()
         return tuple(identity for identity, until in self._identities.items() if until > now)
 
@@ -52,7 +52,7 @@ class Credentials:
         self._owner.stop()
 
     def reread(self) -> None:
-        """At once, but without waiting for a bucket."""
+        """Reads the files again at once, but without waiting for a bucket."""
         self._reread() if self._is_local else self._owner.wake()
 
     def _reread(self) -> None:

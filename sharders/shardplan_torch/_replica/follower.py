@@ -43,8 +43,9 @@ def _take_any(move: VersionMove) -> None:
 
 
 class Follower:
-    """It never touches the shards, so an error leaves them where they were. Only the replica's
-    owner may call it. It reads the tables that the replica holds, and those that are `watched`."""
+    """Reads a folder's log into moves for one replica. It never touches the shards, so an error
+    leaves them where they were. Only the replica's owner may call it. It reads the tables that the
+    replica holds, and those that are `watched`."""
 
     def __init__(self, replica: Replica, has_workers: bool = False) -> None:
         self._replica, self._has_workers = replica, has_workers
@@ -158,7 +159,7 @@ class Follower:
         return True
 
     def _look(self) -> Head:
-        """Between listings, it only asks for the next entry."""
+        """Finds the log's head. Between listings, it only asks for the next entry."""
         known = self._head
         is_due = monotonic() > self._list_at
         if known and not is_due and not self.log.has_entry(known.position + 1):
@@ -191,7 +192,8 @@ class Follower:
         return head.catalog.versions_in(Span(self.checkpoint.number, number + 1, last))
 
     def _take_up_compaction(self, head: Head) -> None:
-        """The rows stay as they are. But the older file and its changes need no longer be kept."""
+        """Notes a compaction of the replica's version. The rows stay as they are, but the older
+        file and its changes need no longer be kept."""
         catalog, tip = head.catalog, self._tip
         if (
             catalog.has(tip.version.number)

@@ -16,7 +16,8 @@ _LOG = logging.getLogger("shardplan.follow")
 
 
 class Owner:
-    """Whatever changes its model holds `turn`, and then the gate. There is no other lock.
+    """The single writer of a model or a replica. Whatever changes its model holds `turn`, and then
+    the gate. There is no other lock.
 
     Following does so in the owner's own thread. `reload`, `update_rows` and a save do so in their
     caller's, where Ctrl-C reaches them. Calls of the model never wait for the turn.
@@ -71,7 +72,8 @@ def retry_time(start: float, error: Exception, least_s: float = 1.0) -> float:
 
 
 def _in_child() -> None:
-    """For a server that loads its model and then forks, as gunicorn's --preload does."""
+    """Restarts the owners in a fork, for a server that loads its model and then forks, as
+    gunicorn's --preload does."""
     for owner in list(_owners):
         was_running = owner._thread is not None and not owner._is_stopped
         owner.turn, owner._woken, owner._thread = RLock(), Event(), None

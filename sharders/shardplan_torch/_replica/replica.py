@@ -43,7 +43,8 @@ class VersionMove:
 
 
 class Replica:
-    """Only its owner adds and forgets moves. Any thread that holds the gate alone may `move`."""
+    """One process's shards, and the moves between their versions. Only its owner adds and forgets
+    moves. Any thread that holds the gate alone may `move`."""
 
     def __init__(self, ranks: Iterable[LocalRank], gate: Gate, bookmark: Bookmark | None) -> None:
         self.ranks, self.gate = list(ranks), gate
@@ -111,7 +112,7 @@ class Replica:
             move.undo = [write.undoing() for write in move.writes]
 
     def forget_before(self, version: Version) -> None:
-        """The caller holds the gate alone."""
+        """Drops the moves before a version. The caller holds the gate alone."""
         if self.version < version:
             self.move(version)
         self.oldest = self._moves[version]
@@ -120,7 +121,7 @@ class Replica:
         self._keep({key: move for key, move in self._moves.items() if key >= version})
 
     def forget_after(self, version: Version) -> None:
-        """For one that the shards have not passed."""
+        """Drops the moves after a version, which the shards must not have passed."""
         self.newest = self._moves[version]
         self._keep({key: move for key, move in self._moves.items() if key <= version})
 

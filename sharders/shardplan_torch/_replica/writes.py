@@ -34,7 +34,7 @@ class Write(NamedTuple):
 def writes_for(
     shards: Sequence[tuple[LocalRank, StoredShard]], order: RowOrder | None, ids: Array, rows: Array
 ) -> list[Write]:
-    """Whole rows at rising ids, for each of these shards."""
+    """The writes that put whole rows, at rising ids, into each of these shards."""
     writes, (rank, stored) = [], shards[0]
     is_by_id = (stored.shard.module, stored.table.name) in rank.by_id
     places, rising = rising_rows(None if is_by_id else order, ids)

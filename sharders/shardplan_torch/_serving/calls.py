@@ -79,5 +79,6 @@ def gate_calls(model: nn.Module, host: Host) -> None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_full_graph() -> bool:
-    """No graph can hold a lock, so one that may not be broken leaves the gate to its caller."""
+    """Whether dynamo is tracing a graph that may not be broken. No graph can hold a lock, so one
+    that may not be broken leaves the gate to its caller."""
     return InstructionTranslator.current_tx().one_graph

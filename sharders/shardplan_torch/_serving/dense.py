@@ -34,7 +34,7 @@ class DenseWrite(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, values: Tensor, rows: Array | None = None) -> "DenseWrite":
-        """It does all that can fail, so that the write itself cannot."""
+        """Prepares a write. It does all that can fail, so that the write itself cannot."""
         index = None if rows is None else torch.tensor(rows, device=tensor.device)
         values = values.to(tensor.device, tensor.dtype)
         for dim in (x for x in range(tensor.dim()) if tensor.shape[x] > 1 and not tensor.stride(x)):
@@ -48,7 +48,8 @@ class DenseWrite(NamedTuple):
 
 
 def write_dense(writes: Iterable[DenseWrite]) -> None:
-    """In place, so that compiled graphs see it. The caller holds the gate alone."""
+    """Writes dense tensors in place, so that compiled graphs see it. The caller holds the gate
+    alone."""
     for tensor, values, rows in writes:
         with torch.inference_mode():
             if tensor.is_cuda:  # calls that have returned may still be running on other streams
@@ -69,7 +70,8 @@ class DenseLayers:
         self._modules = weakref.WeakSet(modules)
 
     def tensors(self) -> dict[Tensor, list[str]] | None:
-        """Each with its keys. None if some of its state is no tensor, as in a quantized layer."""
+        """The model's dense tensors, each with its keys. None if some of its state is no tensor, as
+        in a quantized layer."""
         found: dict[Tensor, list[str]] = {}
         if (model := self._model()) is not None:
             tied = {tensor for _, tensors in self.tied().values() for tensor in tensors}
@@ -85,7 +87,8 @@ class DenseLayers:
         return found
 
     def belong_to(self, checksums: Checksums) -> bool:
-        """Whether all of them equal that version's, as those of a model that is only tables do."""
+        """Whether all dense layers equal that version's, as those of a model that is only tables
+        do."""
         if (tensors := self.tensors()) is None:
             return False
         keys = _matched(tensors, checksums)
@@ -97,7 +100,7 @@ class DenseLayers:
         )
 
     def checksums_in(self, dense: Mapping[str, StateTensor]) -> Checksums:
-        """Of those among these that the model has."""
+        """The checksums of those among these tensors that the model has."""
         keys = _matched(self.tensors() or {}, dense).values() if dense else ()
         return {
             key: _checksums(

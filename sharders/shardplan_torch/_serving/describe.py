@@ -89,7 +89,8 @@ def _warn_of_many_calls(modules: Mapping[str, nn.Module]) -> None:
 
 
 def _in_order(spec: Model, own: WeightSource, source: WeightSource) -> Model:
-    """A sharded model's curves are over its `own` order, which `source` may not have."""
+    """The tables with the curves of `source`'s order. A sharded model's curves are over its `own`
+    order, which `source` may not have."""
     stale = ({"access_cdf": None} if own.order(m.path, t.name) else {} for m, t in spec.tables())
     modules = (
         as_stored(module, source) if source is not own or own.orders(module) else module
@@ -106,8 +107,9 @@ def _measured(
     samples: object,
     on_bad_id: OnBadId,
 ) -> Model:
-    """These may be the very samples that chose an order, in which its rows look too hot. So the
-    curve is never above the order's own, which was measured on samples that were held out."""
+    """The tables with their traffic measured from samples. These may be the very samples that chose
+    an order, in which its rows look too hot. So the curve is never above the order's own, which was
+    measured on samples that were held out."""
     limits = [order.curve if order else () for order in orders]
     histograms = [
         AccessHistogram(table.num_embeddings, tuple(rows for rows, _ in limit))

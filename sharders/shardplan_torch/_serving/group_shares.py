@@ -23,7 +23,7 @@ def planned_shares(plan: Plan) -> dict[str, float]:
 
 
 def recent_shares(snapshot: Snapshot) -> dict[str, float]:
-    """Empty until it has looked up an id."""
+    """Each group's share of the recent ids, or nothing until the model has looked one up."""
     recent = snapshot.recent_ids.by_table()
 
     def ids_before(path: str, table: Table, rows: Array) -> Array:
@@ -38,7 +38,8 @@ def recent_shares(snapshot: Snapshot) -> dict[str, float]:
 
 
 def _shares(plan: Plan, ids_before: _IdsBefore) -> dict[str, float]:
-    """An id is shared by the column shards that have its row, by their widths, or by its copies."""
+    """Each group's share of some ids. An id is shared by the column shards that have its row, by
+    their widths, or by its copies."""
     ids = dict.fromkeys((group.name for group in plan.request.topology.device_groups), 0.0)
     placements = plan.placements()
     for module, table in plan.request.model.tables():

@@ -118,7 +118,7 @@ def _dense_tensors(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def _materialize(tensor: Tensor) -> None:
-    """Gives it memory in place, so that whatever is tied to it stays so."""
+    """Gives a meta tensor memory in place, so that whatever is tied to it stays so."""
     real = torch.empty_like(tensor, device=HOST)
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)

@@ -18,7 +18,7 @@ _LONGEST_S = 1e6  # a lock's clock overflows on much more
 
 
 class Options(NamedTuple):
-    """See `shard`. `follow` is also set by `connect`, and `is_pinned` by `version`."""
+    """The options of `shard`. `follow` is also set by `connect`, and `is_pinned` by `version`."""
 
     emulate: bool
     sharded: bool

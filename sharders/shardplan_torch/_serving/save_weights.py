@@ -105,6 +105,7 @@ def save_weights(
 
 
 def _only(state: SavedState, modules: Iterable[str], dense: Iterable[str]) -> SavedState:
-    """These modules and dense tensors. All else in a trainer's state would pass for dense too."""
+    """A state with only these modules and dense tensors. All else in a trainer's state would pass
+    for dense too."""
     own = {unwrapped(name) for name in (*modules, *dense)}
     return state._replace(tensors={k: x for k, x in state.tensors.items() if is_under(k, own)})

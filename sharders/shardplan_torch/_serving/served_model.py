@@ -45,8 +45,8 @@ _OWN_LAYERS = (
 
 
 class ServedModel(Host):
-    """It lives for as long as any of its modules. But for `start`, each method that changes it is
-    called in its owner's turn."""
+    """A model's snapshot and its owner, which live for as long as any of its modules. But for
+    `start`, each method that changes it is called in its owner's turn."""
 
     def __init__(
         self,
@@ -84,7 +84,8 @@ class ServedModel(Host):
             self.snapshot.close(reason)
 
     def retry(self) -> None:
-        """After something has changed that may have kept it from following."""
+        """Tries to follow again at once, after something has changed that may have kept it from
+        following."""
         self._renew_at = 0.0
         if self.snapshot.follower:
             self.snapshot.follower.retry()
@@ -108,7 +109,8 @@ class ServedModel(Host):
         return room - sum(each.values.nbytes for each in self.float_rows.values())
 
     def refresh_floats(self, writes: Iterable[Write]) -> None:
-        """After these writes, while the gate is still held alone."""
+        """Decodes the written rows into plain embeddings' `weight`. The caller holds the gate
+        alone."""
         for write in writes if self.float_rows else ():
             if floats := self.float_rows.get(write.rank.layout.shards[write.shard].shard.module):
                 floats.refresh(write.ids)
@@ -175,7 +177,8 @@ class ServedModel(Host):
             self._load_anew(snapshot.follower)
 
     def _load_anew(self, follower: Follower) -> None:
-        """If no move leads to what it should serve, such as a new checkpoint."""
+        """Loads the shards again, if no move leads to what it should serve, such as a new
+        checkpoint."""
         snapshot, start = self.snapshot, monotonic()
         try:
             if source := follower.open_for_reloading():
@@ -261,7 +264,7 @@ class ServedModel(Host):
 
 
 def _end(owner: Owner, snapshot: Snapshot, pid: int) -> None:
-    """When a served model is dropped, or Python ends."""
+    """Stops following and closes the snapshot, when a served model is dropped or Python ends."""
     owner.stop()
     if os.getpid() == pid or not snapshot.links:
         snapshot.close("the model was dropped")
@@ -270,7 +273,8 @@ def _end(owner: Owner, snapshot: Snapshot, pid: int) -> None:
 
 
 def _in_child() -> None:
-    """A fork cannot follow a bucket, and must not go on with ever older rows unnoticed."""
+    """Marks, in a fork, the models that followed a bucket. A fork cannot follow a bucket, and must
+    not go on with ever older rows unnoticed."""
     for served in _served:
         if served.snapshot.follows_bucket:
             served.damage = f"this model cannot follow its bucket: {fork_fault()}"
@@ -281,7 +285,7 @@ os.register_at_fork(after_in_child=_in_child)
 
 
 def served_models(model: nn.Module) -> list[ServedModel]:
-    """One for each `shard` call that made some of its modules."""
+    """A model's `ServedModel`s: one for each `shard` call that made some of its modules."""
     check_model(model)
     hosts = {module.host for module in model.modules() if isinstance(module, ShardedCollection)}
     return sorted((host for host in hosts if isinstance(host, ServedModel)), key=id)

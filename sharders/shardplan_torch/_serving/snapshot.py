@@ -255,7 +255,7 @@ def _warn_of_maps(modules: Iterable[Module], orders: dict[str, Orders]) -> None:
 
 
 def _layouts(plan: Plan) -> tuple[list[RankLayout], list[RankLayout]]:
-    """Of the ranks that hold shards: those in this process, and those in workers."""
+    """The layouts of the ranks that hold shards: those in this process, and those in workers."""
     remote = {group.name for group in plan.request.topology.device_groups if group.remote}
     used = [layout for layout in lay_out(plan).values() if layout.kernels]
     return (

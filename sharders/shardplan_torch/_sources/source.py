@@ -54,7 +54,7 @@ class StateTensor(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
     def parts(self) -> Iterator[torch.Tensor]:
-        """Its bytes, as flat uint8 tensors on the host."""
+        """The tensor's bytes, as flat uint8 tensors on the host."""
         rows = prod(self.shape[:1])
         if self.size_bytes:
             step = max(1, _CHUNK_BYTES * rows // self.size_bytes)
@@ -134,11 +134,11 @@ class WeightSource(ABC):
         return torch.from_numpy(found)
 
     def step_state(self, module_path: str) -> dict[str, StateTensor]:
-        """By name, what it has for the steps in front of a module's lookup. Reads no values."""
+        """The state of the steps in front of a module's lookup, by name. Reads no values."""
         return {}
 
     def dense(self) -> dict[str, StateTensor]:
-        """By key, the rest of the model, as far as it has that. Reads no values."""
+        """The rest of the model by key, as far as the source has it. Reads no values."""
         return {}
 
     def ties(self) -> Ties:

@@ -17,7 +17,8 @@ _IDS_AT_ONCE = 1 << 16
 
 
 def load_steps(path: str, steps: Sequence[AnyStep], weights: WeightSource) -> Steps:
-    """These steps, ready to run. Nothing is installed: that is one assignment to `module.steps`."""
+    """Loads the state of these steps, and gives them ready to run. Nothing is installed: that is
+    one assignment to `module.steps`."""
     found = find_state(path, steps, weights)
     state = {name: found[name].whole().to(t.dtype) for name, t in needs(steps).items()}
     return Steps(steps, state | {k: x for step in steps for k, x in _extras(step, found).items()})

@@ -53,7 +53,8 @@ def _by_position(mesh: Mesh, axes: list[list[int]]) -> str:
 
 
 def _pinned(numbers: Sequence[int]) -> list[int]:
-    """`index` pins an int that dynamo would otherwise treat as a size that varies."""
+    """The numbers as constants. `index` pins an int that dynamo would otherwise treat as a size
+    that varies."""
     return [operator.index(number) for number in numbers]
 
 

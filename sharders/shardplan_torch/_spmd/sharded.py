@@ -165,7 +165,7 @@ class Sharded:
         return Sharded(terms, spread, lengths=self.lengths)
 
     def _as(self, dtype: torch.dtype) -> "Sharded":
-        """The same in another type. Partial sums keep theirs until they are added up."""
+        """This tensor in another type. Partial sums keep theirs until they are added up."""
         is_summed = self._spread.kind == SUMS
         pieces = self.pieces if is_summed else [piece.to(dtype) for piece in self.pieces]
         spread = self._spread._replace(dtype=str(dtype).removeprefix("torch."))

@@ -32,7 +32,7 @@ OPAQUE = "_shardplan_opaque_ids"
 
 
 def rows_name(name: str) -> str | None:
-    """For the name of an MCH's sorted ids, that of their rows."""
+    """The name of an MCH's rows, from that of its sorted ids."""
     return name.removesuffix(RAW_IDS) + ROWS if name.endswith(RAW_IDS) else None
 
 
@@ -92,7 +92,7 @@ class SortedRemap(Remap):
         edges = self._edges(state)
 
         def is_own(ids: Array, rows: Array) -> Array | slice:
-            """A rank knows only its own ids."""
+            """Which entries of a map count. A rank knows only its own ids."""
             if len(edges) == 2:
                 return slice(None)
             own: Array = edges.searchsorted(rows, "right") - 1 == self.rank_of(ids, edges)
@@ -111,7 +111,8 @@ class SortedRemap(Remap):
         return replace(run, known=known, is_by_row=True)
 
     def rank_of(self, ids: Array, edges: Array) -> Array:
-        """As FBGEMM's `block_bucketize_sparse_features`: in equal blocks, and in turn beyond."""
+        """Each id's rank, as FBGEMM's `block_bucketize_sparse_features` has it: in equal blocks,
+        and in turn beyond."""
         unsigned, ranks = ids.astype(np.int64).view(np.uint64), len(edges) - 1
         block = -(-(self.input_size or 0) // ranks)
         in_blocks = unsigned // np.uint64(max(block, 1))

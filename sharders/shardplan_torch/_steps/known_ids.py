@@ -44,7 +44,7 @@ class KnownIds:
 
     @classmethod
     def of(cls, ids: Array, rows: Array, missing: int, counts: Counts = _all) -> Self:
-        """Of an id that comes twice, as `FREE` does, the first row is taken."""
+        """Builds the search. Of an id that comes twice, as `FREE` does, the first row is taken."""
         return cls(missing, counts, _search(ids, rows, missing, counts))
 
     def find(self, ids: Array) -> Array:

@@ -57,7 +57,8 @@ def _refuse_long_bags(features: Features, weights: dict[str, Array]) -> None:
 
 
 class OwnProcessors(Step):
-    """Any other feature processors. A copy of them is called, on the host and in eval mode."""
+    """The step for any other feature processors. A copy of them is called, on the host and in eval
+    mode."""
 
     kind: Literal["processors"] = "processors"
     #: A `FeatureProcessorsCollection`, or a `ModuleDict` of a `FeatureProcessor` by feature.

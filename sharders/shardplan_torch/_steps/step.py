@@ -26,7 +26,7 @@ class Feature(NamedTuple):
 
     @classmethod
     def of(cls, jagged: Any) -> "Feature":
-        """From a `JaggedTensor`."""
+        """The feature in a `JaggedTensor`."""
         weights = jagged.weights_or_none()
         return cls(
             jagged.values().to(HOST).numpy(),

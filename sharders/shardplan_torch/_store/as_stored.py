@@ -11,7 +11,8 @@ from shardplan_torch._torchrec.describe import with_fields
 
 
 def with_stored_types(spec: Model, settled: Container[int], folder: Model | None) -> Model:
-    """Float tables take the types that they have in a folder, but for those that are `settled`."""
+    """The model with its float tables in the types that they have in a folder, but for those that
+    are `settled`."""
     if folder is None:
         return spec
     stored = {

@@ -27,7 +27,7 @@ class Bookmark:
     length: int
 
     def after(self, version: Version | None = None) -> "Bookmark":
-        """That of the version on top of this one, or with none, of this one."""
+        """The bookmark of the version on top of this one, or with none, of this one."""
         trail = self.trail if len(self.trail) == self.length else self.trail[: self.length]
         trail.extend(version or ())
         place = self.log, self.path, self.checkpoint, self.file, self.start

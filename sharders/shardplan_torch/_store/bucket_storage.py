@@ -25,8 +25,9 @@ class BucketStorage(Storage):
         self.root, self._bucket = root, root.bucket
 
     def create(self, name: str, content: Content) -> bool:
-        """A request with no answer may yet arrive. So the same bytes are sent until the name is
-        seen to be taken: a writer that gave up on them could commit its change a second time."""
+        """Writes a file, unless its name is taken. A request with no answer may yet arrive. So the
+        same bytes are sent until the name is seen to be taken: a writer that gave up on them could
+        commit its change a second time."""
         self._check_creates_if_absent()
         data, key, deadline = b"".join(content), self._key(name), monotonic() + _PATIENCE_S
         while True:
@@ -50,7 +51,8 @@ class BucketStorage(Storage):
             sleep(0.05)
 
     def write(self, name: str, content: Content, durable: bool = True, size_bytes: int = 0) -> None:
-        """Content that is all there takes one request, and any other is streamed."""
+        """Writes or replaces a file. Content that is all there takes one request, and any other is
+        streamed."""
         if isinstance(content, list):
             self._bucket.put(self._key(name), b"".join(content))
         else:
@@ -76,7 +78,8 @@ class BucketStorage(Storage):
         return (self.root / name).key
 
     def _check_creates_if_absent(self) -> None:
-        """Some services take the condition, and write anyway."""
+        """Raises unless the service really refuses to write over an object. Some services take the
+        condition, and write anyway."""
         if self._bucket.creates_if_absent:
             return
         key = self._key(f"leases/{secrets.token_hex(8)}{DRAFT}")  # which retention leaves alone

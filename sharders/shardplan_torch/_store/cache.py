@@ -55,7 +55,8 @@ def cached_copy(file: WeightsFile, shards: Sequence[tuple[Table, Shard]]) -> Loc
 
 
 def _pieces(file: WeightsFile, shards: Sequence[tuple[Table, Shard]]) -> list[Blocks]:
-    """Rising, and the same however the rows are cut into shards."""
+    """The pieces of the file to download: rising, and the same however the rows are cut into
+    shards."""
     spans: list[Blocks] = []
     for table, shard in shards:
         extent, top = file.extent(shard.module, table), shard.offsets[0]
@@ -75,7 +76,8 @@ def _pieces(file: WeightsFile, shards: Sequence[tuple[Table, Shard]]) -> list[Bl
 
 
 def _download(file: WeightsFile, pieces: list[Blocks], path: Path) -> LocalFile:
-    """One that is cut short has no note, and fails its checksums."""
+    """Downloads pieces into a local copy. One that is cut short has no note, and fails its
+    checksums."""
     size_bytes = sum(piece.stop - piece.start for piece in pieces)
     try:
         with _locked(path.parent / ".all"):

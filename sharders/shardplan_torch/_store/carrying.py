@@ -99,7 +99,8 @@ def carried(
 
 
 def _check_table(current: FolderWeights, ledgers: Ledgers, new: WeightsFile, table: Key) -> None:
-    """Under managed collision, the entries that are carried over must make the maps equal."""
+    """Raises unless a table's rows can be carried over. Under managed collision, the entries that
+    are carried over must make the maps equal."""
     if table not in new.tables:
         raise _refusal(_rows_of(table), "it has no such table")
     is_same = (key := current.file.map_of(table)) == new.map_of(table)

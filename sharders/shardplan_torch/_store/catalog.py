@@ -119,11 +119,12 @@ class Catalog:
         return next(each for each in self.checkpoints if each.version.number == own)
 
     def last_of(self, checkpoint: Checkpoint) -> int:
-        """Its newest version, which unless it is staged is the last at which it was current."""
+        """A checkpoint's newest version, which unless it is staged is the last at which it was
+        current."""
         return max(run.last for run in self.runs if run.checkpoint == checkpoint.version.number)
 
     def earlier(self) -> list[Checkpoint]:
-        """Those that have been current and are not now, the most recent first."""
+        """The checkpoints that have been current and are not now, the most recent first."""
         once_current = (each for each in self.checkpoints if not each.is_staged)
         return sorted(once_current, key=self.last_of, reverse=True)[1:]
 
@@ -152,7 +153,8 @@ class Catalog:
         return {file.name for file in files}
 
     def after_changes(self, position: int, count: int, digest: int) -> "Catalog":
-        """With so many changes on top of the current version, the first at this position."""
+        """The catalog with so many changes on top of the current version, the first at this
+        position."""
         if not count or not self.runs:
             return replace(self, newest=self.newest + count)
         base, last = self.current.number, self.newest + count
@@ -174,7 +176,8 @@ class Catalog:
         base: int | None,
         changes: int,
     ) -> "Catalog":
-        """With a save, a promotion or a rollback, which is current unless it is staged."""
+        """The catalog with a save, a promotion or a rollback, which is current unless it is
+        staged."""
         own, number = checkpoint.version.number, version.number
         run = Run(
             checkpoint=own, first=number, last=number, position=position, base=base, changes=changes
@@ -185,7 +188,7 @@ class Catalog:
         return added if checkpoint.is_staged else replace(added, current=version, since=version)
 
     def retained(self, served: Iterable[Span], discard: int | None = None) -> "Catalog":
-        """Without what retention lets go.
+        """The catalog without what retention lets go.
 
         The current, the staged, the served and `keep` earlier checkpoints stay, each with its own
         version and with those from its last compaction on. So do the versions that are `served`.

@@ -14,7 +14,7 @@ class SupersededError(WeightsError):
 
 
 def change(head: Head, since: Version, body: Body, step: int | None) -> Proposal:
-    """`since` is the catalog's from when the publisher was made."""
+    """Proposes a change. `since` is the catalog's from when the publisher was made."""
     catalog = head.catalog
     if head.damage:
         raise WeightsError(head.damage)
@@ -29,8 +29,9 @@ def change(head: Head, since: Version, body: Body, step: int | None) -> Proposal
 
 
 def save(head: Head, checkpoint: Checkpoint, carried: Body, changes: int) -> Proposal:
-    """The checkpoint gets its version here. That is above its origin's, even in a folder that was
-    put back from a backup, so that followers which are still there can go on to it."""
+    """Proposes a checkpoint, which gets its version here. That is above its origin's, even in a
+    folder that was put back from a backup, so that followers which are still there can go on to
+    it."""
     last = max(head.catalog.newest, checkpoint.origin.number if checkpoint.origin else -1)
     version = Version(last + 1, carried.digest_on(checkpoint.file.digest))
     saved = replace(checkpoint, version=version)
@@ -51,7 +52,8 @@ def rollback(head: Head, target: Version) -> Proposal:
 
 
 def compaction(head: Head, number: int, file: CatalogFile) -> Proposal | None:
-    """None if that version is gone, or another compaction has got at least as far."""
+    """Proposes a compaction, or gives None if that version is gone or another compaction has got at
+    least as far."""
     catalog = head.catalog
     if head.damage or not catalog.has(number):
         return None

@@ -60,7 +60,8 @@ def checked_identity(key: bytes, certificate: bytes, authority: bytes) -> Identi
 
 
 def new_identity() -> Identity:
-    """Its name is its own, so a worker that holds several can tell which one a launcher has."""
+    """Makes a key and its certificate. Its name is its own, so a worker that holds several can tell
+    which one a launcher has."""
     key, name = ec.generate_private_key(ec.SECP256R1()), f"{secrets.token_hex(8)}.shardplan"
     subject = x509.Name.from_rfc4514_string(f"CN={name}")
     uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
@@ -77,7 +78,7 @@ def new_identity() -> Identity:
 
 
 def read_credentials(storage: Storage) -> Identities:
-    """Empty if the folder has none."""
+    """A folder's identities, which are empty if it has none."""
     if (data := storage.read(CREDENTIALS, 0, 1 << 20)) is None:
         return {}
     newest, *others = re.split(rb"%b(\S+)" % _RETIRED.encode(), data)
@@ -110,7 +111,7 @@ def rotate_credentials(storage: Storage, grace_s: float) -> None:
 
 
 class DamagedCredentialsError(WeightsError):
-    """The file can be read, and is not what was written."""
+    """The credentials' file can be read, and is not what was written."""
 
 
 @lru_cache(16)  # it is read twice a second

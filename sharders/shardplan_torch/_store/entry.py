@@ -126,7 +126,7 @@ def encode_header(entry: Entry) -> bytes:
 
 
 def decode_header(name: str, data: bytes, is_whole: bool) -> Entry | None:
-    """From the first bytes of the file `name`. None if they fail their checksum."""
+    """The entry in the first bytes of the file `name`. None if they fail their checksum."""
     line, _, body = data.partition(b"\n")
     if line[:8] != b"%08x" % zlib.crc32(text := line[9:]) or not text:
         return None

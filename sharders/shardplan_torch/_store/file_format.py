@@ -119,7 +119,7 @@ class Extent(NamedTuple, Generic[_Stored]):
 
 
 def stored_tables(model: Model) -> list[StoredTable]:
-    """In file order: wider elements first, to align every tensor, then by name."""
+    """A model's tables in file order: wider elements first, to align every tensor, then by name."""
     tables = [
         StoredTable(module.path, t.name, t.num_embeddings, t.embedding_dim, t.data_type)
         for module, t in model.tables()
@@ -168,7 +168,8 @@ def decode_ties(metadata: Mapping[str, str]) -> Ties:
 
 
 def digest_of(header: bytes | bytearray, checksums: bytes | bytearray) -> str:
-    """Equal for equal weights, whenever and from whichever plan they were saved."""
+    """A file's digest, which is equal for equal weights, whenever and from whichever plan they were
+    saved."""
     return hashlib.sha256(header + checksums).hexdigest()
 
 
@@ -195,7 +196,7 @@ def tensor_index(extents: Sequence[Extent[Stored]]) -> dict[str, Any]:
 
 
 def encode_header(stored: Sequence[Stored], ties: Ties, quantizer: str = "minmax") -> bytes:
-    """With nothing stored, it is the whole of a folder's marker."""
+    """A weights file's header. With nothing stored, it is the whole of a folder's marker."""
     lists: dict[str, list[Any]] = {"tables": [], "orders": [], **{kind: [] for kind in KINDS}}
     for item in stored:
         if isinstance(item, StoredState):

@@ -14,7 +14,8 @@ from shardplan_torch._store.weights_file import WeightsFile
 
 
 class FileWeights(WeightSource):
-    """Float rows are quantized to the plan's type as they are read."""
+    """One weights file as a weight source. Float rows are quantized to the plan's type as they are
+    read."""
 
     def __init__(self, file: WeightsFile) -> None:
         self.file, self.place, self.quantizer = file, file.storage.root, file.quantizer

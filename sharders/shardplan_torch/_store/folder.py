@@ -42,7 +42,7 @@ def root_of(folder: object) -> Place:
 
 
 def is_ours(weights: object) -> bool:
-    """Whether it names a folder of ours. One whose marker is damaged counts."""
+    """Whether `weights` names a folder of ours. One whose marker is damaged counts."""
     if not is_named(weights):
         return False
     if isinstance(path := path_of(weights), Path) and (cause := dangling_link(path / MARKER)):
@@ -69,7 +69,8 @@ def not_our_format(weights: object, user: str) -> WeightsError:
 
 
 def check_ours(folder: Folder, user: str) -> None:
-    """Workers, disks, mapping and publishing need our own folder. Others get the way to one."""
+    """Raises unless it is our own folder, which workers, disks, mapping and publishing need. The
+    error says how to make one."""
     if not is_ours(path_of(folder)):
         path = place_of(folder)
         if not (path.exists() if isinstance(path, BucketPath) else os.path.exists(path)):
@@ -79,7 +80,7 @@ def check_ours(folder: Folder, user: str) -> None:
 
 
 def open_log(root: Place) -> Log:
-    """For reading. It changes nothing in the folder, whatever its format."""
+    """Opens a folder's log for reading. It changes nothing in the folder, whatever its format."""
     log = Log(storage := storage_at(root))
     marker = storage.read(MARKER, 0, len(MARKER_BYTES) + 1)
     if marker == MARKER_BYTES or (marker is None and storage.names("log")):

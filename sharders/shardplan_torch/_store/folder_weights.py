@@ -182,7 +182,7 @@ class FolderWeights(Bookmark, FileWeights):
         return self._state[1].read(start, stop)
 
     def _published(self, key: Key, ids: range = _ALL) -> _Published:
-        """It has at least those of `ids`."""
+        """What was published of a table: at least the rows of `ids`."""
         if key in self._read:
             return self._read[key]
         merged: list[_Published] = []
@@ -209,7 +209,7 @@ class FolderWeights(Bookmark, FileWeights):
 def open_version(
     log: Log, path: Place, number: int | None = None, head: Head | None = None
 ) -> FolderWeights:
-    """That very version, or by default the current one."""
+    """Opens that very version, or by default the current one."""
     head = log.head(head)
     while True:
         if number is None and head.damage:

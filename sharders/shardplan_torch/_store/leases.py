@@ -77,7 +77,7 @@ class Lease:
 
 
 def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
-    """Those of live processes. With `sweep`, the leases of the others are deleted."""
+    """The claims of live processes. With `sweep`, the leases of the others are deleted."""
     for name in (f"leases/{name}" for name in filter(OWN_NAME.match, storage.names("leases"))):
         try:
             record = _LeaseFile.model_validate_json(storage.read(name, 0, 1 << 20) or b"")
@@ -92,7 +92,8 @@ def claims(storage: Storage, sweep: bool = False) -> Iterator[Claim]:
 
 
 def _has_ended(record: _LeaseFile) -> bool:
-    """Only a process on the same host can tell that before the lease runs out."""
+    """Whether a lease's process has ended. Only a process on the same host can tell that before the
+    lease runs out."""
     try:
         if record.host == _host():
             os.kill(record.pid, 0)
@@ -102,7 +103,7 @@ def _has_ended(record: _LeaseFile) -> bool:
 
 
 def _host() -> str:
-    """Equal for processes that see the same process ids."""
+    """A name that is equal for processes that see the same process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -111,7 +112,8 @@ def _host() -> str:
 
 
 def _remove(storage: Storage, name: str, lock: RLock, pid: int) -> None:
-    """The garbage collector may call this in a served call, which must not wait for a bucket."""
+    """Deletes a lease's file. The garbage collector may call this in a served call, which must not
+    wait for a bucket."""
     if os.getpid() == pid and isinstance(storage.root, BucketPath):
         _leaving[name] = partial(_delete, storage, name, lock)
         _woken.put(None)
@@ -152,7 +154,7 @@ def _start_renewing() -> None:
 
 
 def _renew_in_child() -> None:
-    """A forked child may outlive its parent, so it takes leases of its own."""
+    """Gives a forked child leases of its own, since it may outlive its parent."""
     _start_renewing.cache_clear()
     _leaving.clear()
     for lease in list(_live):

@@ -69,7 +69,8 @@ class Log:
         self.storage = storage
 
     def head(self, known: Head | None = None) -> Head:
-        """`known` is an earlier one. It spares a listing, but hides entries beyond a gap."""
+        """Finds the end of the log. `known` is an earlier head. It spares a listing, but hides
+        entries beyond a gap."""
         last = None
         for look in count():
             position = known.position if known and not look else next(self._positions(), -1)
@@ -108,7 +109,7 @@ class Log:
         raise self.fault(name, "is missing")
 
     def entries(self, head: Head, versions: list[range]) -> list[Entry]:
-        """Those of these versions, none of them a stray. Each range is within one run."""
+        """The entries of these versions, none of them a stray. Each range is within one run."""
         entries = []
         for numbers in filter(None, versions):
             shift = head.catalog.position_of(numbers.start) - numbers.start
@@ -173,7 +174,8 @@ class Log:
         raise AssertionError
 
     def check_not_doomed(self, head: Head, names: list[str]) -> None:
-        """For a writer that is about to commit files of its own on top of `head`."""
+        """Raises if retention is to delete, or has deleted, files that a writer is about to commit
+        on top of `head`."""
         found = read_ahead(self.storage.root, self.exists, names)
         for name, is_there in zip(names, found, strict=True):
             if name in head.catalog.doomed or not is_there:
@@ -222,7 +224,8 @@ class Log:
         return (position for position, suffix, _ in self._listed() if not suffix)
 
     def _head_at(self, position: int, known: Head | None) -> Head:
-        """The caller has found no entry after this one. The order of the reads is the proof."""
+        """The head at an entry after which the caller has found no other. The order of the reads is
+        the proof."""
         if self.exists(name_of(position + 1) + TOMBSTONE):
             raise self.fault(name_of(position + 1), "is missing, and so are all after it")
         if position < 0:
@@ -259,7 +262,7 @@ class Log:
         return False
 
     def _damaged_head(self, position: int, damage: str) -> Head:
-        """From the last catalog that can be read, so that a writer takes no number twice."""
+        """A head from the last catalog that can be read, so that a writer takes no number twice."""
         token, written, at = "", Catalog(), (-1, "")
         with suppress(_BadEntryError):
             token = self.entry(position).token
@@ -308,7 +311,8 @@ class Log:
         return landed
 
     def _ask_for_pause(self, until: ExitStack, seconds: float) -> None:
-        """A slow writer would otherwise lose to quick ones for ever. It is a plea, and no lock."""
+        """Asks the other writers to wait. A slow writer would otherwise lose to quick ones for
+        ever. It is a plea, and no lock."""
         until.callback(self._end_pause)
         self.storage.create(_PAUSE, [f"{seconds:.3f} {secrets.token_hex(8)}".encode()])
 

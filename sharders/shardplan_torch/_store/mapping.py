@@ -89,11 +89,12 @@ class MappedFile:
             return torch.from_numpy(rows)
 
     def count_as_verified(self, shard: Shard) -> None:
-        """For a shard whose rows have been read from the file, which verifies them."""
+        """Notes that a shard's rows have been read from the file, which verifies them."""
         self._verified[shard.module, shard.table].add((shard.offsets[0], shard.sizes[0]))
 
     def finish(self) -> None:
-        """If all of the file's rows were verified, the next process need not do that again."""
+        """Leaves a note if all of the file's rows were verified, so that the next process need not
+        do that again."""
         if not self._is_verified and all(
             sum(height for _, height in self._verified[module.path, table.name])
             == table.num_embeddings

@@ -25,7 +25,8 @@ Weights = Folder | Mapping[str, Any]
 def open_weights(
     weights: Weights | WeightSource, modules: Iterable[Module] = (), version: int | None = None
 ) -> WeightSource:
-    """`modules` are all that will be read. Together they tell a training checkpoint's prefix."""
+    """Opens a `weights` argument, of which `modules` are all that will be read. Together they tell
+    a training checkpoint's prefix."""
     if isinstance(weights, WeightSource):
         return weights
     if is_named(weights) and version is not None:
@@ -57,7 +58,8 @@ def open_own(weights: object) -> FileWeights | None:
 
 
 def open_folder(folder: Folder, user: str, version: int | None = None) -> FolderWeights:
-    """`user` is what needs our own format, for the error if it is another."""
+    """Opens one version of our own folder. `user` is what needs our own format, for the error if it
+    is another."""
     check_ours(folder, user)
     try:
         return open_version(open_log(root_of(folder)), path_of(folder), version)
@@ -66,7 +68,7 @@ def open_folder(folder: Folder, user: str, version: int | None = None) -> Folder
 
 
 def current_file(log: Log, head: Head) -> WeightsFile:
-    """That of the current checkpoint, which has its tables' shapes and types."""
+    """The weights file of the current checkpoint, which has its tables' shapes and types."""
     if head.catalog.current.number < 0:
         raise WeightsError(head.damage or f"{log.storage.root} has no current checkpoint")
     file = head.catalog.checkpoint_of(head.catalog.current.number).file
@@ -74,7 +76,7 @@ def current_file(log: Log, head: Head) -> WeightsFile:
 
 
 def present_file(folder: Folder) -> WeightsFile | None:
-    """That which is current in a folder, if it has one that can be read."""
+    """The weights file that is current in a folder, if it has one that can be read."""
     with unless_unreadable():
         log = open_log(root_of(folder))
         return current_file(log, log.head())
@@ -87,7 +89,7 @@ def present_model(folder: Folder) -> Model | None:
 
 @contextmanager
 def naming_tables(disk_shards: Sequence[Shard]) -> Iterator[None]:
-    """Around opening a checkpoint: an error also says which tables cannot do without its file."""
+    """Makes an error in opening a checkpoint also say which tables cannot do without its file."""
     try:
         yield
     except WeightsError as error:

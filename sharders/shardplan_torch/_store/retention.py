@@ -51,7 +51,8 @@ def apply_retention(log: Log, keep: int | None = None, discard: int | None = Non
 
 
 def _row_files(log: Log, head: Head, kept: Catalog, known: dict[int, set[str]]) -> set[str]:
-    """Those of the versions that are kept. `known` has them by version, for the next try."""
+    """The row files of the versions that are kept. `known` has them by version, for the next
+    try."""
     spans = (range(run.first, run.last + 1) for run in kept.runs)
     for numbers in spans:
         unread = next((number for number in numbers if number not in known), numbers.stop)

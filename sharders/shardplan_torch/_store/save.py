@@ -47,7 +47,7 @@ from shardplan_torch._store.write import drafted
 
 
 class SaveOptions(NamedTuple):
-    """As `save_weights` takes them."""
+    """The options of `save_weights`."""
 
     step: int | None = None
     published: Published | None = None
@@ -245,7 +245,8 @@ def _quantizer(
     origin: Origin | None,
     folder: Folder,
 ) -> Quantizer:
-    """That of rows which are quantized already; else the one asked for; else the folder's."""
+    """A checkpoint's quantizer: that of rows which are quantized already; else the one asked for;
+    else the folder's."""
     own = origin.bookmark.file.quantizer if origin else source.quantizer
     for module, table in model.tables():
         if table.data_type not in FLOAT_DTYPES and not source.has_floats(module.path, table):
@@ -265,7 +266,8 @@ def _is_same(first: Place, second: Place) -> bool:
 
 
 def _log_for_drafts(root: Place) -> Log:
-    """A local folder gets its marker, or is moved on from an older format, only at the commit."""
+    """The log to write a save's drafts beside. A local folder gets its marker, or is moved on from
+    an older format, only at the commit."""
     if not isinstance(root, Path):
         return log_to_write(root) if (root / MARKER).is_file() else Log(storage_at(root))
     try:

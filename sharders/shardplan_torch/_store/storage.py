@@ -38,7 +38,7 @@ class OpenFile(ABC):
 
     @abstractmethod
     def read(self, start: int, size: int) -> bytearray:
-        """Fewer bytes if the file ends before."""
+        """Reads a range, which has fewer bytes if the file ends before."""
 
 
 class Storage(ABC):
@@ -61,7 +61,7 @@ class Storage(ABC):
 
     @abstractmethod
     def read(self, name: str, start: int, size: int) -> bytes | None:
-        """Up to `size` bytes, or None if there is no such file."""
+        """Reads up to `size` bytes, or gives None if there is no such file."""
 
     @abstractmethod
     def open(self, name: str) -> OpenFile: ...
@@ -230,7 +230,8 @@ def _link(draft: Path, path: Path) -> bool:
 
 
 def _take_after(target: int | Path, model: Path) -> None:
-    """Gives it the mode and the owner of `model`, so that root does not take a user's folder."""
+    """Gives `target` the mode and the owner of `model`, so that root does not take a user's
+    folder."""
     with suppress(OSError):
         status = model.stat()
         os.chmod(target, stat.S_IMODE(status.st_mode))

@@ -29,7 +29,7 @@ def is_noted(file: WeightsFile, status: os.stat_result) -> bool:
 
 
 def note(file: WeightsFile, status: os.stat_result) -> None:
-    """`status` is the file's from before it was read."""
+    """Notes that a file was verified. `status` is the file's from before it was read."""
     for root in _places(file):
         with suppress(OSError, WeightsError):
             root.mkdir(parents=True, exist_ok=True)
@@ -58,6 +58,7 @@ def _name(file: WeightsFile, status: os.stat_result) -> str:
 
 
 def _places(file: WeightsFile) -> list[Path]:
-    """A reader writes nothing into a folder of an older format."""
+    """The folders in which a file's note may lie. A reader writes nothing into a folder of an older
+    format."""
     places = [cache_folder()] if file.name == MARKER else [file.storage.root, cache_folder()]
     return [place for place in places if isinstance(place, Path) and place.is_absolute()]

@@ -102,7 +102,7 @@ class WeightsFile:
 
     @cached_property
     def model(self) -> Model:
-        """Its tables' names, shapes and types. The rest is made up."""
+        """A model with the file's table names, shapes and types. The rest is made up."""
         modules = defaultdict(list)
         for module, name, rows, columns, data_type in (x.table for x in self._extents.values()):
             shape = {"num_embeddings": rows, "embedding_dim": columns}
@@ -115,13 +115,13 @@ class WeightsFile:
         return self._read_rows(self.extent(module_path, table), start, stop)
 
     def blocks(self, extent: Extent[Stored], start: int, stop: int) -> Blocks:
-        """Those that hold these bytes of a tensor."""
+        """The blocks that hold these bytes of a tensor."""
         end = min(stop + -stop % BLOCK_BYTES, extent.table.size_bytes)
         origin = self.data_start + extent.start
         return Blocks(origin + start - start % BLOCK_BYTES, origin + end, extent)
 
     def read_blocks(self, blocks: Blocks, copy: OpenFile | None = None) -> bytearray:
-        """Their verified bytes, from this file or from a copy of it."""
+        """The verified bytes of these blocks, from this file or from a copy of it."""
         start, stop, extent = blocks
         file, table, begin = (
             copy or self.opened,
@@ -138,7 +138,8 @@ class WeightsFile:
         return data
 
     def order(self, module_path: str, table: str, in_place: bool) -> RowOrder | None:
-        """As `WeightSource.order`. Its map is verified either way."""
+        """The order of a table's stored rows, as `WeightSource.order` gives it. Its map is verified
+        either way."""
         if not in_place:
             return self._read_order(module_path, table, False)
         if (module_path, table) not in self._mapped_orders:
@@ -171,7 +172,7 @@ class WeightsFile:
         return next((list(tie) for tie in self.ties if key in tie), [key])
 
     def tensors(self, kind: str) -> dict[Key, StateTensor]:
-        """Those of one of the `KINDS`."""
+        """The file's tensors of one of the `KINDS`."""
         return {
             key: StateTensor(x.table.dtype, x.table.shape, partial(self._read_rows, x))
             for key, x in self._others[kind].items()

@@ -28,7 +28,7 @@ class AccessHistogram:
         self._counts += np.bincount(bins, minlength=len(self._edges))
 
     def shares(self) -> Array:
-        """Of the rows before each edge."""
+        """The share of the lookups that go to the rows before each edge."""
         shares: Array = self._counts.cumsum() / self._counts.sum()
         return shares
 

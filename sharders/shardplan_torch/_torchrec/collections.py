@@ -105,7 +105,8 @@ def collection_at(model: nn.Module, path: str) -> nn.Module:
 
 
 def is_float(module: nn.Module) -> bool:
-    """A float collection is quantized as it is sharded, to the types that the plan gives."""
+    """Whether a collection holds floats. A float collection is quantized as it is sharded, to the
+    types that the plan gives."""
     return isinstance(module, PLAIN) or isinstance(lookup_of(module), _FLOAT)
 
 

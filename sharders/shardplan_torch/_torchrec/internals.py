@@ -46,7 +46,8 @@ def processors_of(module: Any) -> Any:
 
 
 def reads_positions_from_weights(processor: Any) -> bool:
-    """A training pipeline may have told position weights so."""
+    """Whether position weights read each id's position from the batch's weights, as a training
+    pipeline may have told them to."""
     return bool(processor._pre_processed)
 
 
@@ -78,7 +79,7 @@ def remap_fault(module: Any) -> str | None:
 
 
 def remap_step(config: Any, module: Any) -> SortedRemap | HashedRemap:
-    """From a table's MCH or MPZCH module, or from one rank's part of it."""
+    """The step of a table's MCH or MPZCH module, or of one rank's part of it."""
     make = _sorted_remap if isinstance(module, MCHManagedCollisionModule) else _hashed_remap
     fields = {"table": config.name, "rows": config.num_embeddings}
     return make(module, **fields, features=config.feature_names)
@@ -115,7 +116,7 @@ def process_group_of(module: Any) -> Any:
 
 
 def parts_of_sharded(module: Any) -> tuple[Any, Any, Any]:
-    """Of a module that a trainer has sharded: its lookup, and its remaps and processors or None."""
+    """The lookup of a module that a trainer has sharded, and its remaps and processors or None."""
     if isinstance(module, BaseShardedManagedCollisionEmbeddingCollection):
         return module._embedding_module, remaps_in(module._managed_collision_collection), None
     if isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection):
@@ -124,7 +125,7 @@ def parts_of_sharded(module: Any) -> tuple[Any, Any, Any]:
 
 
 def configs_of_sharded(lookup: Any) -> tuple[list[Any], bool | None] | None:
-    """Its tables, and whether its bags are weighted, or None for sequences."""
+    """A sharded lookup's tables, and whether its bags are weighted, or None for sequences."""
     if isinstance(lookup, ShardedEmbeddingBagCollection):
         return lookup._embedding_bag_configs, lookup._is_weighted
     if isinstance(lookup, ShardedEmbeddingCollection):
@@ -133,7 +134,8 @@ def configs_of_sharded(lookup: Any) -> tuple[list[Any], bool | None] | None:
 
 
 def fields_of(batch: KeyedJaggedTensor) -> tuple[Any, ...]:
-    """Its keys, values, lengths, weights, strides and inverse indices, with no method called."""
+    """A batch's keys, values, lengths, weights, strides and inverse indices, with no method
+    called."""
     return (
         batch._keys,
         batch._values,
@@ -145,7 +147,7 @@ def fields_of(batch: KeyedJaggedTensor) -> tuple[Any, ...]:
 
 
 def leaves_of(batch: KeyedJaggedTensor) -> tuple[Any, ...]:
-    """As pytree flattens it."""
+    """A batch's leaves, as pytree flattens it."""
     return (
         batch._values,
         batch._weights,
@@ -179,7 +181,8 @@ def quantized_rows(collection: Any) -> dict[str, Tensor]:
 
 
 def quantized_table_order(collection: Any) -> list[str]:
-    """A quantized collection regroups its tables: bags by pooling, and sequences by type."""
+    """The order of a quantized collection's tables. A quantized collection regroups its tables:
+    bags by pooling, and sequences by type."""
     return [table.name for tables in collection._key_to_tables.values() for table in tables]
 
 

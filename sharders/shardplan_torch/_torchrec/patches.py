@@ -21,7 +21,8 @@ def replaced_methods(what: str, module: nn.Module) -> Iterator[str]:
 
 
 def patches(what: str, module: nn.Module) -> Iterator[str]:
-    """Those of a module inside the one that is sharded, whose hooks would be lost too."""
+    """Describes the patches of a module inside the one that is sharded, whose hooks would be lost
+    too."""
     yield from replaced_methods(what, module)
     if has_forward_hooks(module):
         yield f"{what} has a forward hook, which would be lost. Remove it, or hook the collection"

@@ -17,7 +17,7 @@ def table_name(path: str) -> str:
 
 
 def plain_fields(path: str, module: Any) -> dict[str, Any]:
-    """Whether it is weighted, and its table, as fields of a `Module`."""
+    """A plain embedding's table, and whether it is weighted, as fields of a `Module`."""
     table = {
         "name": table_name(path),
         "num_embeddings": module.num_embeddings,
@@ -34,7 +34,8 @@ def plain_fields(path: str, module: Any) -> dict[str, Any]:
 
 
 def plain_steps(path: str, module: Any) -> list[SkipPadding]:
-    """An `nn.Embedding` reads its padding row like any other."""
+    """The step that skips a bag's `padding_idx`, if it has one. An `nn.Embedding` reads its padding
+    row like any other."""
     if isinstance(module, nn.Embedding) or module.padding_idx is None:
         return []
     row = module.padding_idx % module.num_embeddings

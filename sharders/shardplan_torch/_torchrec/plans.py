@@ -110,7 +110,8 @@ def _parameter_sharding(
 
 
 def _on_every_rank(shards: list[_RankShard], world_size: int) -> list[_RankShard]:
-    """Stock gives row-wise shard N to rank N, so the ranks left out get shards of no rows."""
+    """A row-wise table's shards, with one on every rank. Stock gives row-wise shard N to rank N, so
+    the ranks left out get shards of no rows."""
     rows = {rank: sizes[0] for rank, _, sizes in shards}
     columns = shards[0][2][1]
     padded, start = [], 0
@@ -166,8 +167,9 @@ def _shards_of(
 
 
 def _stored_widths(table: Table) -> set[int]:
-    """TorchRec plans the tensor in the state dict, in which a quantized row may have its scale,
-    bias and padding, and a float row is bytes: 144 columns for an INT8 table of 128."""
+    """The widths that TorchRec's plan may give a table. TorchRec plans the tensor in the state
+    dict, in which a quantized row may have its scale, bias and padding, and a float row is bytes:
+    144 columns for an INT8 table of 128."""
     per_byte = max(1, 8 // BITS[table.data_type])
     return {per_byte * row_bytes(table.data_type, table.embedding_dim, d) for d in ROW_ALIGNMENT}
 

@@ -33,7 +33,8 @@ class BagStatistics:
         self._longest = dict.fromkeys(table.feature_names, 0)
 
     def add(self, features: Features, samples: int) -> None:
-        """In a variable batch, a feature may have fewer bags than there are `samples`."""
+        """Counts one batch. In a variable batch, a feature may have fewer bags than there are
+        `samples`."""
         for name in self._bags.keys() & features.keys():
             ids, lengths, _ = features[name]
             self._bags[name] += samples
@@ -41,7 +42,8 @@ class BagStatistics:
             self._longest[name] = max(self._longest[name], int(lengths.max(initial=0)))
 
     def ids_read(self, features: Features) -> Array:
-        """Those of all its features, interleaved, so that any run of them is a fair sample."""
+        """The ids of all the table's features, interleaved, so that any run of them is a fair
+        sample."""
         own = [self._rows_read(name, features[name].ids) for name in self._bags if name in features]
         ids = np.concatenate([np.empty(0, np.int64), *own], dtype=np.int64, casting="unsafe")
         if len(own) < 2:

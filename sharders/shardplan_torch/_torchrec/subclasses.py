@@ -31,7 +31,7 @@ def base_of(module: nn.Module, known: Container[type]) -> type | None:
 
 
 def settings_of(module: nn.Module) -> dict[str, object]:
-    """Its public numbers and texts, which a model may read from what takes its place."""
+    """A module's public numbers and texts, which a model may read from what takes its place."""
     found = _added(type(module), nn.Module) | vars(module)
     return {k: x for k, x in found.items() if isinstance(x, _SETTINGS) and not k.startswith("_")}
 

@@ -17,8 +17,9 @@ _META = torch.device("meta")
 
 
 def unsharded(model: nn.Module) -> nn.Module:
-    """It shares all other modules with `model`, which stays as it is. A sharded module of a kind
-    that is not supported stays too, and is refused by its name later."""
+    """A copy of a trainer's sharded model, with its collections unsharded and empty. It shares all
+    other modules with `model`, which stays as it is. A sharded module of a kind that is not
+    supported stays too, and is refused by its name later."""
 
     @cache  # a module may be registered under several paths
     def twin_of(module: nn.Module) -> nn.Module:

@@ -78,7 +78,8 @@ class Bound:
     """The lower bound on a request's latency, which `refine` raises by branching."""
 
     def __init__(self, shardings: Shardings, memory: float = 1.0) -> None:
-        """With only a part of the `memory`, it gives guides and no bound."""
+        """Solves the root branch. With only a part of the `memory`, it gives guides and no
+        bound."""
         self._memory = memory
         self._shardings, self._relaxation = shardings, Relaxation(shardings)
         self._order = count()
@@ -102,7 +103,7 @@ class Bound:
 
     @property
     def value_us(self) -> float:
-        """Infinite once it is proved that nothing fits."""
+        """The bound so far, which is infinite once it is proved that nothing fits."""
         lowest = self._branches[0].bound_us if self._branches else np.inf
         return lowest if lowest <= self._ceiling_us else np.inf
 
@@ -133,7 +134,7 @@ class Bound:
                 heapq.heappush(self._branches, child._replace(seeds=seeds, solution=None))
 
     def guides(self, most: int) -> list[Guide]:
-        """From the lowest branches that were solved."""
+        """Guides for the search, from the lowest branches that were solved."""
         solved = [b.solution for b in sorted(self._branches) if b.solution and b.solution.responses]
         return [self._guide(solution) for solution in solved[:most]]
 

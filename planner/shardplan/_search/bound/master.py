@@ -30,7 +30,8 @@ class MasterProblem:
     def __init__(
         self, space: Space, pricing: PricingProblem, bucket: Ints, counts: Ints, low_us: float
     ) -> None:
-        """`counts` has the fewest and the most ranks in use. The makespan is at least `low_us`."""
+        """Sets up the LP. `counts` has the fewest and the most ranks in use. The makespan is at
+        least `low_us`."""
         ranks, self._space = clocks(space, counts), space
         self._pricing, self._bucket = pricing, bucket
         classes, buckets = self._classes, self._buckets = len(ranks), int(bucket.max()) + 1
@@ -122,7 +123,7 @@ class MasterProblem:
         )
 
     def solve(self) -> Duals | None:
-        """None if there was nothing new to solve, or the solver gave up."""
+        """The LP's new prices, or None if there was nothing new to solve or the solver gave up."""
         if not self._grown:
             return None
         self._grown = False

@@ -73,7 +73,7 @@ class PricingProblem:
         self._absent[self._slot[self.holds_weights]] = 0
 
     def without(self, bans: Bans, closed: Bools) -> "PricingProblem":
-        """The same with none of these strategies, and with no rank of the `closed` classes."""
+        """This problem with none of these strategies, and with no rank of the `closed` classes."""
         pricing = copy(self)
         pricing.gather_us = np.where(closed, np.inf, self.gather_us)
         for unit, strategies in bans.items():

@@ -86,7 +86,8 @@ class Relaxation:
         seeds: list[Duals],
         enough_us: float,
     ) -> Solution | None:
-        """None if no placement's slowest rank is in this range. Stops at a bound of `enough_us`.
+        """The optimum of one branch, or None if no placement's slowest rank is in this range. Stops
+        at a bound of `enough_us`.
 
         `counts` is [2, class]: the fewest and the most ranks that are in use.
         No class's first call may cost between the range's ends, so that its time is linear there.

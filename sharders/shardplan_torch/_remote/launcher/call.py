@@ -27,7 +27,8 @@ class _Attempt(NamedTuple):
 
 
 class Call:
-    """It is sent when it is made. The thread that made it then calls `answer` or `abandon`."""
+    """One request to a rank, which is sent when it is made. The thread that made it then calls
+    `answer` or `abandon`."""
 
     def __init__(
         self, links: Links, rank: Replicas, method: str, arrays: Sequence[Array], answer_bytes: int
@@ -77,7 +78,8 @@ class Call:
             self._attempts.popitem()[0].cancel()
 
     def _hedge(self) -> None:
-        """A silent worker is not working on the request, so asking another adds no load."""
+        """Asks a second replica, if the first is silent or an extra request can be afforded. A
+        silent worker is not working on the request, so asking another adds no load."""
         waited_for = [attempt.link for attempt in self._attempts.values()]
         other = self._rank.choose(self._version, self._tried)
         for link in waited_for:
@@ -100,7 +102,8 @@ class Call:
         raise RankDownError(*rank.place, self._reason)
 
     def _another(self) -> WorkerLink | None:
-        """One that had no room a moment ago, or a worker that is up and not yet found."""
+        """Another link to ask: one that had no room a moment ago, or a worker that is up and not
+        yet found."""
         left_s = self._started_at + self._links.timeout_s - monotonic()
         if self._busy and left_s > 0:
             sleep(_BUSY_S)

@@ -30,8 +30,9 @@ class DialResult(NamedTuple):
 
 
 class Dialler:
-    """`use` makes a link of each connection, and returns when that has ended, with the reason.
-    It gives None for a worker that is linked under another address."""
+    """The thread that dials one address, again and again. `use` makes a link of each connection,
+    and returns when that has ended, with the reason. It gives None for a worker that is linked
+    under another address."""
 
     def __init__(
         self,

@@ -28,7 +28,8 @@ _FIRST_REST_S, _LONGEST_REST_S = 0.5, 16.0
 
 
 class WorkerLink:
-    """Its dialler's thread calls `run`. Any thread may call the rest. It never opens again."""
+    """A launcher's connection to one worker. Its dialler's thread calls `run`. Any thread may call
+    the rest. It never opens again."""
 
     def __init__(
         self,
@@ -108,7 +109,8 @@ class WorkerLink:
         return self.failure
 
     def _converse(self, on_standing: Callable[[], None]) -> Iterator[bytes]:
-        """gRPC runs this in a thread of its own, which a worker that hangs can block anywhere."""
+        """Yields a demand at each heartbeat. gRPC runs this in a thread of its own, which a worker
+        that hangs can block anywhere."""
         self._is_due.wait()
         while self.failure is None:
             self._asked_at = monotonic()

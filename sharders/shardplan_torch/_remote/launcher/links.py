@@ -183,7 +183,7 @@ class Links:
         self.credentials.close()
 
     def _diallers_for(self, rank: Replicas) -> list[Dialler]:
-        """Those whose address has, or may have, a worker of that rank."""
+        """The diallers whose address has, or may have, a worker of that rank."""
         return [x for x in self._diallers if x.is_wanted and x.place in (rank.place, None)]
 
     def _hopeless(self, rank: Replicas) -> str | None:
@@ -252,7 +252,7 @@ def _is_ready(link: WorkerLink | None) -> bool:
 
 
 def _is_awaited(dialler: Dialler) -> bool:
-    """Whether its first attempt, which includes the worker's load, is worth waiting for."""
+    """Whether a dialler's first attempt, which includes the worker's load, is worth waiting for."""
     if dialler.finished or _is_ready(link := dialler.link):
         return False
     return link is not None or monotonic() < dialler.made_at + _FIRST_ANSWER_S

@@ -15,7 +15,8 @@ _FORGET_S = 30.0  # a worker that has not announced itself again
 
 
 class Rendezvous:
-    """Hands the addresses to its `Links`, of which there are two during a reload."""
+    """The server that workers announce themselves to. It hands their addresses to its `Links`, of
+    which there are two during a reload."""
 
     def __init__(self, address: Address, bind: str | None, links: Links) -> None:
         try:

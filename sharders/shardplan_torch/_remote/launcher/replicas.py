@@ -35,7 +35,7 @@ class Replicas:
         return [link for link in self.connected() if version in link.standing.versions]
 
     def up(self, version: Version) -> list[WorkerLink]:
-        """Those that can be expected to answer the next lookup."""
+        """The links that can be expected to answer the next lookup."""
         return [link for link in self.serving(version) if not link.standing.is_draining]
 
     def choose(self, version: Version, tried: Collection[WorkerLink]) -> WorkerLink | None:
@@ -63,13 +63,15 @@ class Replicas:
         return max(_LATE * self._usual_s_per_byte * (size_bytes + _FIXED_BYTES), _LEAST_PATIENCE_S)
 
     def count_answer(self, size_bytes: int, seconds: float) -> None:
-        """One stall must not make lateness the rule, so an answer counts as just late at most."""
+        """Adds an answer's time to the usual one. One stall must not make lateness the rule, so an
+        answer counts as just late at most."""
         each = min(seconds, self.patience_s(size_bytes)) / (size_bytes + _FIXED_BYTES)
         self._usual_s_per_byte += (each - self._usual_s_per_byte) / 16
         self._saved = min(self._saved + _EXTRA_LOAD, _MOST_SAVED)
 
     def spend_extra_request(self) -> bool:
-        """Where all replicas are slow because they are busy, asking twice would make it worse."""
+        """Takes a second request from the budget, and says whether there was one. Where all
+        replicas are slow because they are busy, asking twice would make it worse."""
         may = self._saved >= 1
         self._saved -= may
         return may

@@ -25,7 +25,8 @@ _NO_NEWS = "No match found for server name|is not suitable for production|absl::
 
 
 def take_over_grpc_log() -> None:
-    """Before gRPC's first use, in a process that is only a worker. GRPC_VERBOSITY turns it off."""
+    """Routes what gRPC prints into our log. Call it before gRPC's first use, in a process that is
+    only a worker. GRPC_VERBOSITY turns it off."""
     if os.environ.get("GRPC_VERBOSITY", "NONE") != "NONE":
         return
     os.environ["GRPC_VERBOSITY"] = "INFO"

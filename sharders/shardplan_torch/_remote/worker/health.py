@@ -16,7 +16,8 @@ from shardplan_torch._remote.worker.worker import RankWorker
 
 
 def serve_health(worker: RankWorker, address: Address) -> None:
-    """In threads of its own, for as long as the process lives."""
+    """Serves `/healthz` and `/metrics` in threads of their own, for as long as the process
+    lives."""
     own = CollectorRegistry()
     ProcessCollector(registry=own)
     own.register(_WorkerCollector(worker))
@@ -48,7 +49,8 @@ def serve_health(worker: RankWorker, address: Address) -> None:
 
 
 def why_not_ready(worker: RankWorker) -> str | None:
-    """One that cannot get to the folder's current version is ready while it answers rightly."""
+    """Why the worker is not ready, if it is not. One that cannot get to the folder's current
+    version is ready while it answers rightly."""
     inventory, sessions = worker.inventory, worker.inventory.attached()
     if worker.draining.is_set():
         return "draining"

@@ -73,7 +73,7 @@ class Loaded:
         self.follower.hold(is_moving)
 
     def provide(self, version: Version) -> bool:
-        """Whether it has that version now, or may come to have it by following."""
+        """Whether the replica has that version now, or may come to have it by following."""
         replica, follower, turn = self.replica, self.follower, self.owner.turn
         while not turn.acquire(timeout=_TEND_S):
             if replica.has(version):  # its owner waits for storage, and will then see the launcher
@@ -149,13 +149,14 @@ class Inventory:
         return [session for session in self.sessions() if self.find(session.version) is loaded]
 
     def versions_from(self, session: Session) -> list[Version]:
-        """Those that it could answer that launcher at."""
+        """The versions at which the worker could answer that launcher."""
         own = (x for x in self.loaded if x.checkpoint == session.checkpoint and not x.damage)
         last = session.version.number - 1
         return sorted({version for x in own for version in x.replica.versions_after(last)})
 
     def sessions(self) -> list[Session]:
-        """Also those that may come back, after a renewal of credentials or a lost connection."""
+        """The live sessions, and those that may come back after a renewal of credentials or a lost
+        connection."""
         now = monotonic()
         return [session for session in self._sessions.values() if session.ends_at > now]
 
@@ -166,7 +167,7 @@ class Inventory:
         return self._sessions.get(launcher)
 
     def enter(self, session: Session) -> None:
-        """It takes the place of its launcher's last."""
+        """Adds a session, in the place of its launcher's last."""
         with self._lock:
             self._sessions = {each.launcher: each for each in (*self.sessions(), session)}
 
@@ -174,7 +175,8 @@ class Inventory:
         session.ends_at = monotonic() + _LINGER_S * session.is_served
 
     def provide(self, session: Session) -> None:
-        """It may take as long as a load. Raises `RefusedError` if the folder lacks its version."""
+        """Makes sure that a session's version is loaded. It may take as long as a load. Raises
+        `RefusedError` if the folder lacks its version."""
         if not self._has_or_will_have(session):
             with self._owner.turn:
                 self._provide(session)
@@ -264,7 +266,7 @@ class Inventory:
             loaded.owner.stop()
 
     def _first_versions(self) -> list[int | None]:
-        """None stands for the current one, which comes last."""
+        """The versions to load at the start. None stands for the current one, which comes last."""
         if isinstance(self._weights, WeightSource):
             return [None]
         log = open_log(root_of(self._weights))
@@ -282,7 +284,8 @@ class Inventory:
         return [*(x for x in chosen if x != catalog.current.number), None]
 
     def _open_near(self, number: int | None) -> WeightSource:
-        """If a change is damaged, it starts before that, and follows as far as it can."""
+        """Opens a version. If a change is damaged, it starts before that, and follows as far as it
+        can."""
         if isinstance(self._weights, WeightSource):
             return self._weights
         log = open_log(root_of(self._weights))

@@ -32,7 +32,8 @@ _NEAR = 32
 
 
 class Requests:
-    """gRPC calls `look_up` and `read`, each request in a thread of its own."""
+    """Answers a worker's requests. gRPC calls `look_up` and `read`, each request in a thread of its
+    own."""
 
     def __init__(
         self, layout: RankLayout, inventory: Inventory, limit_bytes: int, tally: Tally

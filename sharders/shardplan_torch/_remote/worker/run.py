@@ -138,7 +138,8 @@ class RunningWorker:
 
 
 def _use_what_the_host_gives() -> None:
-    """torch does not heed a cgroup's quota, and the usual limit on files suits `select`."""
+    """Fits torch's threads to the cores, and raises the limit on open files. torch does not heed a
+    cgroup's quota, and the usual limit on files suits `select`."""
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -108,6 +108,7 @@ def _check_ids(ids: Array, offsets: Array, heights: Array) -> None:
 
 
 def _check_size(size: int, announced: int) -> None:
-    """The worker's limits were applied to what was announced."""
+    """Refuses an answer of another size than was announced, since the worker's limits were applied
+    to that."""
     if size != announced:
         raise RefusedError(f"the answer has {size} bytes, and the header announced {announced}")

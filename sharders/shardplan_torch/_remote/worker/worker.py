@@ -97,5 +97,5 @@ class RankWorker:
 
 
 def _host_of(peer: str) -> str:
-    """gRPC gives "ipv4:HOST:PORT", or "ipv6:%5BHOST%5D:PORT"."""
+    """A peer's host. gRPC gives "ipv4:HOST:PORT", or "ipv6:%5BHOST%5D:PORT"."""
     return peer.partition(":")[2].rpartition(":")[0].removeprefix("%5B").removesuffix("%5D")

@@ -50,7 +50,8 @@ class Ranking:
             self._counts.add(latest.popleft() + self._tops[table])
 
     def orders(self) -> list[RowOrder | None]:
-        """None for a table that would gain nothing. No ids can be added after this."""
+        """Each table's order, or None for a table that would gain nothing. No ids can be added
+        after this."""
         held_out = [self._held_out(table) for table in range(len(self._heights))]
         rows, counts = self._counts.finish()
         bounds = rows.searchsorted(self._tops)

@@ -58,12 +58,13 @@ class Peers:
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], Result]) -> Result:
-        """Only the first rank does the work, and all get its result."""
+        """Runs `work` on the first rank only, and gives its result to all."""
         return cast(Result, self.each(work if self.rank == 0 else lambda: None)[0])
 
     @contextmanager
     def answering(self, read: ReadRows) -> Iterator[None]:
-        """Meanwhile the others may `ask` this rank. The block must end with `each` or `first`."""
+        """Lets the other ranks `ask` this one during the block. The block must end with `each` or
+        `first`."""
         if self._group is None:
             yield
             return
@@ -102,7 +103,7 @@ class Peers:
             self._send(answer, received._source_rank(), _ANSWER)
 
     def _stop(self, thread: Thread) -> None:
-        """No rank can send to itself, so each stops the next."""
+        """Stops the answering threads. No rank can send to itself, so each stops the next."""
         stop = torch.full([4], _STOP, device=HOST)
         self._send(stop, (self.rank + 1) % self.count, _QUESTION)
         thread.join(60)

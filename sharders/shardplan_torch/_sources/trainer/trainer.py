@@ -60,7 +60,8 @@ def is_spread(model: nn.Module) -> bool:
 
 
 class Trainer:
-    """Every rank makes one, if the model `is_spread`."""
+    """A running trainer's model, as a source of weights. Every rank makes one, if the model
+    `is_spread`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.peers = model, Peers(_ranks_of(model))
@@ -70,8 +71,9 @@ class Trainer:
 
     @contextmanager
     def state(self) -> Iterator[TrainerState]:
-        """No values are copied. Reading another rank's rows asks it for them, until the block ends.
-        Its last statement must be a call of `peers`."""
+        """The trainer's tensors, for the length of the block. No values are copied. Reading another
+        rank's rows asks it for them, until the block ends. Its last statement must be a call of
+        `peers`."""
         own: dict[str, SavedTensor] = {}
         chunks: list[Chunk] = []
 

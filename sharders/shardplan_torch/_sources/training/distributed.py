@@ -19,7 +19,7 @@ from shardplan_torch._sources.training.unpickle import dtype_of, size_of, unpick
 
 
 def indexes_in(folder: Place) -> list[Place]:
-    """Its one index, or each rank's if it was last saved with `use_collectives=False`."""
+    """A folder's one index, or each rank's if it was last saved with `use_collectives=False`."""
     kinds = matching(folder, ".metadata"), matching(folder, "__*.metadata")
     return max(kinds, key=lambda paths: max((x.stat().st_mtime_ns for x in paths), default=-1))
 
@@ -33,8 +33,9 @@ def read_indexes(indexes: Iterable[Place]) -> dict[str, SavedTensor]:
 
 
 def _refuse_mix(index: Place, ends: Mapping[SavedFile, int]) -> None:
-    """A save writes over the files in place, and its index last. If it fails, the index of the
-    save before describes files of both. Their sizes or their times show that."""
+    """Refuses a folder that has files of two saves. A save writes over the files in place, and its
+    index last. If it fails, the index of the save before describes files of both. Their sizes or
+    their times show that."""
     if any(file.fault() for file in ends):
         return  # which each table reports
     written, made = times_of(index)

@@ -120,7 +120,7 @@ class FileTensor(NamedTuple):
 
     @property
     def span_bytes(self) -> int:
-        """From its first element to the end of its last."""
+        """The bytes from the tensor's first element to the end of its last."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
 

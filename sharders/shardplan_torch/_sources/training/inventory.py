@@ -54,8 +54,9 @@ class SavedTables(NamedTuple):
 
 
 def take_inventory(state: SavedState, prefix: str | None, paths: Sequence[str]) -> SavedTables:
-    """Module paths are keys less `prefix`, which None leaves to be guessed. `paths` are globs that
-    choose modules; by default those are the collections, or failing any, the plain embeddings."""
+    """Finds the tables among a checkpoint's keys. Module paths are keys less `prefix`, which None
+    leaves to be guessed. `paths` are globs that choose modules; by default those are the
+    collections, or failing any, the plain embeddings."""
     guesses = []
     if prefix is None and (prefix := _likely_prefix(state)):
         guesses.append(
@@ -113,7 +114,8 @@ def _places(state: SavedState, plain: bool = False) -> dict[str, _TablePath]:
 
 
 def _is_in_table(steps: Steps, saved: SavedTensor) -> bool:
-    """For the steps after a table's name. A quantized table has more beside its weight."""
+    """Whether the steps after a table's name lead to a part of it. A quantized table has more
+    beside its weight."""
     if steps == ("weight",):
         return len(saved.shape) == 2
     return bool(steps) and steps[0].startswith("weight")

@@ -119,12 +119,13 @@ def steps_of(key: str, ignored: Collection[str]) -> Steps:
 
 
 def unwrapped(key: str) -> Steps:
-    """Equal for the keys that one tensor has with and without wrappers around its modules."""
+    """A key's steps without wrappers: equal for the keys that one tensor has with and without
+    them."""
     return steps_of(key, _ALL_WRAPPERS)
 
 
 def is_under(key: str, paths: Collection[Steps]) -> bool:
-    """Whether it is that of something in one of these `unwrapped` modules."""
+    """Whether a key is that of something in one of these `unwrapped` modules."""
     steps = unwrapped(key)
     return any(steps[:cut] in paths for cut in range(len(steps) + 1))
 
@@ -159,7 +160,7 @@ def _matches(
 
 
 def _fitting(state: SavedState, item: Wanted, keys: list[str]) -> list[str]:
-    """Those with its shape, or failing any, quantized tables of its height."""
+    """The keys with the wanted shape, or failing any, those of quantized tables of its height."""
     shapes = {key: state.tensors[key].shape for key in keys}
     return [key for key in keys if shapes[key] == item.shape] or [
         key

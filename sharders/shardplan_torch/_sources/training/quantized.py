@@ -51,7 +51,7 @@ class QuantizedRows(NamedTuple):
         return [kind for kind in self._marked_types() if self._fits(sample, kind, columns)]
 
     def guess(self) -> tuple[DataType, int]:
-        """Their likeliest type and width."""
+        """The rows' likeliest type and width."""
         sample = self._sample()
         readings = [(kind, self._columns(sample, kind)) for kind in self._marked_types()]
         return next((r for r in readings if self._fits(sample, *r)), readings[0])

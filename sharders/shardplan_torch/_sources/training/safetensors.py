@@ -74,7 +74,7 @@ def files_of_index(index: Place) -> list[Place]:
 
 
 def files_in(folder: Place) -> list[Place]:
-    """Those that the folder's index lists, or else all."""
+    """The safetensors files that the folder's index lists, or else all."""
     if indexes := matching(folder, f"[!.]*{INDEX_SUFFIX}"):
         return [path for index in indexes for path in files_of_index(index)]
     return matching(folder, "[!.]*.safetensors")

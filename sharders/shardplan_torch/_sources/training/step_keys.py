@@ -32,7 +32,7 @@ class StepKeys:
                     self.processed.add(found[1])
 
     def state_beside(self, table_key: str) -> dict[str, StateTensor]:
-        """By name, the state of the module that has this table."""
+        """The state of the module that has this table, by name."""
         keys = self._keys[module_prefix(table_key)] if _TABLE.search(table_key) else {}
         return {x: as_state(self._saved.intact(key, "a module's state")) for x, key in keys.items()}
 

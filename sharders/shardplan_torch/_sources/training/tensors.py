@@ -163,8 +163,9 @@ def joined(
 
 
 def _first_of(key: str, copies: list[Chunk]) -> Chunk:
-    """Ranks may keep different parts of a table under one key, and a folder may have two saves. So
-    what is read of a matrix is held against its second and last copy. Running statistics differ."""
+    """The first of a chunk's copies. Ranks may keep different parts of a table under one key, and a
+    folder may have two saves. So what is read of a matrix is held against its second and last copy.
+    Running statistics differ."""
     first, *others = copies
     if not others or len(first.sizes) < 2:
         return first
