@@ -4,11 +4,15 @@ import contextlib
 import logging
 import resource
 import socket
+import threading
 import time
+from functools import partial
 
 import psutil
 import pytest
+from fastapi.responses import JSONResponse
 
+from shardplan_api._http import connections
 from shardplan_api._http.log import Throttle
 from tests.support.server import Server, wait_for
 from tests.support.server_processes import suspend_searcher
@@ -31,16 +35,34 @@ def cramped(tmp_path_factory):
 
 
 @pytest.fixture
-def connect(cramped):
-    address = cramped.http.base_url.host, cramped.http.base_url.port
+def connect_to():
     with contextlib.ExitStack() as stack:
 
-        def connect(text):
+        def connect_to(address, text):
             connection = stack.enter_context(socket.create_connection(address, timeout=30))
             connection.sendall(text)
             return connection
 
-        yield connect
+        yield connect_to
+
+
+@pytest.fixture
+def connect(cramped, connect_to):
+    return partial(connect_to, (cramped.http.base_url.host, cramped.http.base_url.port))
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """The address of a server in this process, which waits for headers a fifth as long."""
+    monkeypatch.setattr(connections, "_HEADERS_S", connections._HEADERS_S / 5)
+    options = {"lifespan": "off", "log_config": None, "timeout_keep_alive": 600}
+    server = connections.LimitedServer(JSONResponse({}), 16, **options)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        yield listener.getsockname()
+        server.should_exit = True
+        thread.join()
 
 
 def _after_a_reply(connect):
@@ -79,7 +101,8 @@ def test_beyond_the_limit_a_request_is_turned_away_and_none_in_hand_is_cut(cramp
     assert cramped.http.get("/v1/topologies").status_code == 200
 
 
-def test_unfinished_headers_are_closed_however_they_trickle(connect):
+def test_unfinished_headers_are_closed_however_they_trickle(impatient, connect_to):
+    connect = partial(connect_to, impatient)
     silent, trickling = connect(b""), connect(HALF_A_HEAD)
     second = _after_a_reply(connect)
     second.sendall(HALF_A_HEAD)

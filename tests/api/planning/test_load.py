@@ -12,10 +12,20 @@ from tests.support.server import Server, wait_for
 from tests.support.server_processes import has_ended, searchers, suspend_searcher, wait_for_searches
 from tests.support.server_requests import code_of, post, request
 
+SECRETS = {"SHARDPLAN_STORE": "secret.db", "PGPASSWORD": "secret"}
+
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("small"), "--workers", 1, "--queue", 1) as server:
+def library(tmp_path_factory):
+    """A folder at the front of the small service's import path."""
+    return tmp_path_factory.mktemp("library")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, library):
+    folder, options = tmp_path_factory.mktemp("small"), ("--workers", 1, "--queue", 1)
+    environment = {**SECRETS, "PYTHONPATH": os.pathsep.join([str(library), *sys.path])}
+    with Server(folder, *options, token="secret", environment=environment) as server:
         yield server
 
 
@@ -81,7 +91,7 @@ def test_a_search_outlives_a_caller_that_gives_up(small):
     before = small.metric("shardplan_searches_total")
     searcher = suspend_searcher(small)
     with pytest.raises(ServiceError, match="longer timeout"):
-        Client(small.url, timeout=0.3).plan(request(8))
+        Client(small.url, small.token, timeout=0.3).plan(request(8))
     wait_for_searches(small, running=1)
     searcher.resume()
     assert small.client.plan(request(8)).groups
@@ -121,33 +131,34 @@ def test_a_stop_finishes_the_requests_in_hand(tmp_path, threads):
         assert {line["level"] for line in server.log()} == {"info"}
 
 
-def test_workers_get_no_secret_and_searches_yield_the_cores(tmp_path):
-    secrets = {"SHARDPLAN_STORE": "secret.db", "PGPASSWORD": "secret"}
-    with Server(tmp_path, token="secret", environment=secrets) as server:
-        service = psutil.Process(server.process.pid)
-        workers = {worker.cmdline()[-1]: worker for worker in service.children()}
-        for worker in workers.values():
-            assert not {"SHARDPLAN_TOKEN", *secrets} & worker.environ().keys()
-        assert workers["reading"].nice() == service.nice()
-        assert workers["search"].nice() == min(service.nice() + 5, 19)
+def _workers(server):
+    return {
+        worker.cmdline()[-1]: worker for worker in psutil.Process(server.process.pid).children()
+    }
 
 
-def test_a_new_worker_imports_nothing_from_the_working_directory(tmp_path):
-    with Server(tmp_path, "--workers", 1) as server:
-        (tmp_path / "numpy.py").write_text("raise SystemExit")
-        _kill_the_idle_searcher(server)
-        assert post(server).status_code == 200
+def test_workers_get_no_secret(small):
+    for task in ("reading", "search"):
+        assert not {"SHARDPLAN_TOKEN", *SECRETS} & _workers(small)[task].environ().keys()
 
 
-def test_a_worker_that_cannot_start_costs_one_request(tmp_path):
-    library = tmp_path / "library"
-    library.mkdir()
-    path = os.pathsep.join([str(library), *sys.path])
-    with Server(tmp_path, "--workers", 1, environment={"PYTHONPATH": path}) as server:
-        (library / "numpy.py").write_text("raise SystemExit")
-        _kill_the_idle_searcher(server)
-        refused = post(server)
-        assert code_of(refused) == (503, "worker_died")
-        assert "as it started" in refused.json()["detail"]
-        (library / "numpy.py").unlink()
-        assert post(server).status_code == 200
+def test_searches_yield_the_cores(small):
+    nice = psutil.Process(small.process.pid).nice()
+    found = {task: worker.nice() for task, worker in _workers(small).items()}
+    assert found == {"reading": nice, "search": min(nice + 5, 19)}
+
+
+def test_a_new_worker_imports_nothing_from_the_working_directory(small):
+    small.log_path.with_name("numpy.py").write_text("raise SystemExit")
+    _kill_the_idle_searcher(small)
+    assert post(small, 9).status_code == 200
+
+
+def test_a_worker_that_cannot_start_costs_one_request(small, library):
+    (library / "numpy.py").write_text("raise SystemExit")
+    _kill_the_idle_searcher(small)
+    refused = post(small, 10)
+    (library / "numpy.py").unlink()
+    assert code_of(refused) == (503, "worker_died")
+    assert "as it started" in refused.json()["detail"]
+    assert post(small, 10).status_code == 200
