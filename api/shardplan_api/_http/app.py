@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardplan_api._http import routes
 from shardplan_api._http.access import Access
@@ -15,15 +16,15 @@ from shardplan_api._http.uploads import Uploads
 from shardplan_api._http.web import routes as pages
 from shardplan_api._metrics import Metrics
 from shardplan_api._planning.planning import Planning
-from shardplan_api._planning.topologies import load_topologies
+from shardplan_api._planning.topologies import TopologyFolder
 from shardplan_api._settings import Settings
 from shardplan_api._store.store import Store
 
 
 def create_app(settings: Settings) -> FastAPI:
-    topologies = load_topologies(settings.topologies) if settings.topologies else {}
+    topologies = TopologyFolder(settings.topologies)
     store, metrics = Store(settings.store), Metrics()
-    planning = Planning(settings, store, topologies, metrics)
+    planning = Planning(settings, store, metrics)
     app = FastAPIOffline(
         title="shardplan",
         version=version("shardplan"),
@@ -41,6 +42,18 @@ def create_app(settings: Settings) -> FastAPI:
     spec = cache(partial(describe_api, app, secured=bool(settings.token)))
     app.openapi = spec  # type: ignore[method-assign]
     handle_errors(app)
+    app.add_middleware(_ignoring_trailing_slash)
     app.add_middleware(Access, token=settings.token)
     app.add_middleware(RequestLog, metrics=metrics)
     return app
+
+
+def _ignoring_trailing_slash(app: ASGIApp) -> ASGIApp:
+    """Middleware that routes `/plans/` as `/plans`. A redirect would lose a proxy's prefix."""
+
+    async def routed(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope["path"] = scope["path"].removesuffix("/") or "/"
+        await app(scope, receive, send)
+
+    return routed

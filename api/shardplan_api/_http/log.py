@@ -103,6 +103,8 @@ class RequestLog:
                 headers = MutableHeaders(scope=message)
                 headers["X-Request-Id"] = request_id
                 headers["X-Content-Type-Options"] = "nosniff"
+                # Back, or a proxy, would otherwise show an answer to someone who has no token.
+                headers["Cache-Control"] = "no-store"
             await send(message)
 
         try:

@@ -39,7 +39,6 @@ def html_response(html: Html, status: int = 200) -> Response:
     headers = {
         "Content-Security-Policy": f"{html.policy}; frame-ancestors 'none'",
         "Referrer-Policy": "same-origin",
-        "Cache-Control": "private, no-cache",
     }
     return HTMLResponse(html.text, status, headers)
 

@@ -13,6 +13,7 @@ from shardplan_api._http.openapi import errors, json_reply, request_body, schema
 from shardplan_api._http.uploads import Uploads
 from shardplan_api._metrics import Metrics
 from shardplan_api._planning.planning import Planning
+from shardplan_api._planning.topologies import TopologyFolder
 from shardplan_api._store.store import PlanPage, Store
 from shardplan_api._store.stored_plan import StoredPlan
 
@@ -22,7 +23,7 @@ class Service:
     """The parts of a running service that its routes use."""
 
     store: Store
-    topologies: dict[str, Topology]
+    topologies: TopologyFolder
     planning: Planning
     uploads: Uploads
     metrics: Metrics
@@ -36,16 +37,22 @@ async def _service(request: Request) -> Service:
 ThisService = Annotated[Service, Depends(_service)]
 
 
-async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
-    if not re.fullmatch("[0-9a-f]{64}", plan_id):
-        raise ServiceError("A plan's id is 64 lower-case hexadecimal digits.", code="not_found")
-    if plan := await service.planning.ask_store(service.store.get, plan_id):
-        return plan
-    raise ServiceError(
-        f"This service's store has no plan {plan_id}. Post its request to make it.",
-        code="not_found",
-    )
+async def find_plan(plan_id: str, service: ThisService) -> StoredPlan:
+    """The one plan whose id starts so."""
+    if not re.fullmatch("[0-9a-f]{12,64}", start := plan_id.strip().lower()):
+        message = "A plan's address has the first 12 to 64 hexadecimal digits of its id."
+        raise ServiceError(message, code="not_found")
+    found = await service.planning.ask_store(service.store.starting_with, start)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        message = f"The ids of several plans start with {start}. Give more digits."
+        raise ServiceError(message, code="not_found")
+    message = f"This service's store has no plan {start}. Plan its request to make it."
+    raise ServiceError(message, code="not_found")
 
+
+FoundPlan = Annotated[StoredPlan, Depends(find_plan)]
 
 _PLAN = json_reply(schema("Plan"))
 _LINKS = {"stored": {"operationId": "get_plan", "parameters": {"plan_id": "$response.body#/id"}}}
@@ -61,7 +68,9 @@ router = APIRouter()
 )
 async def make_plan(request: Request, service: ThisService) -> Response:
     """Plan a request, given as JSON or YAML. The plan is stored before it is returned."""
-    plan = await service.planning.plan(await service.uploads.receive(request))
+    plan = await service.planning.plan(
+        await service.uploads.receive(request), service.topologies.current()
+    )
     return await _plan_response(request, plan)
 
 
@@ -76,15 +85,16 @@ async def list_plans(
 
 
 @router.get("/v1/plans/{plan_id}", responses={200: _PLAN, **errors(404, 503)})
-async def get_plan(request: Request, plan: Annotated[StoredPlan, Depends(_find_plan)]) -> Response:
-    """A stored plan, exactly as it was first returned."""
+async def get_plan(request: Request, plan: FoundPlan) -> Response:
+    """A stored plan, exactly as it was first returned. The first 12 digits of its id will do."""
     return await _plan_response(request, plan)
 
 
 @router.get("/v1/topologies", response_model=None, responses={200: _TOPOLOGIES})
 async def list_topologies(service: ThisService) -> dict[str, Any]:
     """The topologies that a request may name."""
-    return {name: value.model_dump(mode="json") for name, value in service.topologies.items()}
+    named = service.topologies.current().named
+    return {name: t.model_dump(mode="json") for name, t in named.items() if isinstance(t, Topology)}
 
 
 @router.head("/healthz", include_in_schema=False)

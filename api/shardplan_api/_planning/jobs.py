@@ -5,13 +5,12 @@ Both hold the interpreter for up to seconds, so neither runs in the process that
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import shardplan
-from shardplan import Request, Topology
-from shardplan._schema import read_request
-from shardplan_api._planning.topologies import parse_request
+from shardplan import Request
+from shardplan._schema import read_part
+from shardplan_api._planning.topologies import Named, parse_request
 from shardplan_api._store.description import Description
 from shardplan_api._store.stored_plan import StoredPlan
 
@@ -24,15 +23,13 @@ class Reading:
     request_json: bytes
 
 
-def read(body: bytes, topologies: Mapping[str, Topology]) -> Reading:
-    source = read_request(body, "request")
+def read(body: bytes, topologies: Named) -> Reading:
+    source = read_part(body, "request")
     request = parse_request(source.data, [source], lambda: topologies)
     filled = request.model_dump_json().encode()
     return Reading(hashlib.sha256(filled).hexdigest(), filled)
 
 
-def search(
-    request_json: bytes, topologies: Mapping[str, Topology]
-) -> tuple[StoredPlan, Description]:
+def search(request_json: bytes, topologies: Named) -> tuple[StoredPlan, Description]:
     plan = shardplan.make_plan(Request.parse(json.loads(request_json)))
     return StoredPlan.of(plan), Description.of(plan, topologies)

@@ -9,16 +9,17 @@ import asyncio
 import contextlib
 import hashlib
 import uuid
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from shardplan import ServiceError, Topology
+from shardplan import ServiceError
 from shardplan_api._metrics import Metrics
 from shardplan_api._planning import jobs
 from shardplan_api._planning.fingerprint import planner_fingerprint
 from shardplan_api._planning.pool import Pool
+from shardplan_api._planning.topologies import Named, Topologies
 from shardplan_api._settings import Settings
 from shardplan_api._store.database import CONNECTIONS
 from shardplan_api._store.store import Store
@@ -38,10 +39,8 @@ _LEAST_READING_DEADLINE_S = 60.0
 class Planning:
     """One replica's planning: its two pools, its threads for the store, and the work in hand."""
 
-    def __init__(
-        self, settings: Settings, store: Store, topologies: Mapping[str, Topology], metrics: Metrics
-    ) -> None:
-        self._store, self._topologies, self._metrics = store, topologies, metrics
+    def __init__(self, settings: Settings, store: Store, metrics: Metrics) -> None:
+        self._store, self._metrics = store, metrics
         self._deadline_s = settings.deadline_s
         workers, queue = settings.workers, settings.queue
         # Reading has workers of its own, so that bad input and stored answers never wait for a
@@ -79,10 +78,11 @@ class Planning:
             self._threads.shutdown(wait=False, cancel_futures=True)
             self._store.close()
 
-    def plan(self, body: bytes) -> asyncio.Future[StoredPlan]:
+    def plan(self, body: bytes, topologies: Topologies) -> asyncio.Future[StoredPlan]:
         """The plan, once it is stored. Not a coroutine, so that a repeated body can be freed."""
-        digest = hashlib.sha256(body).hexdigest()
-        return self._shared(digest, partial(self._plan_body, digest, body))
+        # A body that names a topology means another request once that file has changed.
+        digest = f"{topologies.revision} {hashlib.sha256(body).hexdigest()}"
+        return self._shared(digest, partial(self._plan_body, digest, body, topologies.named))
 
     async def in_worker(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
         """Run a module's function outside the process that serves HTTP."""
@@ -111,7 +111,7 @@ class Planning:
         # A caller that leaves must not cancel the work of those that stay.
         return asyncio.shield(self._tasks[name])
 
-    async def _plan_body(self, digest: str, body: bytes) -> StoredPlan:
+    async def _plan_body(self, digest: str, body: bytes, named: Named) -> StoredPlan:
         known = self._key_of_body.get(digest)
         if known and (plan := await self.ask_store(self._store.answer, known)):
             return plan
@@ -119,38 +119,36 @@ class Planning:
             raise ServiceError("Too many large requests are waiting. Try again.", code="busy")
         self._held_bytes += len(body)
         try:
-            return await self._read_and_plan(digest, body)
+            return await self._read_and_plan(digest, body, named)
         finally:
             self._held_bytes -= len(body)
 
-    async def _read_and_plan(self, digest: str, body: bytes) -> StoredPlan:
-        reading = await self.in_worker(jobs.read, body, self._topologies)
+    async def _read_and_plan(self, digest: str, body: bytes, named: Named) -> StoredPlan:
+        reading = await self.in_worker(jobs.read, body, named)
         key = hashlib.sha256(f"{self._fingerprint} {reading.digest}".encode()).hexdigest()
         self._key_of_body[digest] = key
         if len(self._key_of_body) > _REMEMBERED_BODIES:
             del self._key_of_body[next(iter(self._key_of_body))]
-        return await self._shared(f"key {key}", partial(self._plan_request, key, reading))
+        return await self._shared(f"key {key}", partial(self._plan_request, key, reading, named))
 
-    async def _plan_request(self, key: str, reading: jobs.Reading) -> StoredPlan:
+    async def _plan_request(self, key: str, reading: jobs.Reading, named: Named) -> StoredPlan:
         give_up = asyncio.get_running_loop().time() + self._deadline_s
         while not (plan := await self.ask_store(self._store.answer, key)):
             if await self._claim(key):
-                return await self._search(key, reading)
+                return await self._search(key, reading, named)
             if asyncio.get_running_loop().time() > give_up:
                 raise ServiceError("Another replica is still on this request.", code="busy")
             await asyncio.sleep(0.1)
         return plan
 
-    async def _search(self, key: str, reading: jobs.Reading) -> StoredPlan:
+    async def _search(self, key: str, reading: jobs.Reading, named: Named) -> StoredPlan:
         renewal = asyncio.create_task(self._renew_claim(key))
         try:
             # The claim may have come free because its holder has just finished.
             if plan := await self.ask_store(self._store.answer, key):
                 return plan
             with self._metrics.search():
-                made = await self._searchers.run(
-                    jobs.search, reading.request_json, self._topologies
-                )
+                made = await self._searchers.run(jobs.search, reading.request_json, named)
             return await self.ask_store(self._store.put, key, *made)
         finally:
             renewal.cancel()

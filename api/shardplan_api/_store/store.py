@@ -65,15 +65,10 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    def get(self, plan_id: str) -> StoredPlan | None:
-        with self._transaction() as connection:
-            row = connection.execute(sql.select(*_STORED).where(plans.c.id == plan_id)).first()
-        return StoredPlan(*row) if row else None
-
     def starting_with(self, digits: str) -> list[StoredPlan]:
         """At most two of the plans whose id starts with these hexadecimal digits."""
-        # Unlike a pattern, a whole id is found by the index.
-        matches = plans.c.id == digits if len(digits) == 64 else plans.c.id.startswith(digits)
+        # Unlike a pattern, a range is found by the index.
+        matches = plans.c.id.between(digits.ljust(64, "0"), digits.ljust(64, "f"))
         with self._transaction() as connection:
             rows = connection.execute(sql.select(*_STORED).where(matches).limit(2))
             return [StoredPlan(*row) for row in rows]
@@ -88,7 +83,8 @@ class Store:
         with self._transaction() as connection:
             new_plan = self._insert(plans).values(created_at=time.time(), **vars(plan))
             connection.execute(new_plan.on_conflict_do_nothing())
-            self._describe(connection, [description])
+            described = self._insert(descriptions).values(vars(description))
+            connection.execute(described.on_conflict_do_nothing())
             new_answer = self._insert(answers).values(key=key, plan_id=plan.id)
             connection.execute(new_answer.on_conflict_do_nothing())
             return _answer(connection, key) or plan
@@ -113,16 +109,22 @@ class Store:
         with self._transaction() as connection:
             return listing(connection, search, skip, limit)
 
-    def undescribed(self, limit: int) -> list[StoredPlan]:
-        """The newest of the plans that an earlier version stored with no description."""
-        query = sql.select(*_STORED).select_from(DESCRIBED_OR_NOT).where(UNDESCRIBED)
+    def undescribed(self, limit: int) -> list[tuple[StoredPlan, str | None]]:
+        """The newest plans with no description, or with an earlier version's.
+
+        Each comes with the name that its topology had then, since the file may be gone.
+        """
+        query = sql.select(*_STORED, descriptions.c.fields).select_from(DESCRIBED_OR_NOT)
+        query = query.where(UNDESCRIBED).order_by(plans.c.serial.desc()).limit(limit)
         with self._transaction() as connection:
-            rows = connection.execute(query.order_by(plans.c.serial.desc()).limit(limit))
-            return [StoredPlan(*row) for row in rows]
+            rows = connection.execute(query).all()
+        return [(StoredPlan(*row[:-1]), (row.fields or {}).get("topology")) for row in rows]
 
     def describe(self, found: Sequence[Description]) -> None:
+        rows = self._insert(descriptions).values([vars(description) for description in found])
+        new = {name: rows.excluded[name] for name in ("fields", "words")}
         with self._transaction() as connection:
-            self._describe(connection, found)
+            connection.execute(rows.on_conflict_do_update(index_elements=["plan_id"], set_=new))
 
     def claim(self, key: str, replica: str, seconds: float) -> bool:
         """Take or renew the turn to search for a key. False while another replica has it."""
@@ -145,10 +147,6 @@ class Store:
         mine = (claims.c.key == key) & (claims.c.replica == replica)
         with self._transaction() as connection:
             connection.execute(sql.delete(claims).where(mine))
-
-    def _describe(self, connection: sql.Connection, found: Sequence[Description]) -> None:
-        rows = self._insert(descriptions).values([vars(description) for description in found])
-        connection.execute(rows.on_conflict_do_nothing())
 
     def _insert(self, table: sql.Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self._database.is_sqlite else postgresql.insert(table)

@@ -80,6 +80,26 @@ def test_each_remedy_gives_the_request_that_it_was_tried_on(server, text):
         assert len(changed) < len(text) + 300
 
 
+def test_a_plan_is_refused_as_a_request_with_one_error(server):
+    (error,) = server.http.post("/v1/plans", content=mixed().to_json()).json()["errors"]
+    assert error["message"].startswith("is a plan, not a request")
+
+
+def test_a_plans_file_that_is_cut_short_does_not_replace_the_text(server):
+    file = {"name": "plan.json", "text": mixed().to_json()[:900]}
+    assert "ends too early" in edit(server, MODEL, files=[file]).json()["detail"]
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"topology: [1]", b'{"topology": "\\ud800"}'])
+def test_a_text_that_is_not_a_request_names_no_topology(server, body):
+    assert server.http.post("/web/topology", content=body).json() == {"name": None}
+
+
+def test_an_unknown_topology_hides_no_other_error(server):
+    reply = server.http.post("/v1/plans", content=MODEL + "topology: one_gpus\nbatch_sise: 8\n")
+    assert [error["line"] for error in reply.json()["errors"]] == [10, 11]
+
+
 def test_a_change_to_one_use_of_an_alias_leaves_the_other():
     changed = rewritten("a: &same {x: 1}\nb: *same\n", {"a": {"x": 2}, "b": {"x": 1}})
     assert yaml.safe_load(changed) == {"a": {"x": 2}, "b": {"x": 1}}
@@ -176,3 +196,20 @@ def test_a_stored_request_has_no_default_and_has_its_units():
     data = {"model": {"modules": [{"kind": "embedding", "tables": [table("t")]}]}}
     data["topology"] = {"device_groups": groups}
     assert concise(Request.parse(data)) == data
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"memory": "22GiB", "reserve": "10%"},
+        {"memory": "24GB", "reserve": "500MB"},
+        {"memory": "23028MiB"},
+        {"memory": 26_426_656_522},
+        {"memory": "1024TiB"},
+    ],
+)
+def test_a_stored_requests_sizes_are_spelt_as_they_were_written(sizes):
+    topology = {"device_groups": [{"name": "a", "compute_device": "cpu", **sizes}]}
+    model = {"modules": [{"kind": "embedding", "tables": [table("t")]}]}
+    (group,) = concise(Request(model=model, topology=topology))["topology"]["device_groups"]
+    assert sizes.items() <= group.items()

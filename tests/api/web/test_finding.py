@@ -31,7 +31,7 @@ def visit(page, guarded, ids):
 
 
 def listed(page):
-    return page.locator(".listing a")
+    return page.locator(".listing .plan a")
 
 
 def test_a_link_leads_through_the_sign_in_page(page, guarded, ids):
@@ -53,6 +53,21 @@ def test_a_link_leads_through_the_sign_in_page(page, guarded, ids):
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_label("Token")).to_be_visible()
     assert page.request.get(f"{guarded.url}/v1/plans").status == 401
+
+
+def test_back_after_signing_out_shows_no_plan(page, visit, ids):
+    visit("/plans")
+    expect(listed(page).first).to_be_visible()
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert page.go_back().status == 401
+
+
+def test_no_reply_may_be_stored(guarded, ids):
+    plan = f"plans/{ids[1]}"
+    paths = ["", "plans", plan, f"{plan}/tables/0", f"{plan}/diff/{ids[2]}", "web/plans"]
+    paths += [f"web/{plan}/request", f"v1/{plan}", "v1/plans", "v1/topologies", "metrics", "absent"]
+    assert {guarded.http.get(path).headers.get("cache-control") for path in paths} == {"no-store"}
 
 
 def test_a_session_that_ends_loses_no_text(page, visit, guarded):
@@ -131,3 +146,53 @@ def test_the_reference_needs_no_other_host(page, visit, guarded):
     visit("/docs")
     expect(page.locator(".opblock").first).to_contain_text("/v1/plans")
     assert elsewhere == []
+
+
+def test_the_sides_of_a_comparison_stay_after_back(page, visit, ids):
+    visit("/plans")
+    page.get_by_label(f"Compare {ids[1]}").check()
+    page.get_by_role("button", name="Older").click()
+    page.get_by_label(f"Compare {ids[-1]}").check()
+    for _ in range(2):
+        page.get_by_role("link", name="Compare").click()
+        expect(page.locator("h1")).to_have_text(f"Plan {ids[1]} → {ids[-1]}")
+        page.go_back()
+        expect(listed(page)).to_have_text(ids[25:])
+
+
+@pytest.mark.parametrize("path", ["/plans/", "/plans/ID/", "/plans/ID/diff/ID/", "/docs/"])
+def test_a_link_may_end_in_a_slash(page, visit, guarded, ids, path):
+    assert visit(path.replace("ID", ids[1])).status == 200
+    page.get_by_role("link", name="Plans", exact=True).click()
+    expect(listed(page).first).to_have_text(ids[0])
+
+
+def test_the_api_takes_the_id_that_the_pages_show(guarded, ids):
+    assert guarded.client.get(ids[3]).id.startswith(ids[3])
+
+
+def test_the_reference_works_behind_a_proxys_prefix(page, visit, guarded):
+    prefixed = f"{guarded.url}/team/shardplan/"
+
+    def proxy(route):
+        route.fulfill(response=route.fetch(url=route.request.url.replace("/team/shardplan", "")))
+
+    page.route(f"{prefixed}**", proxy)
+    page.goto(prefixed + "docs")
+    page.get_by_text("List Topologies").click()
+    page.get_by_role("button", name="Try it out").click()
+    with page.expect_response("**/v1/topologies") as reply:
+        page.get_by_role("button", name="Execute").click()
+    assert (reply.value.url, reply.value.status) == (prefixed + "v1/topologies", 200)
+    assert page.get_by_role("link", name="New plan").evaluate("link => link.href") == prefixed
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_rows_model_leads_to_that_models_plans(page, server):
+    same = [request(4711, topology="one_gpu"), request(4711, batch_size=8)]
+    plans = [server.client.plan(data).id[:12] for data in (*same, request(4712))]
+    page.goto(f"{server.url}/plans")
+    row = page.locator(".listing tr", has_text=plans[0])
+    expect(row).to_contain_text("sparse: items, users")
+    row.get_by_title("List this model's plans").click()
+    expect(listed(page)).to_have_text(plans[1::-1])

@@ -1,20 +1,19 @@
-// The editor: its line numbers, and the way back from a text that was replaced.
+// The editor: its line numbers, and the marks on them.
 
 const LINE_PX = 19;
 const PADDING_PX = 8;
-const MOST_UNDONE = 20;
 const editor = $("request");
-// The texts for Undo and for Redo, and the one that was last put in.
-const texts = { earlier: [], later: [], placed: "" };
-let lineCount = 1;
-let marks = { className: "", lines: new Set() };
+let lines = [""];
+// Each marked line's number, which follows that line through edits. It is null once the line is gone.
+let marks = { className: "", numbers: [] };
 
 // Only the numbers in sight exist, so a request of any length scrolls quickly.
 function drawGutter() {
   const first = Math.floor(editor.scrollTop / LINE_PX);
-  const count = Math.min(Math.ceil(editor.clientHeight / LINE_PX) + 1, lineCount - first);
+  const count = Math.min(Math.ceil(editor.clientHeight / LINE_PX) + 1, lines.length - first);
+  const marked = new Set(marks.numbers);
   const numbers = Array.from({ length: count }, (_, at) => {
-    const number = make("div", marks.lines.has(first + at + 1) ? marks.className : "", first + at + 1);
+    const number = make("div", marked.has(first + at + 1) ? marks.className : "", first + at + 1);
     number.style.top = `${PADDING_PX + first * LINE_PX - editor.scrollTop}px`;
     return number;
   });
@@ -22,10 +21,29 @@ function drawGutter() {
 }
 
 // Colours these lines' numbers, and scrolls to the first.
-function markLines(className, lines) {
-  marks = { className, lines: new Set(lines) };
-  if (lines.length) scrollToLine(lines[0]);
+function markLines(className, numbers) {
+  marks = { className, numbers };
+  if (numbers[0]) scrollToLine(numbers[0]);
   drawGutter();
+}
+
+// How many items two lists, or two texts, share at their starts, and then at their ends.
+function sharedEnds(old, next) {
+  const most = Math.min(old.length, next.length);
+  let [start, end] = [0, 0];
+  while (start < most && old[start] === next[start]) start++;
+  while (start + end < most && old.at(-1 - end) === next.at(-1 - end)) end++;
+  return [start, end];
+}
+
+function moveMarks(old) {
+  const [start, end] = sharedEnds(old, lines);
+  const moved = (number) => {
+    if (number > old.length - end) return number + lines.length - old.length;
+    // Among the lines that changed, only the first is known to be the one that it was.
+    return number <= start || (number === start + 1 && number <= lines.length - end) ? number : null;
+  };
+  marks.numbers = marks.numbers.map((number) => number && moved(number));
 }
 
 function scrollToLine(line) {
@@ -33,58 +51,17 @@ function scrollToLine(line) {
 }
 
 function goTo(line) {
-  const lines = editor.value.split("\n");
   const start = lines.slice(0, line - 1).reduce((sum, text) => sum + text.length + 1, 0);
   editor.focus();
   editor.setSelectionRange(start, start + (lines[line - 1]?.length ?? 0));
   scrollToLine(line);
 }
 
-function placeText(text) {
-  editor.value = text;
-  texts.placed = editor.value; // with the line ends that a textarea has
-  editor.setSelectionRange(0, 0);
-  editor.scrollTo(0, 0);
-  markLines("", []);
-  editor.dispatchEvent(new Event("input"));
-}
-
-function replaceText(text) {
-  if (editor.value && editor.value !== text) texts.earlier = [...texts.earlier, editor.value].slice(-MOST_UNDONE);
-  texts.later = [];
-  placeText(text);
-}
-
-// As `replaceText`, and marks the lines that are new.
-function changeText(text) {
-  const old = new Set(editor.value.split("\n"));
-  replaceText(text);
-  markLines("changed", editor.value.split("\n").flatMap((line, at) => (old.has(line) ? [] : [at + 1])));
-}
-
-function stepThrough(from, to) {
-  if (!from.length) return;
-  to.push(editor.value);
-  placeText(from.pop());
-}
-
-$("undo").onclick = () => stepThrough(texts.earlier, texts.later);
-$("redo").onclick = () => stepThrough(texts.later, texts.earlier);
-// The browser undoes typing, and cannot go back past a replaced text.
-editor.addEventListener("keydown", (event) => {
-  const isUndo = (event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "z";
-  const step = $(event.shiftKey ? "redo" : "undo");
-  if (!isUndo || step.disabled || editor.value !== texts.placed) return;
-  event.preventDefault();
-  step.click();
-});
 editor.addEventListener("input", () => {
-  const lines = editor.value.split("\n").length;
-  if (lines !== lineCount) marks.lines.clear();
-  lineCount = lines;
+  const old = lines;
+  lines = editor.value.split("\n");
+  moveMarks(old);
   drawGutter();
-  $("undo").disabled = !texts.earlier.length;
-  $("redo").disabled = !texts.later.length;
 });
 editor.onscroll = drawGutter;
 new ResizeObserver(drawGutter).observe(editor);

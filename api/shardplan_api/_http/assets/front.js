@@ -1,8 +1,10 @@
 // The front page's actions, and the draft that outlasts a reload.
 
 const DRAFT = `shardplan ${location.pathname}`; // its key in the browser's storage
+const MOST_STORED_CHARACTERS = 400e3; // for each of Undo and Redo
 const nextPlanning = latestOnly();
 const nextEdit = latestOnly();
+const nextNaming = latestOnly();
 const nextListing = latestOnly();
 // The last plan that was shown: its id, its text, and the id of the one before it.
 let last = null;
@@ -31,16 +33,21 @@ async function show(text, waiting, find) {
   listRecent();
 }
 
-function plan() {
-  const text = editor.value;
-  if (marks.className === "wrong") markLines("", []);
+function planText(text) {
   show(text, "Planning…", async (signal) => {
     const { id } = await ask("v1/plans", { body: text, signal });
     // Planning one text twice keeps its comparison.
     return last?.id === id && last.text === text ? last : { id, text, before: last?.id };
   });
+}
+
+function plan() {
+  planText(editor.value);
   $("result").scrollIntoView({ block: "nearest" });
 }
+
+// Such a text stands for another request once the topology's file changes.
+const mayNameTopology = (text) => data.topologies.some((name) => text.includes(name));
 
 function cancel() {
   nextPlanning();
@@ -58,9 +65,14 @@ async function edit(change, what) {
     if (editor.value === text) return reply;
     note(`${what}, since the text changed meanwhile.`, "alert");
   } catch (problem) {
-    if (!signal.aborted) note(`${what}. ${causeOf(problem)}`, "alert");
+    if (signal.aborted) return;
+    if (problem.errors?.some(({ line }) => line)) {
+      cancel();
+      showErrors(text, problem.errors);
+      note(`${what}, since the text has an error. ${causeOf(problem)}`, "alert");
+    } else note(`${what}. ${causeOf(problem)}`, "alert");
   }
-  showPicks();
+  showTopology();
 }
 
 async function useRemedy(remedy) {
@@ -72,8 +84,8 @@ async function useRemedy(remedy) {
   plan();
 }
 
-async function useTopology(topology) {
-  const reply = await edit({ topology }, "The topology was not set");
+async function changeTopology(change) {
+  const reply = await edit(change, "The topology was not changed");
   if (reply) changeText(reply.text);
 }
 
@@ -100,7 +112,7 @@ async function openRequest(planId) {
     const { id, text } = await ask(`web/plans/${encodeURIComponent(planId)}/request`);
     if (editor.value !== before) return note("The plan's request was not opened, since the text changed meanwhile.", "alert");
     // The text that the plan was made from has the user's comments.
-    const found = last?.id === id ? last : { id, text };
+    const found = last?.id === id && !mayNameTopology(last.text) ? last : { id, text };
     replaceText(found.text);
     note(`This is the request of plan ${shortId(id)}.`);
     show(editor.value, "Loading…", () => found);
@@ -124,18 +136,26 @@ async function listRecent() {
   }
 }
 
-// Each list shows its pick only for as long as the text has it.
-function showPicks() {
+function showExample() {
   $("example").selectedIndex = 1 + data.examples.findIndex(({ text }) => text === editor.value);
-  const [, name] = editor.value.match(/\btopology["']?: *["']?([^\s"',}]+)/) ?? [];
-  $("topology").selectedIndex = 1 + data.topologies.indexOf(name);
+}
+
+// The list shows the topology that the text names. Only the service can read a text as it will be planned.
+async function showTopology() {
+  const signal = nextNaming();
+  const asking = mayNameTopology(editor.value) ? ask("web/topology", { body: editor.value, signal }) : null;
+  const reply = await asking?.catch(() => null);
+  if (signal.aborted) return;
+  $("topology").selectedIndex = 1 + data.topologies.indexOf(reply?.name);
+  $("write-out").hidden = !$("topology").selectedIndex;
 }
 
 // A tab keeps its own draft, and a new tab starts from the latest. Returns whether it was kept.
 function saveDraft() {
   const text = editor.value;
+  const kept = { earlier: nearest(texts.earlier, MOST_STORED_CHARACTERS), later: nearest(texts.later, MOST_STORED_CHARACTERS) };
   // Browsers store a few megabytes, so a long text goes without its history.
-  return [{ text, texts, last }, { text }].some((draft) => {
+  return [{ text, texts: kept, last }, { text }].some((draft) => {
     try {
       const stored = JSON.stringify(draft);
       // Closing a tab that was not edited must not make its text the latest.
@@ -147,6 +167,11 @@ function saveDraft() {
   });
 }
 
+function settle() {
+  saveDraft();
+  showTopology();
+}
+
 function readDraft() {
   try {
     return JSON.parse(sessionStorage[DRAFT] ?? localStorage[DRAFT]);
@@ -156,11 +181,15 @@ function readDraft() {
 }
 
 const draft = readDraft();
-let saving;
+let settling;
 $("example").append(new Option("Example…", ""), ...data.examples.map(({ title }, at) => new Option(title, at)));
-$("example").onchange = ({ target }) => target.value && replaceText(data.examples[target.value].text);
+$("example").onchange = ({ target }) => (target.value ? replaceText(data.examples[target.value].text) : showExample());
 $("topology").append(new Option("Topology…", ""), ...data.topologies.map((name) => new Option(printable(name), name)));
-$("topology").onchange = ({ target }) => target.value && useTopology(target.value);
+$("topology").onchange = ({ target }) => (target.value ? changeTopology({ topology: target.value }) : showTopology());
+$("write-out").onclick = async () => {
+  await changeTopology({ write_out: true });
+  editor.focus({ preventScroll: true }); // the button is about to go
+};
 $("topology").hidden = !data.topologies.length;
 $("open").onclick = () => $("files").click();
 $("files").onchange = ({ target }) => {
@@ -175,11 +204,11 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   plan();
 });
-editor.addEventListener("input", () => {
+editor.addEventListener("input", ({ isTrusted }) => {
   note("");
-  showPicks();
-  clearTimeout(saving);
-  saving = setTimeout(saveDraft, 300);
+  showExample();
+  clearTimeout(settling);
+  settling = setTimeout(settle, isTrusted ? 300 : 0); // Only typing is followed by more.
 });
 // If the text cannot be kept, the browser asks before leaving.
 window.onbeforeunload = (event) => {
@@ -188,12 +217,11 @@ window.onbeforeunload = (event) => {
 
 Object.assign(texts, draft.texts);
 placeText(draft.text);
-// Typing that came before a reload is not a replaced text, and Ctrl+Z must not drop it.
-texts.placed = draft.texts?.placed;
 last = draft.last ?? null;
 const asked = new URLSearchParams(location.search).get("plan");
 if (asked) {
   history.replaceState(null, "", location.pathname);
   openRequest(asked);
-} else if (last) show(last.text, "Loading…", () => last);
+} else if (last && mayNameTopology(last.text)) planText(last.text);
+else if (last) show(last.text, "Loading…", () => last);
 listRecent();

@@ -4,9 +4,8 @@ const PAGE_PLANS = 25;
 const address = new URLSearchParams(location.search);
 const nextLoad = latestOnly();
 let page = Math.max(1, parseInt(address.get("page")) || 1);
-// The ticked plans' short ids, and each listed plan's place in the order of storing.
+// The ticked plans' short ids. They are compared in this order, in which they were ticked.
 let ticked = address.getAll("with").filter((id) => /^[0-9a-f]{12}$/.test(id)).slice(0, 2);
-const serials = new Map();
 
 function writeAddress() {
   const fields = [["search", $("query").value], ["page", page > 1 && page], ...ticked.map((id) => ["with", id])];
@@ -16,7 +15,7 @@ function writeAddress() {
 
 function drawTicked() {
   for (const box of $("found").querySelectorAll("input")) box.checked = ticked.includes(box.value);
-  const [before, after] = ticked.toSorted((a, b) => serials.get(a) - serials.get(b) || 0);
+  const [before, after] = ticked;
   const text = after ? `${before} → ${after}` : before ? `Tick a plan to compare with ${before}.` : "Tick two plans to compare them.";
   const compare = after ? link("control primary", "Compare", `plans/${before}/diff/${after}`) : Object.assign(button("control", "Compare"), { disabled: true });
   const clear = button("textual", "Clear", () => tick([]));
@@ -32,13 +31,12 @@ function tick(ids) {
 // A third tick replaces the second, so that one plan can be held against several.
 function checkbox(plan) {
   const id = shortId(plan.id);
-  serials.set(id, plan.serial);
   const onchange = () => tick(ticked.includes(id) ? ticked.filter((other) => other !== id) : [...ticked.slice(0, 1), id]);
   return Object.assign(make("input"), { type: "checkbox", value: id, ariaLabel: `Compare ${id}`, onchange });
 }
 
 function drawListing({ plans, found, undescribed }, skip) {
-  const nothing = $("query").value.trim() ? "No plan has all these words." : "No plan is stored yet.";
+  const nothing = $("query").value.trim() ? "No plan has all these words. End a word with * to find all that start so." : "No plan is stored yet.";
   const unread = `A search does not yet cover ${counted(undescribed, "plan")} from an earlier version.`;
   $("found").replaceChildren(
     ...(undescribed ? [make("p", "notice", unread)] : []),
@@ -82,6 +80,7 @@ $("query").onkeydown = async ({ key }) => {
   const listing = await load(1);
   if (listing?.found === 1) $("found").querySelector("a").click();
 };
+focusOnSlash($("query"));
 $("newer").onclick = () => load(page - 1);
 $("older").onclick = () => load(page + 1);
 drawTicked();

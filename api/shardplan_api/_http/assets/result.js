@@ -2,16 +2,26 @@
 
 // The text that the card is about, or null while it is about none.
 let resultText = null;
+// The card's errors that have a line, in the order of their marks: that line, and the link to it.
+let faults = [];
 
 function markStale() {
   const stale = resultText !== null && resultText !== editor.value;
   $("result").classList.toggle("stale", stale);
   $("stale").hidden = !stale;
+  if (faults.length && !stale) marks = { className: "wrong", numbers: faults.map(({ line }) => line) };
+  faults.forEach(({ link }, at) => {
+    const line = marks.className === "wrong" && marks.numbers[at];
+    Object.assign(link, { textContent: `line ${line}`, hidden: !line, onclick: () => goTo(line) });
+  });
+  drawGutter();
 }
 
 // It never takes the keyboard, since the user may be typing.
 function showResult(text, failed, title, ...parts) {
   resultText = text;
+  faults = [];
+  if (marks.className === "wrong") markLines("", []);
   $("result").classList.toggle("failed", failed);
   $("outcome").replaceChildren(make("h2", "", title), ...parts);
   markStale();
@@ -21,7 +31,7 @@ function showResult(text, failed, title, ...parts) {
 function showPlan(text, summary, before) {
   const { id, size, headlines, groupHeaders, groups } = summary;
   const changes = Object.assign(make("div", "stack"), { id: "changed", hidden: !before });
-  const kept = ["Latency", "Throughput", "Figures", "Bound"];
+  const kept = ["Latency", "Throughput", "Figures", "Bound", "Bottleneck"];
   const rows = groups.map(([type, ...cells]) => [chip(type), ...cells]);
   const columns = (cells) => cells.filter((_, at) => ![">Shards", ">Ranks"].includes(groupHeaders[at]));
   const table = makeTable(columns(groupHeaders), rows.map(columns));
@@ -51,11 +61,11 @@ async function fillChanges(box, before, after) {
 }
 
 function showErrors(text, errors) {
-  const items = errors.map(({ path, message, line }) => {
-    const place = make("div", "row", make("code", "", printable(path)));
-    if (line) place.prepend(button("textual", `line ${line}`, () => goTo(line)));
-    return make("li", "", place, make("p", "", printable(message)));
-  });
+  const linked = errors.map((error) => ({ ...error, link: Object.assign(make("button", "textual"), { hidden: true }) }));
+  linked.sort((a, b) => a.line - b.line);
+  const items = linked.map(({ path, message, link }) => make(
+    "li", "", make("div", "row", link, make("code", "", printable(path))), make("p", "", printable(message)),
+  ));
   const cut = errors.length >= data.mostErrors;
   const more = `Checking stops at ${data.mostErrors}, so there may be more. Mend these and plan again.`;
   showResult(
@@ -63,12 +73,14 @@ function showErrors(text, errors) {
     ...(cut ? [make("p", "faint", more)] : []),
     make("ul", "", ...items),
   );
-  if (text === editor.value) markLines("wrong", errors.map((error) => error.line).filter(Boolean));
+  faults = linked.filter(({ line }) => line);
+  markStale();
+  if (faults.length && text === editor.value) scrollToLine(faults[0].line);
 }
 
 function showRefusal(text, refusal, useRemedy) {
   const some = (names) => printable(names.slice(0, 12).join(", ")) + (names.length > 12 ? ", …" : "");
-  const faults = [["Tables", refusal.tables], ["Constraints", refusal.constraints]]
+  const atFault = [["Tables", refusal.tables], ["Constraints", refusal.constraints]]
     .filter(([, names]) => names.length)
     .map(([caption, names]) => make("p", "", make("span", "faint", `${caption} at fault: `), some(names)));
   const sizes = [refusal.needed_bytes, refusal.available_bytes, refusal.shortfall_bytes].map(bytes);
@@ -79,7 +91,7 @@ function showRefusal(text, refusal, useRemedy) {
   showResult(
     text, true, refusal.proved ? "No plan exists" : "No plan was found, though one may exist",
     make("p", "", printable(refusal.reason)),
-    ...faults,
+    ...atFault,
     ...(refusal.shortfall_bytes ? [makeTable([">Needed", ">Available", ">Short by"], [sizes])] : []),
     ...(remedies.length ? [make("h3", "", "Each of these was tried and gives a plan"), make("ul", "", ...remedies)] : []),
   );

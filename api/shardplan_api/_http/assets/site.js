@@ -60,6 +60,11 @@ async function signOut({ target }) {
 $("site").append(link("brand", "shardplan", ""));
 for (const [text, path] of [["New plan", ""], ["Plans", "plans"], ["HTTP API", "docs"]]) {
   const item = $("site").appendChild(link("", text, path));
-  if (item.pathname === location.pathname) item.ariaCurrent = "page";
+  if ([item.pathname, `${item.pathname}/`].includes(location.pathname)) item.ariaCurrent = "page";
 }
 if (data.signedIn) $("site").append(button("", "Sign out", signOut));
+// Some browsers keep a whole page for Back, whatever its headers say. The session may be over by then.
+if (data.signedIn) {
+  window.onpagehide = () => (document.body.hidden = true);
+  window.onpageshow = ({ persisted }) => persisted && location.reload();
+}

@@ -1,9 +1,9 @@
 """The jobs that read stored plans for the pages. They run in a worker: a large plan takes long."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from shardplan import ShardplanError, Topology, diff
+from shardplan import ShardplanError, diff
 from shardplan._documents.yaml_text import to_yaml
 from shardplan._pictures.changes import changes_page
 from shardplan._pictures.facts import Facts
@@ -11,7 +11,8 @@ from shardplan._pictures.html import Html, Page
 from shardplan._pictures.page import plan_page, reasons, summary
 from shardplan._schema import concise
 from shardplan_api._http.pages import Site, assets
-from shardplan_api._store.description import Description
+from shardplan_api._planning.topologies import Named
+from shardplan_api._store.description import FIRST_WORD, Description
 from shardplan_api._store.stored_plan import StoredPlan
 
 
@@ -41,15 +42,15 @@ def request_of(stored: StoredPlan) -> dict[str, str]:
 
 
 def descriptions_of(
-    plans: Sequence[StoredPlan], topologies: Mapping[str, Topology]
+    plans: Sequence[tuple[StoredPlan, str | None]], topologies: Named
 ) -> list[Description]:
     descriptions = []
-    for stored in plans:
+    for stored, known_as in plans:
         try:
-            descriptions.append(Description.of(stored.plan(), topologies))
+            descriptions.append(Description.of(stored.plan(), topologies, known_as))
         except ShardplanError:
             # One that is damaged, or is of a newer format, must not hold up the others.
-            descriptions.append(Description(stored.id, {}, ""))
+            descriptions.append(Description(stored.id, {}, FIRST_WORD))
     return descriptions
 
 

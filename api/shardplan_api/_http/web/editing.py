@@ -4,21 +4,26 @@ They run in a worker. Each keeps the comments and the layout of what it does not
 """
 
 import contextlib
-from collections.abc import Mapping
+import re
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardplan import InvalidRequestError, Request, Topology
+from shardplan import InvalidRequestError, Plan, Request
+from shardplan._documents.document import ignoring_unknown_fields
 from shardplan._documents.fields import problems_under
-from shardplan._documents.read import Source, merge
+from shardplan._documents.read import Source, merge, read_source
 from shardplan._documents.rewrite import rewritten
 from shardplan._documents.yaml_text import YamlText, to_yaml
 from shardplan._errors import Remedy
-from shardplan._schema import concise, read_part
-from shardplan_api._planning.topologies import parse_request
+from shardplan._schema import concise, concise_topology, read_part
+from shardplan_api._planning.topologies import Named, parse_request, topology_named
 
 _WHOLE = {"model", "topology"}
+_PLAN_KEY = "format_version"
+_MODEL_KEY = re.compile(r"""\b(?:model|modules)["']?\s*:""")
+# A comment in the first column is about the whole request, or is a field that was put aside.
+_OUTER_COMMENT = re.compile(r"^#.*\n?", re.MULTILINE)
 
 
 class _File(BaseModel):
@@ -34,11 +39,16 @@ class _Change(BaseModel):
     text: str
     remedy: Remedy | None = None
     topology: str | None = None
+    #: Whether to replace the name of its topology by the device groups.
+    write_out: bool = False
     files: list[_File] = []
 
 
-def edit(body: bytes, topologies: Mapping[str, Topology]) -> dict[str, Any]:
-    """The new `text`. For files, `kept` has the top-level keys that stay from the old one."""
+def edit(body: bytes, topologies: Named) -> dict[str, Any]:
+    """The new `text`. For files, `kept` has the top-level keys that stay from the old one.
+
+    Only the errors of the editor's own text have a `line`.
+    """
     try:
         change = _Change.model_validate_json(body)
     except ValidationError as error:
@@ -47,33 +57,70 @@ def edit(body: bytes, topologies: Mapping[str, Topology]) -> dict[str, Any]:
         return {"text": _with_remedy(change.text, change.remedy, topologies)}
     if change.topology is not None:
         return {"text": _with_topology(change.text, change.topology)}
+    if change.write_out:
+        return {"text": _written_out(change.text, topologies)}
     if change.files:
         return _with_files(change.text, change.files)
     raise InvalidRequestError.at("", "a remedy, a topology or files are needed")
 
 
-def _with_topology(text: str, name: str) -> str:
-    if not text.strip():
-        return to_yaml({"model": {"modules": []}, "topology": name})
-    return rewritten(text, {**_read(text).data, "topology": name})
+def topology_name(body: bytes, names: list[str]) -> str | None:
+    """The one of `names` that a text gives as its `topology`, if it can be read and gives one."""
+    with contextlib.suppress(InvalidRequestError):
+        if (name := read_part(body, "request").data.get("topology")) in names:
+            return str(name)
+    return None
+
+
+def _with_topology(text: str, topology: str | dict[str, Any]) -> str:
+    if _is_blank(text):
+        return to_yaml({"model": {"modules": []}, "topology": topology})
+    return rewritten(text, {**_read(text).data, "topology": topology})
+
+
+def _written_out(text: str, topologies: Named) -> str:
+    if not isinstance(name := _read(text).data.get("topology"), str):
+        return text
+    return _with_topology(text, concise_topology(topology_named(name, topologies)))
 
 
 def _with_files(text: str, files: list[_File]) -> dict[str, Any]:
     """The files, merged as by `shardplan plan`. If they are not whole, the text has the rest."""
     try:
-        parts = [(file.text, _read(file.text, file.name)) for file in files]
-    except InvalidRequestError:
-        if files[1:]:
-            raise
-        return {"text": files[0].text, "kept": []}  # to be mended in the editor
-    data, kept = merge([source for _, source in parts]), {}
-    with contextlib.suppress(InvalidRequestError):
-        if not data.keys() >= _WHOLE:
-            kept = {key: value for key, value in _read(text).data.items() if key not in data}
-        if kept:
-            rest = rewritten(text, kept)
-            parts.append((rest, _read(rest)))
+        parts = [_opened(file) for file in files]
+        data = merge([source for _, source in parts])
+    except InvalidRequestError as error:
+        # A file with a slip is opened to be mended, unless that would cost the text its model.
+        has_model = _MODEL_KEY.search(files[0].text) and _PLAN_KEY not in files[0].text
+        if not files[1:] and (has_model or _is_blank(text)):
+            return {"text": files[0].text, "kept": []}
+        raise InvalidRequestError.at("", str(error)) from None
+    if data.keys() >= _WHOLE or _is_blank(text):
+        return {"text": _joined(parts, data), "kept": []}
+    kept = {key: value for key, value in _read(text).data.items() if key not in data}
+    if "model" in data:
+        # The constraints, the batch size and the comments were about another model.
+        kept = {key: value for key, value in kept.items() if key == "topology"}
+        text = _OUTER_COMMENT.sub("", text)
+    if kept:
+        rest = rewritten(text, kept)
+        parts.append((rest, read_source(rest, "request")))
     return {"text": _joined(parts, data | kept), "kept": list(kept)}
+
+
+def _opened(file: _File) -> tuple[str, Source]:
+    """A file's text and what it reads as. A plan's file stands for its request."""
+    text = file.text
+    if _PLAN_KEY in text:
+        source = read_source(text, file.name, Plan.budget)
+        if isinstance(source.data, dict) and source.data.keys() >= {_PLAN_KEY, "request"}:
+            with ignoring_unknown_fields():
+                text = to_yaml(concise(Request.parse(source.data["request"], source)))
+    return text, _read(text, file.name)
+
+
+def _is_blank(text: str) -> bool:
+    return not _OUTER_COMMENT.sub("", text).strip()
 
 
 def _joined(parts: list[tuple[str, Source]], data: dict[str, Any]) -> str:
@@ -88,7 +135,7 @@ def _joined(parts: list[tuple[str, Source]], data: dict[str, Any]) -> str:
     return to_yaml(data)
 
 
-def _with_remedy(text: str, remedy: Remedy, topologies: Mapping[str, Topology]) -> str:
+def _with_remedy(text: str, remedy: Remedy, topologies: Named) -> str:
     """A text that reads as the very request that the remedy was tried on."""
     source = _read(text)
 

@@ -1,19 +1,18 @@
 """The pages' routes. Those under /web answer the pages' own scripts, and are no part of the API."""
 
 import contextlib
-import re
 import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse
 
 from shardplan import ServiceError
 from shardplan._documents.limits import MAX_PROBLEMS
 from shardplan._pictures.html import ASSETS, Page
 from shardplan_api._examples import examples
 from shardplan_api._http.pages import Site, assets, html_response
-from shardplan_api._http.routes import Service, ThisService
+from shardplan_api._http.routes import FoundPlan, Service, ThisService, find_plan
 from shardplan_api._http.web import drawing, editing
 from shardplan_api._store.listing import Listing
 from shardplan_api._store.stored_plan import StoredPlan
@@ -24,25 +23,10 @@ _DESCRIBED_AT_ONCE, _DESCRIBING_S = 20, 1.0
 router = APIRouter(include_in_schema=False)
 
 
-async def _find_plan(plan_id: str, service: ThisService) -> StoredPlan:
-    """The one plan whose id starts so."""
-    if not re.fullmatch("[0-9a-f]{12,64}", start := plan_id.strip().lower()):
-        message = "A plan's address has the first 12 to 64 hexadecimal digits of its id."
-        raise ServiceError(message, code="not_found")
-    found = await service.planning.ask_store(service.store.starting_with, start)
-    if len(found) == 1:
-        return found[0]
-    if found:
-        message = f"The ids of several plans start with {start}. Give more digits."
-        raise ServiceError(message, code="not_found")
-    raise ServiceError(f"This service's store has no plan {start}.", code="not_found")
-
-
 async def _find_other(other: str, service: ThisService) -> StoredPlan:
-    return await _find_plan(other, service)
+    return await find_plan(other, service)
 
 
-FoundPlan = Annotated[StoredPlan, Depends(_find_plan)]
 OtherPlan = Annotated[StoredPlan, Depends(_find_other)]
 
 
@@ -51,11 +35,11 @@ async def front_page(request: Request, service: ThisService) -> Response:
     parts = [
         *(ASSETS / "changes.css", ASSETS / "changes.js"),
         *assets("front.html", "front.css", "listing.css", "listing.js"),
-        *assets("editor.js", "result.js", "front.js"),
+        *assets("editor.js", "history.js", "result.js", "front.js"),
     ]
     data = {
         "examples": [vars(example) for example in examples().values()],
-        "topologies": list(service.topologies),
+        "topologies": list(service.topologies.current().named),
         "mostErrors": MAX_PROBLEMS,
     }
     return html_response(Site.of(request).render(Page("shardplan", parts, data)))
@@ -63,15 +47,10 @@ async def front_page(request: Request, service: ThisService) -> Response:
 
 @router.head("/docs")
 @router.get("/docs")
-async def reference_page() -> Response:
-    """Swagger UI. Its addresses are relative too, which those of FastAPI's own page are not."""
-    return get_swagger_ui_html(
-        title="shardplan's HTTP API",
-        openapi_url="openapi.json",
-        swagger_js_url="docs/files/swagger-ui-bundle.js",
-        swagger_css_url="docs/files/swagger-ui.css",
-        swagger_favicon_url="data:,",
-    )
+async def reference_page(request: Request) -> Response:
+    """Swagger UI. FastAPI's own page has no way back, and ignores a proxy's prefix."""
+    (page,) = assets("reference.html")
+    return HTMLResponse(page.read_text(encoding="utf-8").replace("{root}", Site.of(request).root))
 
 
 @router.get("/plans")
@@ -133,7 +112,14 @@ async def plan_changes(before: FoundPlan, after: OtherPlan, service: ThisService
 @router.post("/web/edit")
 async def edited_text(request: Request, service: ThisService) -> dict[str, Any]:
     body = await service.uploads.receive(request)
-    return await service.planning.in_worker(editing.edit, body, service.topologies)
+    return await service.planning.in_worker(editing.edit, body, service.topologies.current().named)
+
+
+@router.post("/web/topology")
+async def named_topology(request: Request, service: ThisService) -> dict[str, str | None]:
+    body = await service.uploads.receive(request)
+    names = list(service.topologies.current().named)
+    return {"name": await service.planning.in_worker(editing.topology_name, body, names)}
 
 
 async def _describe_older_plans(service: Service) -> None:
@@ -141,5 +127,6 @@ async def _describe_older_plans(service: Service) -> None:
     while time.monotonic() < stop:
         if not (plans := await planning.ask_store(store.undescribed, _DESCRIBED_AT_ONCE)):
             return
-        found = await planning.in_worker(drawing.descriptions_of, plans, service.topologies)
+        named = service.topologies.current().named
+        found = await planning.in_worker(drawing.descriptions_of, plans, named)
         await planning.ask_store(store.describe, found)
