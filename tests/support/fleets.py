@@ -80,6 +80,6 @@ def price_by_trying_all(request, most_price, more_ranks=3):
                     break
                 fleets.append((price(launchers, replicas), scaling, Counts(launchers, replicas)))
     for price, scaling, counts in sorted(fleets, key=lambda fleet: fleet[0]):
-        if scaling.times_ms(counts, traffic.requests_per_s)[1] <= traffic.p99_ms:
+        if scaling.time_ms(counts, traffic.requests_per_s) <= traffic.p99_ms:
             return price
     return math.inf

@@ -1,7 +1,7 @@
 """How many launchers and replicas a planned design needs."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from math import ceil, floor, inf, log10
 from typing import NamedTuple
@@ -38,14 +38,19 @@ class Scaling:
             else Counts(MOST_MACHINES, spare + 1)
         )
 
-    def times_ms(self, counts: Counts, per_s: float) -> tuple[float, float]:
-        """The p50 and the p99, after the worst loss of launchers and replicas of one rank."""
+    def time_ms(self, counts: Counts, per_s: float, share: float = 0.99) -> float:
+        """The p99, or another percentile, after the worst loss."""
+        return max(self.serving.time_ms(*each, share) for each in self._rates(counts, per_s))
+
+    def meets(self, counts: Counts, target: Target) -> bool:
+        rates = self._rates(counts, target.per_s)
+        return all(self.serving.time_ms(*each) <= target.p99_ms for each in rates)
+
+    def _rates(self, counts: Counts, per_s: float) -> Iterator[tuple[float, float]]:
+        """Of a launcher and of a worker, after each loss of launchers and replicas of one rank."""
         spare = self._spare
-        losses = range(spare + 1) if self.serving.worker else [spare]
-        rates = (
-            (per_s / (counts.launchers - n), per_s / (counts.replicas - spare + n)) for n in losses
-        )
-        return max((self.serving.times_ms(*each) for each in rates), key=lambda times: times[1])
+        for lost in range(spare + 1) if self.serving.worker else [spare]:
+            yield per_s / (counts.launchers - lost), per_s / (counts.replicas - spare + lost)
 
     def busiest(self, counts: Counts) -> tuple[Resource, float]:
         """The resource that fills first after a loss, and the fleet's rate at which it does."""
@@ -59,7 +64,7 @@ class Scaling:
 
     def lowest_p99_ms(self, per_s: float) -> float:
         """With the most machines that are allowed."""
-        return self.times_ms(self.most, per_s)[1]
+        return self.time_ms(self.most, per_s)
 
     def fewest(self, per_s: float) -> Counts:
         """Those that are not overloaded, whatever their p99."""
@@ -76,7 +81,7 @@ class Scaling:
 
         @cache
         def meets(launchers: int, replicas: int) -> bool:
-            return self.times_ms(Counts(launchers, replicas), target.per_s)[1] <= target.p99_ms
+            return self.meets(Counts(launchers, replicas), target)
 
         def search(launchers: int, low: int, high: int) -> None:
             """Of the counts with at least so many launchers, and from `low` to `high` replicas.
@@ -104,7 +109,7 @@ class Scaling:
         low, high = target.per_s, MOST_LOAD * self.busiest(counts)[1]
         while high > 1.005 * low:
             middle = (low * high) ** 0.5
-            if self.times_ms(counts, middle)[1] <= target.p99_ms:
+            if self.meets(counts, target._replace(per_s=middle)):
                 low = middle
             else:
                 high = middle

@@ -26,7 +26,8 @@ class Dense(NamedTuple):
 def predict_ms(plan: Plan, per_s: float, dense_ms: float) -> tuple[float, float]:
     """The p50 and the p99 of one launcher, with one worker for each remote rank."""
     cost, splits = checked_placement(plan.request, plan.groups)
-    return serving_of(cost, splits, Dense(1e3 * dense_ms)).times_ms(per_s, per_s)
+    serving = serving_of(cost, splits, Dense(1e3 * dense_ms))
+    return serving.time_ms(per_s, per_s, 0.5), serving.time_ms(per_s, per_s)
 
 
 def launcher_threads(cores: int, waits: bool) -> int:

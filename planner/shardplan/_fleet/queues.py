@@ -13,6 +13,7 @@ from heapq import heapreplace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan._cost import Floats
 
@@ -96,11 +97,6 @@ class Draws(NamedTuple):
     normal: Floats
     uniform: Floats
 
-    def sizes(self, spread: float) -> Floats:
-        """Log-normal, with a mean of 1 and this standard deviation."""
-        variance = np.log1p(spread**2)
-        return np.asarray(np.exp(self.normal * np.sqrt(variance) - variance / 2))
-
 
 @cache
 def draws(seed: int, requests: int) -> Draws:
@@ -108,6 +104,19 @@ def draws(seed: int, requests: int) -> Draws:
     arrivals = np.cumsum(random.standard_exponential(requests))
     arrivals *= requests / arrivals[-1]
     return Draws(arrivals, random.standard_normal(requests), random.random_sample(requests))
+
+
+@lru_cache(4)
+def _sizes(seed: int, requests: int, spread: float) -> Floats:
+    """Log-normal, with a mean of 1 and this standard deviation."""
+    variance = np.log1p(spread**2)
+    return np.asarray(np.exp(draws(seed, requests).normal * np.sqrt(variance) - variance / 2))
+
+
+@lru_cache(4)
+def _slowest_of(ranks: int, requests: int) -> NDArray[np.int64]:
+    """Places among sorted times. The most of n even draws is the nth root of one."""
+    return np.asarray(draws(1, requests).uniform ** (1 / ranks) * (requests - 1), np.int64)
 
 
 class Serving(NamedTuple):
@@ -128,34 +137,32 @@ class Serving(NamedTuple):
         lookups_us = max(each.lookup_us for each in (self.launcher, self.worker) if each)
         return self.dense_us + self.gather_us + lookups_us
 
-    def times_ms(self, launcher_per_s: float, worker_per_s: float) -> tuple[float, float]:
-        """The p50 and the p99, at these rates of each launcher and each worker. Both are infinite
-        past `MOST_LOAD`."""
+    def time_ms(self, launcher_per_s: float, worker_per_s: float, share: float = 0.99) -> float:
+        """The time within which this share of the requests is answered, at these rates of each
+        launcher and each worker. It is infinite past `MOST_LOAD`."""
         if not self.launcher.takes(launcher_per_s) or (
             self.worker and not self.worker.takes(worker_per_s)
         ):
-            return np.inf, np.inf
+            return np.inf
         serial_us, lookups_us = _in_launcher(self, launcher_per_s)
         if self.worker:
             lookups_us = np.maximum(lookups_us, _slowest_worker(self, worker_per_s))
-        p50, p99 = np.percentile(serial_us + lookups_us, [50, 99]).tolist()
-        return round(p50 / 1e3, 3), round(p99 / 1e3, 3)
+        times_us, place = serial_us + lookups_us, int(share * len(serial_us))
+        times_us.partition(place)
+        return round(float(times_us[place]) / 1e3, 3)
 
 
 @lru_cache(16)
 def _in_launcher(serving: Serving, per_s: float) -> tuple[Floats, Floats]:
-    own = draws(0, REQUESTS)
-    sizes = own.sizes(serving.spread)
-    waits_us, lookups_us = serving.launcher.run(per_s, own.arrivals, sizes)
+    arrivals, sizes = draws(0, REQUESTS).arrivals, _sizes(0, REQUESTS, serving.spread)
+    waits_us, lookups_us = serving.launcher.run(per_s, arrivals, sizes)
     return waits_us + serving.dense_us + serving.gather_us * sizes, lookups_us
 
 
 @lru_cache(16)
 def _slowest_worker(serving: Serving, per_s: float) -> Floats:
-    """Each rank is taken to be as busy as the busiest, and to queue by itself. The most of n even
-    draws is the nth root of one."""
+    """Each rank is taken to be as busy as the busiest, and to queue by itself."""
     assert serving.worker
-    own = draws(1, REQUESTS)
-    waits_us, lookups_us = serving.worker.run(per_s, own.arrivals, own.sizes(serving.spread))
-    places = own.uniform ** (1 / serving.ranks) * (len(waits_us) - 1)
-    return np.asarray(np.sort(waits_us + lookups_us)[places.astype(np.int64)])
+    arrivals, sizes = draws(1, REQUESTS).arrivals, _sizes(1, REQUESTS, serving.spread)
+    waits_us, lookups_us = serving.worker.run(per_s, arrivals, sizes)
+    return np.asarray(np.sort(waits_us + lookups_us)[_slowest_of(serving.ranks, REQUESTS)])

@@ -39,11 +39,17 @@ def size_fleet(request: FleetRequest) -> Fleet:
         raise NoPlanError(_refusal(search, target, min(misses)))
     best = min(sized, key=lambda each: each.price)
     scaling, counts = best.planned.scaling, best.counts
-    p50_ms, p99_ms = scaling.times_ms(counts, target.per_s)
     busiest, full_per_s = scaling.busiest(counts)
     most_per_s = scaling.most_per_s(counts, target)
     rates = {target.per_s, most_per_s, *(to_digits(full_per_s * x, 3, int) for x in _LOADS)}
-    curve = ((rate, *scaling.times_ms(counts, rate)) for rate in sorted(rates))
+    curve = {
+        rate: CurvePoint(
+            requests_per_s=rate,
+            p50_ms=scaling.time_ms(counts, rate, 0.5),
+            p99_ms=scaling.time_ms(counts, rate),
+        )
+        for rate in sorted(rates)
+    }
     measured, assumed = _sources(request, best)
     others = (_alternative(search, target, *each) for each in found.items() if each[1] is not best)
     return Fleet.sealed(
@@ -51,12 +57,12 @@ def size_fleet(request: FleetRequest) -> Fleet:
         shape=str(scaling.design.shape),
         price=best.price,
         pools=search.designs.pools(scaling.design, best.planned.placed, *counts),
-        p50_ms=p50_ms,
-        p99_ms=p99_ms,
+        p50_ms=curve[target.per_s].p50_ms,
+        p99_ms=curve[target.per_s].p99_ms,
         max_requests_per_s=most_per_s,
         limited_by=busiest.name,
         utilization=round(target.per_s / full_per_s, 4),
-        curve=tuple(CurvePoint(requests_per_s=x, p50_ms=p50, p99_ms=p99) for x, p50, p99 in curve),
+        curve=tuple(curve.values()),
         measured=measured,
         assumed=assumed,
         alternatives=tuple(sorted(others, key=lambda other: other.price or inf)),
@@ -72,7 +78,7 @@ def _alternative(search: Search, target: Target, shape: Shape, found: Sized | Mi
         shape=str(shape),
         price=found.price,
         pools=search.designs.pools(scaling.design, placed, *found.counts),
-        p99_ms=scaling.times_ms(found.counts, target.per_s)[1],
+        p99_ms=scaling.time_ms(found.counts, target.per_s),
     )
 
 
