@@ -17,13 +17,13 @@ from shardplan._schema import Module
 from shardplan_torch._arguments import check_plan
 from shardplan_torch._bucket.place import place_of
 from shardplan_torch._export.compiled import compiled_package
-from shardplan_torch._export.program import Program
+from shardplan_torch._export.program import LoadedExport
 from shardplan_torch._lookup.engine import Engine
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.custom_op import RECORD, lookups_in
 from shardplan_torch._modules.export_record import (
     FORMAT_VERSION,
-    Record,
+    ExportRecord,
     checksums,
     spreads_of,
     state_checksums,
@@ -68,7 +68,7 @@ def load_exported(
         refuse_mismatch(specs[record.spec.path], record.spec, False)
     options = _as_exported(records.values(), plan) | options
     handles = {x.spec.path: _new_handle(program, x) for x in records.values()}
-    loaded = Program(program, package)
+    loaded = LoadedExport(program, package)
     heads = _heads(records.values(), loaded.graph_module)
     model = stand_ins(specs.values(), partial(_collection, records, heads))
     vars(model)[ELSEWHERE] = loaded.graph_module
@@ -104,9 +104,9 @@ def _open(path: str | os.PathLike[str]) -> tuple[ExportedProgram, bytes | None]:
         raise ModelError(f"{path} is not a program that torch.export can load: {error}") from error
 
 
-def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
+def _records(program: ExportedProgram, path: object) -> dict[str, ExportRecord]:
     """The record of each sharded module in the program, by module path."""
-    records: dict[str, Record] = {}
+    records: dict[str, ExportRecord] = {}
     for node in lookups_in(program.graph_module):
         fields = json.loads(str(node.args[RECORD]))
         if fields["format_version"] > FORMAT_VERSION:
@@ -114,7 +114,7 @@ def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
                 f"{path} has format {fields['format_version']}, from a newer shardplan. "
                 f"This one reads up to {FORMAT_VERSION}"
             )
-        record = Record.model_validate(fields)
+        record = ExportRecord.model_validate(fields)
         if records.setdefault(record.spec.path, record).handle != record.handle:
             raise ModelError(f"{path} has modules of two plans: shard the whole model with one")
     if not records:
@@ -122,7 +122,7 @@ def _records(program: ExportedProgram, path: object) -> dict[str, Record]:
     return records
 
 
-def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
+def _as_exported(records: Iterable[ExportRecord], plan: Plan) -> dict[str, Any]:
     first, *_ = records
     return {
         "output": "sharded" if first.spreads else "gathered",
@@ -131,7 +131,7 @@ def _as_exported(records: Iterable[Record], plan: Plan) -> dict[str, Any]:
     }
 
 
-def _heads(records: Iterable[Record], layers: nn.Module) -> dict[str, nn.Parameter]:
+def _heads(records: Iterable[ExportRecord], layers: nn.Module) -> dict[str, nn.Parameter]:
     """By label, the weight of each tie that the program's layers use, as an output head does."""
     heads: dict[str, nn.Parameter] = {}
     for record in records:
@@ -145,7 +145,7 @@ def _heads(records: Iterable[Record], layers: nn.Module) -> dict[str, nn.Paramet
 
 
 def _collection(
-    records: dict[str, Record], tied: dict[str, nn.Parameter], spec: Module
+    records: dict[str, ExportRecord], tied: dict[str, nn.Parameter], spec: Module
 ) -> nn.Module:
     """A stand-in for a module as it was exported. `tied` has each tie's weight, by its label."""
     if (record := records.get(spec.path)) is None:
@@ -157,7 +157,7 @@ def _collection(
     return WithSteps(collection, record.steps) if record.steps else collection
 
 
-def _check_outputs(engine: Engine, record: Record) -> None:
+def _check_outputs(engine: Engine, record: ExportRecord) -> None:
     if (forms_of(engine), spreads_of(engine)) == (record.forms, record.spreads):
         return
     exported, loaded = (
@@ -171,7 +171,7 @@ def _check_outputs(engine: Engine, record: Record) -> None:
     )
 
 
-def _check_rows(module: ShardedCollection, record: Record, weights: Weights) -> None:
+def _check_rows(module: ShardedCollection, record: ExportRecord, weights: Weights) -> None:
     where = "the state dict" if isinstance(weights, Mapping) else weights
     for subject, noun, sums, exported in (
         ("table", "rows", checksums(module.engine), record.checksums),
@@ -185,7 +185,7 @@ def _check_rows(module: ShardedCollection, record: Record, weights: Weights) -> 
                 )
 
 
-def _new_handle(program: ExportedProgram, record: Record) -> torch.Tensor:
+def _new_handle(program: ExportedProgram, record: ExportRecord) -> torch.Tensor:
     """A new constant by which the program's lookups find a module, for the caller to fill in."""
     names = [
         name

@@ -18,7 +18,7 @@ from shardplan_torch._modules.custom_op import lookups_in
 from shardplan_torch._torchrec.internals import leaves_of, strides_of
 
 
-class Program(nn.Module):
+class LoadedExport(nn.Module):
     """A loaded export as a module. Its sharded modules are its children, for `update_rows`."""
 
     tables: nn.Module
@@ -52,7 +52,7 @@ class Program(nn.Module):
                 "A size that varies must be named in its dynamic_shapes"
             ) from None
 
-    def train(self, mode: bool = True) -> "Program":
+    def train(self, mode: bool = True) -> "LoadedExport":
         """Does nothing. An export keeps the mode that it was traced in, and torch refuses even
         `eval()`."""
         return self

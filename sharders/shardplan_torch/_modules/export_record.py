@@ -20,7 +20,7 @@ from shardplan_torch._steps.steps import AnyStep, Steps
 FORMAT_VERSION = 3
 
 
-class Record(BaseModel):
+class ExportRecord(BaseModel):
     """One sharded module in a saved program. Its JSON is an argument of the lookup op."""
 
     format_version: int
@@ -41,7 +41,7 @@ class Record(BaseModel):
     state_checksums: dict[str, int] = {}
 
 
-def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
+def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> ExportRecord:
     steps = engine.steps
     if any(step.code() is not None for step in steps.all):
         raise ModelError(
@@ -56,7 +56,7 @@ def record_of(engine: Engine, ties: Mapping[str, Tie], handle: int) -> Record:
         state_sums = untraced.submit(state_checksums, steps).result()
         tied = {tie.label: tie.tensors[0] for tie in ties.values() if tie.tensors}
         heads = dict(zip(tied, untraced.map(tensor_checksum, tied.values()), strict=True))
-    return Record(
+    return ExportRecord(
         format_version=FORMAT_VERSION,
         handle=handle,
         plan_id=engine.plan_id,
