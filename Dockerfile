@@ -1,4 +1,5 @@
-# Two images: the planning service, which has no torch, and with `--target worker` a CPU worker.
+# The planning service, which has no torch. With `--target worker` a CPU worker, and with
+# `--target example-launcher` the example's model server, which shows what a launcher's image needs.
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
@@ -25,6 +26,15 @@ HEALTHCHECK --interval=5s --timeout=5s --start-period=10m \
     CMD ["python", "-c", "import httpx; httpx.get('http://127.0.0.1:9100/healthz', trust_env=False).raise_for_status()"]
 # Arguments to `docker run` are the plan, --weights and --rank.
 ENTRYPOINT ["shardplan", "worker", "--listen", "0.0.0.0:29700", "--metrics-port", "9100"]
+
+FROM worker AS example-launcher
+COPY examples/model_server.py /app/
+WORKDIR /app
+ENV UVICORN_HOST=0.0.0.0
+EXPOSE 8000
+HEALTHCHECK --interval=5s --timeout=5s --start-period=10m \
+    CMD ["python", "-c", "import httpx; httpx.get('http://127.0.0.1:8000/healthz', trust_env=False).raise_for_status()"]
+ENTRYPOINT ["uvicorn", "model_server:app", "--no-access-log"]
 
 FROM python:3.11-slim AS service
 COPY --from=build /opt/shardplan /opt/shardplan

@@ -5,15 +5,18 @@
     WORKERS=127.0.0.1:29700 uvicorn --app-dir examples model_server:app --workers 3
 
 With VERSION set, it is a canary that stays at that version. docs/serving.md takes it through a
-nightly checkpoint, a canary, a rollback and a stream of updates.
+nightly checkpoint, a canary, a rollback and a stream of updates. It is also a launcher for
+`shardplan manifests`, whose pods have the SHARDPLAN_ variables of docs/kubernetes.md.
 """
 
+import math
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
 import torch
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import Body, FastAPI, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -28,6 +31,7 @@ from shardplan_torch import (
     one_version,
     save_weights,
     shard,
+    workers,
 )
 
 # isort: split
@@ -36,7 +40,12 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 ROWS = {"user": 200_000, "item": 20_000}
 COLUMNS = 32
-WEIGHTS = "weights"
+PLAN = os.getenv("SHARDPLAN_PLAN", "plan.json")
+WEIGHTS = os.getenv("SHARDPLAN_WEIGHTS", "weights")
+WORKERS = os.getenv("SHARDPLAN_WORKERS", os.getenv("WORKERS", ""))
+THREADS = int(os.getenv("SHARDPLAN_THREADS", "40"))
+CORES = int(os.getenv("SHARDPLAN_CORES", "1"))
+IN_POD = "SHARDPLAN_CORES" in os.environ
 # A call that a hung replica holds up goes to another after this many seconds.
 TIMEOUT_S = 1.0
 
@@ -66,18 +75,25 @@ class Ranker(torch.nn.Module):
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     """Runs in each process, after the server has forked or spawned it."""
     torch.set_num_threads(1)
+    # Each request runs in one of these threads. Probes run outside them, so they never queue.
+    current_default_thread_limiter().total_tokens = THREADS
     app.state.model = shard(
         Ranker("meta").eval(),
-        Plan.load("plan.json"),
+        Plan.load(PLAN),
         weights=WEIGHTS,
-        mmap=True,
+        threads=CORES,
+        mmap=not IN_POD,  # a pod has its machine to itself, and was sized for a copy in memory
         follow="checkpoints",
         version=int(os.environ["VERSION"]) if "VERSION" in os.environ else None,
-        connect=os.environ["WORKERS"].split(","),
+        connect=WORKERS.split(",") if WORKERS else None,
+        connect_timeout=math.inf if IN_POD else 600,  # a pod's startup probe sets the limit
         timeout=TIMEOUT_S,
     )
     load_dense(app.state.model, WEIGHTS)
     yield
+    # On SIGTERM, uvicorn gets here once it has answered the requests under way.
+    if WORKERS:
+        workers(app.state.model).close()
 
 
 app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
@@ -97,6 +113,15 @@ def score(
         raise HTTPException(503, str(error)) from None
 
 
+@app.get("/healthz")
+async def ready() -> str:
+    """uvicorn listens only once the model has loaded. After that, each rank needs a worker."""
+    for rank in workers(app.state.model).status() if WORKERS else ():
+        if rank.state == "down":
+            raise HTTPException(503, f"rank {rank.rank} is down: {rank.reason}")
+    return "ready"
+
+
 class OfThisProcess(Collector):
     """A scrape reaches any one of the processes, so each labels its own series."""
 
@@ -108,7 +133,7 @@ class OfThisProcess(Collector):
 
 
 @app.get("/metrics")
-def scrape() -> Response:
+async def scrape() -> Response:
     return Response(generate_latest(OfThisProcess()), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -119,7 +144,7 @@ if __name__ == "__main__":
         {"name": "farm", "compute_device": "cpu", "memory": "1GiB", "remote": True},
     ]
     request = Request(model=describe(model, data_type="INT8"), topology={"device_groups": groups})
-    make_plan(request).save("plan.json")
+    make_plan(request).save(PLAN)
     save_weights(model, WEIGHTS, data_type="INT8")
     torch.save(Ranker("cpu").state_dict(), "trained")  # stands for the next night's training
-    print(f"Wrote plan.json, {WEIGHTS}/ and trained.")
+    print(f"Wrote {PLAN}, {WEIGHTS}/ and trained.")

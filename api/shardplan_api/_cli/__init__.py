@@ -13,6 +13,7 @@ from shardplan_api._cli import (
     credentials,
     diff,
     doctor,
+    manifests,
     plan,
     serve,
     show,
@@ -34,6 +35,7 @@ app = typer.Typer(
 app.command()(plan.example)
 app.command()(plan.plan)
 app.command()(size.size)
+app.command()(manifests.manifests)
 app.command()(show.show)
 app.command()(diff.diff)
 app.command()(serve.serve)
