@@ -244,8 +244,9 @@ class CostModel(TableArrays):
         )
 
     def _state_bytes(self) -> Ints:
-        """State is in the launcher's memory, so its cpu ranks share it by the room that they have.
-        With no such rank, the topology does not describe that memory."""
+        """Each rank's share of the modules' state. State is in the launcher's memory, so its cpu
+        ranks share it by the room that they have. With no such rank, the topology does not describe
+        that memory."""
         ranks, total = self.ranks, sum(m.state_bytes for m in self.request.model.modules)
         held = np.zeros(ranks.count, dtype=np.int64)
         sharing = ranks.in_launcher & ~ranks.on_disk

@@ -76,7 +76,8 @@ class Ranks:
             self.site[rank] = known[key]
 
     def _host(self, rank: int) -> tuple[str, int]:
-        """A cpu rank that is not remote runs in the launcher, whatever `local_world_size` says."""
+        """A key for a rank's host. A cpu rank that is not remote runs in the launcher, whatever
+        `local_world_size` says."""
         group = self.group_of(rank)
         own = group.compute_device == "cpu" and not group.remote
         return _LAUNCHER_HOST if own else group.host(self.ids[rank][1])

@@ -43,7 +43,8 @@ class TableWise(Sharding):
         return [full_width_refused(space), too_many_rows(space), full_output_too_large(space)]
 
     def __init__(self, space: Space, permits: Permits, cuttable: Bools) -> None:
-        """`cuttable[unit]`: whether another type can give the unit two or more shards."""
+        """Prices each unit in each rank class. `cuttable[unit]` says whether another type can give
+        the unit two or more shards."""
         super().__init__(space, permits)
         #: [table, group]: colocated tables that must be cut by columns, on their one rank.
         self._cut = permits[ShardingType.COLUMN_WISE] & (space.most_steps > 0) & ~self.possible

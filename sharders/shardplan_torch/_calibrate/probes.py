@@ -1,4 +1,10 @@
-"""Probes: random models, placements and traffic that together exercise every hardware figure."""
+"""Probes: random models, placements and traffic that together exercise every hardware figure.
+
+Direct probes give the times of a call, an output, a bag, an id and an element, and how they grow
+with the tables' size. Routed ones give `route_ns`, `send_ns`, `start_us` and `launch_us`. Remote
+ones give `message_us`, `worker_us`, `message_gb_per_s` and the merge. The threaded one gives
+`thread_gain`.
+"""
 
 import math
 import random

@@ -85,7 +85,8 @@ def _read(note: int) -> tuple[int, int, Array]:
 
 @inlined
 def _is_cold(bits: Array, offset: int, row_bytes: int) -> bool:
-    """A row that is longer than a page is judged by its two ends."""
+    """Whether a row has a page that has not been asked for. A row that is longer than a page is
+    judged by its two ends."""
     first, last = offset >> _PAGE_BITS, (offset + row_bytes - 1) >> _PAGE_BITS
     asked = (bits[uint64(first >> 3)] >> (first & 7)) & (bits[uint64(last >> 3)] >> (last & 7))
     return not asked & 1

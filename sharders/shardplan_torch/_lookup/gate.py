@@ -75,7 +75,7 @@ class _Door:
         return any(lock._is_owned() for lock in locks)
 
     def close(self, held: ExitStack, patience_s: float) -> "RLock | None":
-        """Gives the lock of a reader that did not leave in time."""
+        """Keeps readers out, and gives the lock of one that did not leave in time."""
         held.enter_context(self.entrance)
         self._closers.append(None)
         held.callback(self._closers.pop)
@@ -99,7 +99,7 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    """The threads that held a gate's locks are not in the child."""
+    """Resets the gates in a fork. The threads that held a gate's locks are not in the child."""
     _held_for_fork.close()
     for gate in _gates:
         gate.calls.reset()

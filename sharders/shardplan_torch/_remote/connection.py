@@ -103,7 +103,7 @@ def _try_each(
 
 
 def _text_of(error: Exception) -> str:
-    """Raises unless it is worth another try, with another identity or name."""
+    """An error's text. Raises unless it is worth another try, with another identity or name."""
     if not isinstance(error, grpc.RpcError) or error.code() is grpc.StatusCode.UNIMPLEMENTED:
         raise RefusedError("it is not shardplan") from None
     if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
@@ -153,7 +153,8 @@ def _knock(address: Address, identity: Identity, timeout_s: float) -> x509.Certi
 def _likely_cause(
     failure: str, held: Sequence[Identity], theirs: x509.Certificate | None, names: Sequence[str]
 ) -> str:
-    """Raises if nothing is wrong with either side, as at a mesh that has no worker yet."""
+    """The likely cause of a connection that failed with no explanation. Raises if nothing is wrong
+    with either side, as at a mesh that has no worker yet."""
     own = held[0]
     both = "Both sides must ask for that, with --insecure and tls=False, or neither"
     if theirs is None:

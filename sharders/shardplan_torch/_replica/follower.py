@@ -312,7 +312,8 @@ class Follower:
         )
 
     def _is_needed(self, part: Part, bookmark: Bookmark) -> bool:
-        """A part whose ids all lie in other processes' shards is not read."""
+        """Whether to read a part. A part whose ids all lie in other processes' shards is not
+        read."""
         if part.key in self.watched or part.key not in self._replica.shards:
             return self._is_wanted(part.key)
         shards = [stored.shard for _, stored in self._replica.shards[part.key]]

@@ -174,7 +174,8 @@ def load_snapshot(
 
 
 def _steps(spec: Module, form: ModuleForm, source: WeightSource) -> Steps:
-    """Raises if the module would not answer as its source does with these weights."""
+    """Loads a module's steps. Raises if the module would not answer as its source does with these
+    weights."""
     if form.takes_rows:
         return Steps((), {})
     source.check(spec)

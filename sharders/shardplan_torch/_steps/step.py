@@ -90,7 +90,8 @@ class Step(BaseModel):
 
     @abstractmethod
     def bind(self, state: State) -> Run:
-        """Does all the slow work. It may put the tensors of `state` into their standard form."""
+        """Joins the step with its state, and does all the slow work. It may put the tensors of
+        `state` into their standard form."""
 
 
 def form(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:

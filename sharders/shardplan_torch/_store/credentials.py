@@ -46,7 +46,8 @@ Identities = dict[Identity, float]
 
 @lru_cache(16)
 def checked_identity(key: bytes, certificate: bytes, authority: bytes) -> Identity:
-    """Raises a `ValueError` that says what is wrong with them."""
+    """Checks a key and its certificates. Raises a `ValueError` that says what is wrong with
+    them."""
     try:
         private = serialization.load_pem_private_key(key, None)
     except (ValueError, TypeError, UnsupportedAlgorithm):

@@ -113,7 +113,7 @@ def compact(folder: Folder, keep: int = 1, discard: int | None = None) -> Compac
 
 
 def tidy(log: Log, keep: int | None = None, discard: int | None = None) -> Head:
-    """Retention, also of what lies around the log."""
+    """Applies retention, also to what lies around the log."""
     head = apply_retention(log, keep, discard)
     held = head.catalog.files().union(*(claim.files for claim in claims(log.storage)))
     verified.forget_all_but(log.storage, held)

@@ -194,7 +194,8 @@ class Bound:
         return [branch._replace(counts=counts) for counts in (fewer, more)]
 
     def _children(self, branch: _Branch, solution: Solution) -> list[_Branch]:
-        """Children by makespan or by strategy. There are none if branching would not help."""
+        """A branch's children, by makespan or by strategy. There are none if branching would not
+        help."""
         low, high = branch.range_us
         makespan = max(solution.makespan_us, low)
         wide = high > _WIDE * makespan

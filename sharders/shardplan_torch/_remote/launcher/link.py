@@ -90,7 +90,7 @@ class WorkerLink:
         return monotonic() < self._rests_until or self.is_silent()
 
     def was_late(self) -> None:
-        """Another replica, which was asked later, has answered first."""
+        """Notes that another replica, which was asked later, has answered first."""
         if (now := monotonic()) >= self._rests_until:
             self._rests_until = now + self._rest_s
             self._rest_s = min(2 * self._rest_s, _LONGEST_REST_S)

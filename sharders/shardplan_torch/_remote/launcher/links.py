@@ -166,7 +166,7 @@ class Links:
         return None if rank.connected() else next(own, None)
 
     def close(self, reason: str) -> None:
-        """Takes no lock: the garbage collector may call it, in any thread."""
+        """Ends all links. Takes no lock: the garbage collector may call it, in any thread."""
         self.closed.set()
         for rank in self.ranks.values():
             rank.absence = reason
@@ -259,5 +259,6 @@ def _is_awaited(dialler: Dialler) -> bool:
 
 
 def _heard_from(rank: Replicas) -> list[WorkerLink]:
-    """What a silent replica once offered counts only if there is no other."""
+    """The links whose offers count. What a silent replica once offered counts only if there is no
+    other."""
     return [link for link in rank.connected() if not link.is_silent()] or rank.connected()

@@ -23,8 +23,8 @@ def announce(
     credentials: Credentials,
     listen: Callable[[str], Address],
 ) -> None:
-    """Returns when the worker drains. `listen` is called once, with this host's address on the way
-    to the launcher, and gives the address to announce.
+    """Announces the worker at a rendezvous, until the worker drains. `listen` is called once, with
+    this host's address on the way to the launcher, and gives the address to announce.
 
     A worker that is refused ends with an error. One that has served stays, so that a wrongly
     started launcher cannot stop a fleet.

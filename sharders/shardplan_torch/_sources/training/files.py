@@ -130,7 +130,8 @@ class FileTensor(NamedTuple):
         return self._replace(offset=self.offset + first * self.dtype.itemsize, shape=shape)._load()
 
     def _load(self) -> torch.Tensor:
-        """A few rows of a transposed or sliced tensor lie far apart, and are read in halves."""
+        """Reads a part of the tensor. A few rows of a transposed or sliced tensor lie far apart,
+        and are read in halves."""
         if self.span_bytes <= 2 * prod(self.shape) * self.dtype.itemsize + _GAP_BYTES:
             data = self.file.read(self.offset, self.span_bytes)
             values = data.view(self.dtype).as_strided(self.shape, self.strides)
