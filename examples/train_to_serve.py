@@ -1,7 +1,7 @@
 """From the trainer to a served model: train a DLRM on two ranks, save, convert, plan and serve it.
 Then the trainer goes on, and publishes each step to the server.
 
-Only the trainer's ranks ever hold float tables. docs/training-checkpoints.md explains each step.
+Only the trainer's ranks ever hold float tables. docs/weights.md explains the checkpoints.
 """
 
 import logging

@@ -20,7 +20,7 @@ def test_the_served_model_predicts_as_the_trainer_did():
 
 
 def test_the_page_shows_the_example_s_own_code():
-    page = (ROOT / "docs" / "training-checkpoints.md").read_text("utf-8")
+    page = (ROOT / "docs" / "weights.md").read_text("utf-8").partition("## Converting")[2]
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     for block in blocks:
