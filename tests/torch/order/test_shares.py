@@ -103,10 +103,12 @@ def test_large_maps_that_the_plan_does_not_count_are_worth_a_warning(folder, mon
 
 def test_the_example_of_the_docs_does_what_they_say(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/hot-rows.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/disk.md").read_text(), re.S)
     exec("\n".join(blocks), names := {})
     names["model"](next(names["traffic"](1, salt=2)))
-    assert names["shares"]() == pytest.approx([0.25, 0.25], abs=0.06)
+    found = (x for metric in metrics(names["model"]).collect() for x in metric.samples)
+    on_disk = [x.value for x in found if x.labels.get("device_group") == "nvme"]
+    assert on_disk == pytest.approx([0.25, 0.25], abs=0.06)
     (group, head), _ = sorted(
         names["plan"].placements()["", "item"].shards, key=lambda x: x[1].offsets
     )
