@@ -10,7 +10,7 @@ import numpy as np
 
 from shardplan._cost import CostModel, Floats, page_misses
 from shardplan._fleet.designs import Design, Designs
-from shardplan._fleet.processes import gil, spread_of
+from shardplan._fleet.processes import WAKE_US, gil, spread_of
 from shardplan._fleet.queues import Process, Resource, Serving
 from shardplan._schema import DISK, HOST, WORKERS, Hardware
 
@@ -70,8 +70,8 @@ class Bounds:
             )
         )
         gather_us = python_us + self._all_bags * output.check_ns / 1e3 + sending_us
-        dense_us = dense.cores_us + dense.gpu_us
-        return Serving(in_launcher, in_worker, ranks, dense_us, gather_us, self._spread)
+        fixed_us = WAKE_US + dense.cores_us + dense.gpu_us
+        return Serving(in_launcher, in_worker, ranks, fixed_us, gather_us, self._spread)
 
     def gains_by_ranks(self, design: Design) -> bool:
         """Whether one more rank would save a request more time than its messages take."""

@@ -12,6 +12,9 @@ from shardplan._schema import DeviceGroup, Plan, Topology
 
 #: How much a lookup's time varies for the same ids, with the caches and the machine's other work.
 JITTER = 0.2
+#: What it takes to wake an idle core and warm its caches. That delays the requests of each busy
+#: spell, but takes nothing from a process that is never idle.
+WAKE_US = 500
 
 
 class Dense(NamedTuple):
@@ -99,11 +102,11 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
         cores=cores,
         thread_gain=min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0),
     )
-    dense_us = dense.cores_us + dense.gpu_us
-    serving = Serving(launcher, worker, len(called), dense_us, totals.gather_us, spread_of(cost))
+    dense_us, spread = dense.cores_us + dense.gpu_us, spread_of(cost)
+    serving = Serving(launcher, worker, len(called), WAKE_US + dense_us, totals.gather_us, spread)
     if (threads := threads_for(topology)) == cores:
         return serving
-    pool = Resource("the launchers' threads", threads, dense_us, serving.idle_us - dense_us)
+    pool = Resource("the launchers' threads", threads, dense_us, serving.idle_us - serving.fixed_us)
     return serving._replace(launcher=launcher._replace(resources=(*launcher.resources, pool)))
 
 

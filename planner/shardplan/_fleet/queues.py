@@ -125,8 +125,8 @@ class Serving(NamedTuple):
     launcher: Process
     worker: Process | None
     ranks: int
-    #: What the launcher does before and after the lookups: the dense layers, and the gather.
-    dense_us: float
+    #: What the launcher does before and after the lookups: waking, the dense layers, the gather.
+    fixed_us: float
     gather_us: float
     #: The standard deviation of a request's lookups, as a share of their mean.
     spread: float
@@ -135,7 +135,7 @@ class Serving(NamedTuple):
     def idle_us(self) -> float:
         """A request of the mean size, which waits for nothing."""
         lookups_us = max(each.lookup_us for each in (self.launcher, self.worker) if each)
-        return self.dense_us + self.gather_us + lookups_us
+        return self.fixed_us + self.gather_us + lookups_us
 
     def time_ms(self, launcher_per_s: float, worker_per_s: float, share: float = 0.99) -> float:
         """The time within which this share of the requests is answered, at these rates of each
@@ -156,7 +156,7 @@ class Serving(NamedTuple):
 def _in_launcher(serving: Serving, per_s: float) -> tuple[Floats, Floats]:
     arrivals, sizes = draws(0, REQUESTS).arrivals, _sizes(0, REQUESTS, serving.spread)
     waits_us, lookups_us = serving.launcher.run(per_s, arrivals, sizes)
-    return waits_us + serving.dense_us + serving.gather_us * sizes, lookups_us
+    return waits_us + serving.fixed_us + serving.gather_us * sizes, lookups_us
 
 
 @lru_cache(16)

@@ -6,7 +6,7 @@ from shardplan._documents.messages import shown
 from shardplan._errors import Change, InvalidRequestError, NoPlanError, Refusal, Remedy
 from shardplan._fleet.counts import Target, to_digits
 from shardplan._fleet.designs import CONTEXT_BYTES, SHAPES, Shape
-from shardplan._fleet.processes import JITTER
+from shardplan._fleet.processes import JITTER, WAKE_US
 from shardplan._fleet.search import Miss, Search, Sized
 from shardplan._planner import assemble
 from shardplan._schema import (
@@ -103,6 +103,7 @@ def _sources(request: FleetRequest, fleet: Sized) -> tuple[tuple[str, ...], tupl
     assumed += ["dense layers that hold no GIL"] * (not request.traffic.python_ms)
     own = f"{format_bytes(PROCESS_BYTES)} for a process itself"
     assumed.append(own + f", and {format_bytes(CONTEXT_BYTES)} on each GPU" * shape.gpu)
+    assumed.append(f"{WAKE_US / 1e3:g} ms to wake an idle core")
     assumed.append(f"random arrivals, Poisson bags, and lookups that vary by {JITTER:.0%}")
     return tuple(measured), tuple(assumed)
 

@@ -147,9 +147,9 @@ def refusal(data):
 
 def test_a_p99_below_the_dense_time_is_refused_with_the_nearest_that_can_be_met():
     request, error = refusal(fleet_data(SMALL, [BOX], p99_ms=3))
-    assert "the p99 is at least 4.0" in str(error)
+    assert "the p99 is at least 4.5" in str(error)
     nearest = size_fleet(error.remedies[0].apply(request))
-    assert nearest.request.traffic.p99_ms == 4.1
+    assert nearest.request.traffic.p99_ms == 4.6
     assert f"for a price of {nearest.price:,g}" in str(error)
 
 
