@@ -5,7 +5,8 @@ from functools import cache
 from importlib.resources import files
 
 _FOR_PLANS = ("starter", "sequences", "hot_rows", "disk", "too_big")
-NAMES = (*_FOR_PLANS, "fleet")
+FOR_FLEETS = ("fleet",)
+NAMES = (*_FOR_PLANS, *FOR_FLEETS)
 
 
 @dataclass(frozen=True)

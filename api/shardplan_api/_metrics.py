@@ -32,7 +32,7 @@ class Metrics:
         )
         self._searches = Counter(
             "shardplan_searches",
-            "Searches that ended with a plan or a refusal. Answers from the store are not counted.",
+            "Searches that gave a plan, a fleet or a refusal. Stored answers are not counted.",
             registry=registry,
         )
         self._search_seconds = Histogram(
@@ -47,7 +47,7 @@ class Metrics:
 
     @contextmanager
     def search(self) -> Iterator[None]:
-        """Count and time the search inside, if it ends with a plan or a refusal."""
+        """Count and time the search inside, if it ends with an answer or a refusal."""
         started = time.monotonic()
         try:
             yield

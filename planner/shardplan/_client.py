@@ -24,7 +24,7 @@ _PASSING_STATUSES = (502, 503)
 
 
 class Client:
-    """Asks a service for plans and fleets. A client holds no connection, so it may be shared or pickled.
+    """Asks a service for plans and fleets. It holds no connection, so it may be shared or pickled.
 
     `timeout` is the seconds to wait for one answer. A failed connection or a 503 is tried again
     up to `retries` times, after pauses that double. Bad input raises `InvalidRequestError`, a
@@ -151,7 +151,7 @@ class Client:
             if code == "unauthorized":
                 detail = (
                     "The token is missing or wrong. Pass the service's SHARDPLAN_TOKEN as "
-                    "Client(url, token=...), or set that variable for `shardplan plan --server`."
+                    "Client(url, token=...), or set that variable for a command with --server."
                 )
             error = ServiceError(f"{self.url}: {detail}", code=code)
         error.status = status

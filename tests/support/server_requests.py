@@ -2,6 +2,8 @@
 
 import json
 
+from tests.support.fleets import fleet_data, machine, of_gib
+
 
 def request(rows=1000, **changes):
     tables = [
@@ -19,6 +21,15 @@ def request(rows=1000, **changes):
 
 def post(server, rows=1000, **changes):
     return server.http.post("/v1/plans", content=json.dumps(request(rows, **changes)))
+
+
+def fleet_request(per_s=200, **changes):
+    """Each rate gives a different fleet. With one kind of machine, it is sized quickly."""
+    return fleet_data([of_gib("users", 1)], [machine("small")], per_s, **changes)
+
+
+def post_fleet(server, per_s=200):
+    return server.http.post("/v1/fleets", json=fleet_request(per_s))
 
 
 def code_of(response):

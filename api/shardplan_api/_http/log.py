@@ -131,7 +131,7 @@ class RequestLog:
             "duration_ms": round(seconds * 1000, 1),
             "client": request.client.host if request.client else None,
         }
-        for name in ("request_id", "plan_id", "code", "detail", "traceback"):
+        for name in ("request_id", "plan_id", "fleet_id", "code", "detail", "traceback"):
             if name in noted:
                 fields[name] = noted[name]
         level = logging.INFO if status < 500 else logging.ERROR

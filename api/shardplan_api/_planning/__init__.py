@@ -1,1 +1,1 @@
-"""Planning for the service: a request's body becomes a stored plan, in a pool of processes."""
+"""Planning for the service: a body becomes a stored plan or fleet, in a pool of processes."""

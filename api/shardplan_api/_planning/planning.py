@@ -1,4 +1,4 @@
-"""The steps from a request's body to a stored plan: read, look up, claim, search and store.
+"""The steps from a body to a stored plan or fleet: read, look up, claim, search and store.
 
 Equal bodies share one reading, and equal requests share one search: inside a replica by waiting
 on one task, and between replicas by a claim in the store. A request's key in the store is a digest
@@ -23,7 +23,7 @@ from shardplan_api._planning.topologies import Named, Topologies
 from shardplan_api._settings import Settings
 from shardplan_api._store.database import CONNECTIONS
 from shardplan_api._store.store import Store
-from shardplan_api._store.stored_plan import StoredPlan
+from shardplan_api._store.stored import Stored
 
 _Result = TypeVar("_Result")
 _REMEMBERED_BODIES = 4096
@@ -62,7 +62,7 @@ class Planning:
         self._replica = uuid.uuid4().hex
         self._held_bytes = 0
         self._key_of_body: dict[str, str] = {}
-        self._tasks: dict[str, asyncio.Task[StoredPlan]] = {}
+        self._tasks: dict[str, asyncio.Task[Stored]] = {}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -78,11 +78,15 @@ class Planning:
             self._threads.shutdown(wait=False, cancel_futures=True)
             self._store.close()
 
-    def plan(self, body: bytes, topologies: Topologies) -> asyncio.Future[StoredPlan]:
-        """The plan, once it is stored. Not a coroutine, so that a repeated body can be freed."""
+    def answer(
+        self, kind: type[Stored], body: bytes, topologies: Topologies
+    ) -> asyncio.Future[Stored]:
+        """The answer, once it is stored. Not a coroutine, so that a repeated body can be freed."""
         # A body that names a topology means another request once that file has changed.
-        digest = f"{topologies.revision} {hashlib.sha256(body).hexdigest()}"
-        return self._shared(digest, partial(self._plan_body, digest, body, topologies.named))
+        digest = f"{kind.kind} {topologies.revision} {hashlib.sha256(body).hexdigest()}"
+        return self._shared(
+            digest, partial(self._answer_body, kind, digest, body, topologies.named)
+        )
 
     async def in_worker(self, job: Callable[..., _Result], *arguments: Any) -> _Result:
         """Run a module's function outside the process that serves HTTP."""
@@ -102,8 +106,8 @@ class Planning:
             ) from None
 
     def _shared(
-        self, name: str, work: Callable[[], Coroutine[Any, Any, StoredPlan]]
-    ) -> asyncio.Future[StoredPlan]:
+        self, name: str, work: Callable[[], Coroutine[Any, Any, Stored]]
+    ) -> asyncio.Future[Stored]:
         """Start `work`, unless work of this name is under way, and give its result."""
         if name not in self._tasks:
             self._tasks[name] = asyncio.create_task(work())
@@ -111,44 +115,47 @@ class Planning:
         # A caller that leaves must not cancel the work of those that stay.
         return asyncio.shield(self._tasks[name])
 
-    async def _plan_body(self, digest: str, body: bytes, named: Named) -> StoredPlan:
+    async def _answer_body(
+        self, kind: type[Stored], digest: str, body: bytes, named: Named
+    ) -> Stored:
         known = self._key_of_body.get(digest)
-        if known and (plan := await self.ask_store(self._store.answer, known)):
-            return plan
+        if known and (stored := await self.ask_store(self._store.answer, kind, known)):
+            return stored
         if self._held_bytes + len(body) > _MAX_HELD_BYTES:
             raise ServiceError("Too many large requests are waiting. Try again.", code="busy")
         self._held_bytes += len(body)
         try:
-            return await self._read_and_plan(digest, body, named)
+            reading = await self.in_worker(jobs.read, kind, body, named)
+            key = self._remember_key(digest, reading)
+            return await self._shared(f"key {key}", partial(self._answer_key, key, reading, named))
         finally:
             self._held_bytes -= len(body)
 
-    async def _read_and_plan(self, digest: str, body: bytes, named: Named) -> StoredPlan:
-        reading = await self.in_worker(jobs.read, body, named)
+    def _remember_key(self, digest: str, reading: jobs.Reading) -> str:
         key = hashlib.sha256(f"{self._fingerprint} {reading.digest}".encode()).hexdigest()
         self._key_of_body[digest] = key
         if len(self._key_of_body) > _REMEMBERED_BODIES:
             del self._key_of_body[next(iter(self._key_of_body))]
-        return await self._shared(f"key {key}", partial(self._plan_request, key, reading, named))
+        return key
 
-    async def _plan_request(self, key: str, reading: jobs.Reading, named: Named) -> StoredPlan:
+    async def _answer_key(self, key: str, reading: jobs.Reading, named: Named) -> Stored:
         give_up = asyncio.get_running_loop().time() + self._deadline_s
-        while not (plan := await self.ask_store(self._store.answer, key)):
+        while not (stored := await self.ask_store(self._store.answer, reading.kind, key)):
             if await self._claim(key):
                 return await self._search(key, reading, named)
             if asyncio.get_running_loop().time() > give_up:
                 raise ServiceError("Another replica is still on this request.", code="busy")
             await asyncio.sleep(0.1)
-        return plan
+        return stored
 
-    async def _search(self, key: str, reading: jobs.Reading, named: Named) -> StoredPlan:
+    async def _search(self, key: str, reading: jobs.Reading, named: Named) -> Stored:
         renewal = asyncio.create_task(self._renew_claim(key))
         try:
             # The claim may have come free because its holder has just finished.
-            if plan := await self.ask_store(self._store.answer, key):
-                return plan
+            if stored := await self.ask_store(self._store.answer, reading.kind, key):
+                return stored
             with self._metrics.search():
-                made = await self._searchers.run(jobs.search, reading.request_json, named)
+                made = await self._searchers.run(jobs.search, reading, named)
             return await self.ask_store(self._store.put, key, *made)
         finally:
             renewal.cancel()

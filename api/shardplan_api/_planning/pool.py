@@ -98,7 +98,7 @@ class Pool:
         except TimeoutError:
             raise ServiceError(
                 f"The {self._task} was stopped at the deadline of {self._deadline_s:g} s. "
-                "Serve with a longer --deadline, or plan locally with `shardplan plan`.",
+                "Serve with a longer --deadline, or run `shardplan plan` or `size` locally.",
                 code="deadline_exceeded",
             ) from None
         finally:

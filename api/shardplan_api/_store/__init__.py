@@ -1,1 +1,1 @@
-"""The store of plans, in SQLite or PostgreSQL."""
+"""The store of plans and fleets, in SQLite or PostgreSQL."""

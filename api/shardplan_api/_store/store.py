@@ -3,7 +3,9 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sql
 from pydantic import BaseModel, Field
@@ -13,12 +15,14 @@ from shardplan import ServiceError
 from shardplan_api._store.database import Database
 from shardplan_api._store.description import Description
 from shardplan_api._store.listing import DESCRIBED_OR_NOT, UNDESCRIBED, Listing, listing
-from shardplan_api._store.stored_plan import StoredPlan
+from shardplan_api._store.stored import AnyStored, Stored, StoredFleet, StoredPlan
 from shardplan_api._store.tables import (
     SCHEMA_VERSION,
     answers,
     claims,
     descriptions,
+    fleet_answers,
+    fleets,
     metadata,
     plans,
     schema,
@@ -26,6 +30,8 @@ from shardplan_api._store.tables import (
 
 # Any number will do, as long as all replicas take the same one.
 _SCHEMA_LOCK = 0x5348_504C
+# Each kind's own table, and the one that says which of its rows answers a request.
+_TABLES = {StoredPlan.kind: (plans, answers), StoredFleet.kind: (fleets, fleet_answers)}
 
 
 # One line of the list of plans. A docstring here would go into the OpenAPI document.
@@ -43,11 +49,8 @@ class PlanPage(BaseModel):
     next: int | None = Field(description="Pass it as `before` for older plans. Null at the end.")
 
 
-_STORED = [plans.c[name] for name in StoredPlan.__dataclass_fields__]
-
-
 class Store:
-    """The stored plans, the plan that each request was given, and replicas' claims on searches.
+    """The stored plans and fleets, each request's answer, and replicas' claims on searches.
 
     Every method blocks, and is safe from any thread.
     """
@@ -65,29 +68,34 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    def starting_with(self, digits: str) -> list[StoredPlan]:
-        """At most two of the plans whose id starts with these hexadecimal digits."""
+    def starting_with(self, kind: type[AnyStored], digits: str) -> list[AnyStored]:
+        """At most two of the plans, or fleets, whose id starts with these hexadecimal digits."""
         # Unlike a pattern, a range is found by the index.
-        matches = plans.c.id.between(digits.ljust(64, "0"), digits.ljust(64, "f"))
+        table, _ = _TABLES[kind.kind]
+        matches = table.c.id.between(digits.ljust(64, "0"), digits.ljust(64, "f"))
         with self._transaction() as connection:
-            rows = connection.execute(sql.select(*_STORED).where(matches).limit(2))
-            return [StoredPlan(*row) for row in rows]
+            rows = connection.execute(_select(kind).where(matches).limit(2))
+            return [kind(**row) for row in rows.mappings()]
 
-    def answer(self, key: str) -> StoredPlan | None:
-        """The plan that was given for this request key."""
+    def answer(self, kind: type[Stored], key: str) -> Stored | None:
+        """The plan, or fleet, that was given for this request key."""
         with self._transaction() as connection:
-            return _answer(connection, key)
+            return _answer(connection, kind, key)
 
-    def put(self, key: str, plan: StoredPlan, description: Description) -> StoredPlan:
-        """Commit a plan, and return the key's answer: the first that any replica stored."""
+    def put(self, key: str, answer: Stored, plan: StoredPlan, description: Description) -> Stored:
+        """Commit an answer and its plan. Return the key's answer: the first that was stored."""
+        table, keys = _TABLES[answer.kind]
+        # Where the answer is the plan, the first two are one row.
+        rows = {
+            plans: {"created_at": time.time(), **vars(plan)},
+            table: {"created_at": time.time(), **vars(answer)},
+            descriptions: vars(description),
+            keys: {"key": key, f"{answer.kind}_id": answer.id},
+        }
         with self._transaction() as connection:
-            new_plan = self._insert(plans).values(created_at=time.time(), **vars(plan))
-            connection.execute(new_plan.on_conflict_do_nothing())
-            described = self._insert(descriptions).values(vars(description))
-            connection.execute(described.on_conflict_do_nothing())
-            new_answer = self._insert(answers).values(key=key, plan_id=plan.id)
-            connection.execute(new_answer.on_conflict_do_nothing())
-            return _answer(connection, key) or plan
+            for into, row in rows.items():
+                connection.execute(self._insert(into).values(row).on_conflict_do_nothing())
+            return _answer(connection, type(answer), key) or answer
 
     def recent(self, limit: int, before: int | None = None) -> PlanPage:
         """Newest first. Plans that arrive meanwhile do not shift the later pages."""
@@ -114,7 +122,7 @@ class Store:
 
         Each comes with the name that its topology had then, since the file may be gone.
         """
-        query = sql.select(*_STORED, descriptions.c.fields).select_from(DESCRIBED_OR_NOT)
+        query = _select(StoredPlan).add_columns(descriptions.c.fields).select_from(DESCRIBED_OR_NOT)
         query = query.where(UNDESCRIBED).order_by(plans.c.serial.desc()).limit(limit)
         with self._transaction() as connection:
             rows = connection.execute(query).all()
@@ -169,7 +177,8 @@ class Store:
             if not sql.inspect(connection).has_table(schema.name):
                 self._create(connection)
             found = connection.scalar(sql.select(sql.func.max(schema.c.version)))
-            if found == SCHEMA_VERSION and not sql.inspect(connection).has_table(descriptions.name):
+            missing = metadata.tables.keys() - sql.inspect(connection).get_table_names()
+            if found == SCHEMA_VERSION and missing:
                 self._create(connection)
         if found != SCHEMA_VERSION:
             raise ServiceError(
@@ -190,7 +199,15 @@ class Store:
         connection.execute(version.on_conflict_do_nothing())
 
 
-def _answer(connection: sql.Connection, key: str) -> StoredPlan | None:
-    query = sql.select(*_STORED).select_from(answers.join(plans)).where(answers.c.key == key)
-    row = connection.execute(query).first()
-    return StoredPlan(*row) if row else None
+def _select(kind: type[Stored]) -> sql.Select[Any]:
+    table, _ = _TABLES[kind.kind]
+    query = sql.select(*(table.c[field.name] for field in fields(kind)))
+    # A fleet goes with its plan, also after a delete in SQLite's shell, which does not cascade.
+    return query if table is plans else query.join(plans)
+
+
+def _answer(connection: sql.Connection, kind: type[Stored], key: str) -> Stored | None:
+    table, keys = _TABLES[kind.kind]
+    query = _select(kind).join_from(table, keys).where(keys.c.key == key)
+    row = connection.execute(query).mappings().first()
+    return kind(**row) if row else None

@@ -1,4 +1,8 @@
-"""The store's tables."""
+"""The store's tables.
+
+A store gets those that it lacks when it is opened. A new table therefore needs no new version, and
+replicas that do not know it go on working.
+"""
 
 import sqlalchemy as sql
 
@@ -26,6 +30,20 @@ answers = sql.Table(
     sql.Column("key", sql.String(64), primary_key=True),
     sql.Column("plan_id", sql.ForeignKey(plans.c.id, ondelete="CASCADE"), nullable=False),
 )
+fleets = sql.Table(
+    "shardplan_fleets",
+    metadata,
+    sql.Column("id", sql.String(64), primary_key=True),
+    sql.Column("created_at", sql.Double, nullable=False),
+    sql.Column("plan_id", sql.ForeignKey(plans.c.id, ondelete="CASCADE"), nullable=False),
+    sql.Column("json_gzip", sql.LargeBinary, nullable=False),
+)
+fleet_answers = sql.Table(
+    "shardplan_fleet_answers",
+    metadata,
+    sql.Column("key", sql.String(64), primary_key=True),
+    sql.Column("fleet_id", sql.ForeignKey(fleets.c.id, ondelete="CASCADE"), nullable=False),
+)
 claims = sql.Table(
     "shardplan_claims",
     metadata,
@@ -33,7 +51,7 @@ claims = sql.Table(
     sql.Column("replica", sql.String(32), nullable=False),
     sql.Column("expires_at", sql.Double, nullable=False),
 )
-# A store of the first release gets this table when it is opened, and its rows when it is listed.
+# A plan that has no row here gets one when the plans are listed.
 descriptions = sql.Table(
     "shardplan_descriptions",
     metadata,

@@ -26,6 +26,7 @@ def secured(tmp_path_factory):
         *("/", "/plans", "/plans/0123456789ab", "/web/plans", "/web/edit", "/sign-in"),
         *("/docs", "/docs/files/swagger-ui.css", "/openapi.json", "/metrics"),
         *("/v1/plans", "/v1/topologies", "/healthz/"),
+        *("/v1/fleets", "/v1/fleets/0123456789ab", "/fleets/0123456789ab"),
     ],
 )
 def test_everything_but_the_health_check_needs_the_token(secured, path):

@@ -10,7 +10,7 @@ import pytest
 from shardplan import Client, ServiceError
 from tests.support.server import Server, wait_for
 from tests.support.server_processes import has_ended, searchers, suspend_searcher, wait_for_searches
-from tests.support.server_requests import code_of, post, request
+from tests.support.server_requests import code_of, post, post_fleet, request
 
 SECRETS = {"SHARDPLAN_STORE": "secret.db", "PGPASSWORD": "secret"}
 
@@ -62,6 +62,16 @@ def test_a_full_queue_refuses_only_new_searches(small, threads):
     searcher.resume()
     assert [reply.result().status_code for reply in held] == [200, 200]
     assert patient.result().groups
+
+
+def test_fleets_wait_in_the_same_queue_as_plans(small, threads):
+    searcher = suspend_searcher(small)
+    held = [threads.submit(post_fleet, small, 1), threads.submit(post, small, 11)]
+    wait_for_searches(small, running=1, waiting=1)
+    refused = post_fleet(small, 2)
+    searcher.resume()
+    assert [reply.result().status_code for reply in held] == [200, 200]
+    assert code_of(refused) == (503, "busy")
 
 
 def test_a_worker_that_dies_costs_one_request(small, threads):

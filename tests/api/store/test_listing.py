@@ -8,7 +8,7 @@ import pytest
 
 from shardplan_api._store.description import Description
 from shardplan_api._store.store import Store
-from shardplan_api._store.stored_plan import StoredPlan
+from shardplan_api._store.stored import StoredPlan
 from tests.support.pictures import placed, request, table
 
 # Each plan's table, hardware, ranks, memory, batch size, and the start of its id.
@@ -54,7 +54,8 @@ def empty(store):
 
 def test_a_search_finds_whole_terms(empty):
     for name in PLANS:
-        empty.put(name, *stored(name))
+        plan, description = stored(name)
+        empty.put(name, plan, plan, description)
     assert {
         search: [plan["fields"]["topology"] for plan in empty.listing(search, 0, 9).plans]
         for search in FOUND
@@ -63,7 +64,7 @@ def test_a_search_finds_whole_terms(empty):
 
 def test_an_earlier_versions_description_is_replaced(empty):
     plan, description = stored("first")
-    empty.put("key", plan, dataclasses.replace(description, words="1 table first"))
+    empty.put("key", plan, plan, dataclasses.replace(description, words="1 table first"))
     assert empty.undescribed(9) == [(plan, "first")]
     empty.describe([description])
     assert empty.undescribed(9) == []

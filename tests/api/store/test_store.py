@@ -15,14 +15,16 @@ import sqlalchemy as sql
 
 import shardplan
 from shardplan import InvalidRequestError, ServiceError
+from shardplan_api._planning import jobs
 from shardplan_api._planning.fingerprint import planner_fingerprint
 from shardplan_api._store import tables
 from shardplan_api._store.store import Store
+from shardplan_api._store.stored import StoredFleet, StoredPlan
 from tests.support.server import Server, wait_for
 from tests.support.server_processes import has_ended, suspend_searcher, wait_for_searches
-from tests.support.server_requests import code_of, post, request
+from tests.support.server_requests import code_of, fleet_request, post, request
 
-RELEASED_STORE = Path(__file__).parents[2] / "release" / "88369fe" / "store.sqlite"
+RELEASES = Path(__file__).parents[2] / "release"
 
 
 def _execute(store, statement):
@@ -121,9 +123,10 @@ def test_a_store_of_a_newer_version_is_refused(store):
     assert "schema version 99, from a newer shardplan" in str(caught.value)
 
 
-def _fill_as_the_release(store):
+def _fill_as_the_release(store, release="88369fe"):
     """Give a store the release's tables and rows, and return its plans' ids."""
-    released = sql.create_engine(f"sqlite:///file:{RELEASED_STORE}?immutable=1&uri=true")
+    file = RELEASES / release / "store.sqlite"
+    released = sql.create_engine(f"sqlite:///file:{file}?immutable=1&uri=true")
     (old := sql.MetaData()).reflect(released)
     url = store.replace("postgresql://", "postgresql+psycopg://")
     with released.connect() as source, sql.create_engine(url, poolclass=sql.NullPool).begin() as to:
@@ -164,6 +167,34 @@ def test_a_store_of_the_release_is_listed_and_searched(store, tmp_path):
 
         _execute(store, f"DELETE FROM shardplan_plans WHERE id = '{new}'")
         assert found(new[:12]) == []
+
+
+@pytest.fixture(scope="module")
+def sized():
+    """A fleet, its plan and that plan's description, as a search gives them to the store."""
+    return jobs.search(jobs.read(StoredFleet, json.dumps(fleet_request()).encode(), {}), {})
+
+
+@pytest.mark.parametrize("release", ["88369fe", "45a5042"])
+def test_a_store_of_a_release_takes_a_fleet_beside_its_plans(store, sized, release):
+    ids = _fill_as_the_release(store, release)
+    fleet, plan, _ = sized
+    with contextlib.closing(Store(store)) as opened:
+        opened.put("key", *sized)
+    with contextlib.closing(Store(store)) as again:
+        assert again.answer(StoredFleet, "key") == fleet
+        assert {summary.id for summary in again.recent(9).plans} == {plan.id, *ids}
+
+
+@pytest.mark.parametrize(("table", "plans_left"), [("plans", 0), ("fleets", 1)])
+def test_a_fleet_is_forgotten_with_its_row_or_its_plans(store, sized, table, plans_left):
+    fleet, plan, _ = sized
+    with contextlib.closing(Store(store)) as opened:
+        opened.put("key", *sized)
+        _execute(store, f"DELETE FROM shardplan_{table}")
+        assert opened.answer(StoredFleet, "key") is None
+        assert opened.starting_with(StoredFleet, fleet.id) == []
+        assert len(opened.starting_with(StoredPlan, plan.id)) == plans_left
 
 
 @pytest.fixture

@@ -188,6 +188,15 @@ def test_the_reference_works_behind_a_proxys_prefix(page, visit, guarded):
     page.unroute_all(behavior="ignoreErrors")
 
 
+def test_a_search_finds_only_whole_terms(page, visit, ids):
+    visit("/plans")
+    for whole, part in [("users", "user"), ("batch 256", "batch 25"), (ids[3][:6], ids[3][:5])]:
+        page.get_by_label("Search plans").fill(whole)
+        expect(listed(page).filter(has_text=ids[3])).to_be_visible()
+        page.get_by_label("Search plans").fill(part)
+        expect(page.locator("#found")).to_contain_text("No plan has all these words")
+
+
 def test_a_rows_model_leads_to_that_models_plans(page, server):
     same = [request(4711, topology="one_gpu"), request(4711, batch_size=8)]
     plans = [server.client.plan(data).id[:12] for data in (*same, request(4712))]

@@ -9,9 +9,9 @@ function printable(text) {
   return text.replace(/(?!\n)\p{C}/gu, (c) => `\\u${c.codePointAt(0).toString(16).padStart(4, "0")}`);
 }
 
-// The stored bytes: JavaScript would spell 1.0 as 1, and the plan would not match its id.
-function downloadLink(id) {
-  return Object.assign(link("control", "Download", `v1/plans/${id}`), { download: `plan-${shortId(id)}.json` });
+// The stored bytes: JavaScript would spell 1.0 as 1, and the file would not match its id.
+function downloadLink(id, kind = "plan") {
+  return Object.assign(link("control", "Download", `v1/${kind}s/${id}`), { download: `${kind}-${shortId(id)}.json` });
 }
 
 // Resolves to the reply, and rejects with its problem document. With a body, it posts.

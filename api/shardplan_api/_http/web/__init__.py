@@ -1,1 +1,1 @@
-"""The web pages: the editor, the list of plans, each plan's page, and their differences."""
+"""The web pages: the editor, the list of plans, and the pages of plans, diffs and fleets."""

@@ -1,4 +1,4 @@
-"""The jobs that read stored plans for the pages. They run in a worker: a large plan takes long."""
+"""The jobs that read what is stored, for the pages. They run in a worker: a large plan is slow."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,14 @@ from shardplan import ShardplanError, diff
 from shardplan._documents.yaml_text import to_yaml
 from shardplan._pictures.changes import changes_page
 from shardplan._pictures.facts import Facts
+from shardplan._pictures.fleet import fleet_page
 from shardplan._pictures.html import Html, Page
 from shardplan._pictures.page import plan_page, reasons, summary
 from shardplan._schema import concise
 from shardplan_api._http.pages import Site, assets
 from shardplan_api._planning.topologies import Named
 from shardplan_api._store.description import FIRST_WORD, Description
-from shardplan_api._store.stored_plan import StoredPlan
+from shardplan_api._store.stored import StoredFleet, StoredPlan
 
 
 def page_of(stored: StoredPlan, site: Site) -> Html:
@@ -23,6 +24,10 @@ def page_of(stored: StoredPlan, site: Site) -> Html:
 def diff_page_of(before: StoredPlan, after: StoredPlan, site: Site) -> Html:
     page = changes_page(diff(before.plan(), after.plan()))
     return site.render(_with_links(page, "diff_links.js"))
+
+
+def fleet_page_of(stored: StoredFleet, site: Site) -> Html:
+    return site.render(_with_links(fleet_page(stored.fleet()), "fleet_links.js"))
 
 
 def changes_of(before: StoredPlan, after: StoredPlan) -> dict[str, Any]:

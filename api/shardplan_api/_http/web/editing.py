@@ -16,7 +16,7 @@ from shardplan._documents.read import Source, merge, read_source
 from shardplan._documents.rewrite import rewritten
 from shardplan._documents.yaml_text import YamlText, to_yaml
 from shardplan._errors import Remedy
-from shardplan._schema import concise, concise_topology, read_part
+from shardplan._schema import concise, concise_topology, is_fleet, read_part
 from shardplan_api._planning.topologies import Named, parse_request, topology_named
 
 _WHOLE = {"model", "topology"}
@@ -109,13 +109,14 @@ def _with_files(text: str, files: list[_File]) -> dict[str, Any]:
 
 
 def _opened(file: _File) -> tuple[str, Source]:
-    """A file's text and what it reads as. A plan's file stands for its request."""
+    """A file's text and what it reads as. A plan's or a fleet's stands for the plan's request."""
     text = file.text
     if _PLAN_KEY in text:
         source = read_source(text, file.name, Plan.budget)
-        if isinstance(source.data, dict) and source.data.keys() >= {_PLAN_KEY, "request"}:
+        plan = source.data["plan"] if is_fleet(source.data) else source.data
+        if isinstance(plan, dict) and plan.keys() >= {_PLAN_KEY, "request"}:
             with ignoring_unknown_fields():
-                text = to_yaml(concise(Request.parse(source.data["request"], source)))
+                text = to_yaml(concise(Request.parse(plan["request"], source)))
     return text, _read(text, file.name)
 
 

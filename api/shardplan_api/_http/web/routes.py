@@ -12,10 +12,10 @@ from shardplan._documents.limits import MAX_PROBLEMS
 from shardplan._pictures.html import ASSETS, Page
 from shardplan_api._examples import examples
 from shardplan_api._http.pages import Site, assets, html_response
-from shardplan_api._http.routes import FoundPlan, Service, ThisService, find_plan
+from shardplan_api._http.routes import FoundFleet, FoundPlan, Service, ThisService, find_plan
 from shardplan_api._http.web import drawing, editing
 from shardplan_api._store.listing import Listing
-from shardplan_api._store.stored_plan import StoredPlan
+from shardplan_api._store.stored import StoredPlan
 
 # Plans that an earlier version stored are described when they are first listed.
 _DESCRIBED_AT_ONCE, _DESCRIBING_S = 20, 1.0
@@ -79,6 +79,12 @@ async def table_reasons(stored: FoundPlan, index: int, service: ThisService) -> 
     if not 0 <= index < stored.tables:
         raise ServiceError(f"The plan has tables 0 to {stored.tables - 1}.", code="not_found")
     return await service.planning.in_worker(drawing.reasons_of, stored, index)
+
+
+@router.get("/fleets/{fleet_id}")
+async def fleet_page(request: Request, stored: FoundFleet, service: ThisService) -> Response:
+    site = Site.of(request)
+    return html_response(await service.planning.in_worker(drawing.fleet_page_of, stored, site))
 
 
 @router.get("/web/plans")

@@ -1,0 +1,1 @@
+$("links").append(link("control", "Open its plan", `plans/${shortId(data.plan)}`), downloadLink(data.id, "fleet"));
