@@ -1,20 +1,91 @@
-"""examples/model_server.py under uvicorn, through what docs/serving.md does with it."""
+"""examples/model_server.py: through what docs/serving.md does with it, and with no workers."""
 
 import os
 import runpy
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import httpx
+import pytest
 import torch
+from anyio.to_thread import current_default_thread_limiter
+from fastapi.testclient import TestClient
 
-from shardplan import Plan
-from shardplan_torch import Publisher, save_weights
+from shardplan import Plan, Request, make_plan
+from shardplan_torch import Publisher, describe, save_weights
 from tests.support import ROOT
 from tests.support.cluster import Cluster, health
 from tests.support.remote_models import busy
 from tests.support.server import wait_for
+
+EXAMPLE = ROOT / "examples" / "model_server.py"
+QUESTION = {"user": 7, "items": [3, 19_999]}
+
+
+@pytest.fixture
+def alone(tmp_path, monkeypatch):
+    """A client of it in this process, with a pod's variables and no workers, and its model."""
+    plan, weights = tmp_path / "its-plan.json", tmp_path / "its-weights"
+    variables = {"PLAN": plan, "WEIGHTS": weights, "WORKERS": "", "THREADS": 3, "CORES": 1}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SHARDPLAN_{name}", str(value))
+    example = runpy.run_path(EXAMPLE)
+    model = example["Ranker"]("cpu").requires_grad_(False)
+    for weight in model.parameters():
+        weight.normal_()
+    groups = [{"name": "host", "compute_device": "cpu", "memory": "1GiB"}]
+    tables = describe(model, data_type="FP32")
+    make_plan(Request(model=tables, topology={"device_groups": groups})).save(plan)
+    save_weights(model, weights, data_type="FP32")
+    with TestClient(example["app"]) as client:
+        yield client, model
+
+
+@pytest.fixture
+def swamped(alone, monkeypatch):
+    """Its client, and the forward calls that have begun, of five requests that cannot end."""
+    (client, _), begun, may_end = alone, [], Event()
+
+    def forward(*_):
+        begun.append(None)
+        may_end.wait(60)
+        return torch.zeros(2)
+
+    monkeypatch.setattr(client.app.state.model, "forward", forward)
+    with ThreadPoolExecutor(5) as pool:
+        for _ in range(5):
+            pool.submit(client.post, "/score", json=QUESTION)
+        try:
+            wait_for(lambda: len(begun) >= 3, 30)
+            yield client, begun
+        finally:
+            may_end.set()
+
+
+def test_it_answers_with_no_workers(alone):
+    client, model = alone
+    scores = client.post("/score", json=QUESTION).json()["scores"]
+    assert scores == pytest.approx(model(**QUESTION).tolist(), abs=1e-3)
+
+
+def test_it_runs_as_many_requests_at_once_as_it_has_threads(swamped):
+    client, begun = swamped
+    wait_for(lambda: waiting_for_a_thread(client) == 2, 30)
+    assert len(begun) == 3
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/metrics"])
+def test_a_probe_does_not_wait_for_a_thread(swamped, path):
+    client, begun = swamped
+    assert client.get(path).status_code == 200
+    assert len(begun) == 3
+
+
+def waiting_for_a_thread(client):
+    return client.portal.call(lambda: current_default_thread_limiter().statistics().tasks_waiting)
 
 
 def test_a_day_of_operating_it_reaches_all_processes(tmp_path, run):
@@ -32,7 +103,7 @@ def test_a_day_of_operating_it_reaches_all_processes(tmp_path, run):
 
         wait_for(have_all)
 
-    example = runpy.run_path(ROOT / "examples" / "model_server.py", run_name="__main__")
+    example = runpy.run_path(EXAMPLE, run_name="__main__")
     with Cluster(tmp_path, None, Plan.load("plan.json")) as cluster:
         pair, address = [cluster.listen(0, "--mmap") for _ in range(2)], cluster.free_address()
         command = [sys.executable, "-m", "uvicorn", "--app-dir", ROOT / "examples"]
