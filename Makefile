@@ -8,7 +8,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # The tests start many processes, which would each compile the packages anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format test-avx2 test-latest test-oldest
+.PHONY: demo test lint format test-avx2 test-kubernetes test-latest test-oldest
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,10 @@ test-avx2: .venv/.installed
 	TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/.venv/inductor-avx2 \
 	  FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ATEN_CPU_CAPABILITY=avx2 \
 	  NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(BIN)/python $(PYTEST) tests/torch
+
+# The manifests on a real control plane, and the Dockerfile's images. See docs/kubernetes.md.
+test-kubernetes: .venv/.installed
+	bash .ci/kubernetes
 
 test-latest: .venv-latest/.installed
 	$(LATEST)/python $(PYTEST) tests/torch

@@ -1,4 +1,4 @@
-"""examples/model_server.py as a fleet with two worker ranks, and the answers that it must give."""
+"""examples/model_server.py as a fleet, and the answers that it must give."""
 
 import runpy
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from shardplan._schema import PROCESS_BYTES
 from shardplan_torch import Publisher, describe, save_weights
 from tests.kubernetes.manifests import manifests_of, selects, sized
 from tests.kubernetes.pods import HTTP
-from tests.support import ROOT
+from tests.support import ROOT, bucket
 
 # Kubernetes would expand the first part of this name, and a shell the second.
 FOLDER = "$(HOME) `id`"
@@ -17,22 +17,30 @@ USERS, ITEMS = range(0, 200_000, 9_999), [0, 3, 19_999]
 
 
 class ExampleFleet(ExitStack):
-    """One pod of each Deployment, started by `pod_type`. `model` is the unsharded one."""
+    """One pod of each Deployment, started by `pod_type`. `model` is the unsharded one.
 
-    def __init__(self, folder, pod_type):
+    From a claim it has two worker ranks. From a bucket it has none, and rows on disk.
+    """
+
+    def __init__(self, folder, pod_type, in_bucket=False):
         super().__init__()
         self.folder, self.pod_type, self.pods = folder, pod_type, []
-        self.claim, self.weights = folder / "claim", folder / "claim" / FOLDER
         self.model = runpy.run_path(ROOT / "examples" / "model_server.py")["Ranker"]("cpu")
         generator = torch.Generator().manual_seed(0)
         for weight in self.model.requires_grad_(False).parameters():
             weight.normal_(generator=generator)
-        self.claim.mkdir()
-        save_weights(self.model, self.weights, data_type="FP32")
         # Each process has room for 10 of the tables' 27 MiB.
-        memory = f"{PROCESS_BYTES + (20 << 20)}B"
-        self.sized = sized(describe(self.model, data_type="FP32"), memory=memory)
-        self.manifests = manifests_of(self.sized, weights=f"models/{FOLDER}")
+        machine = {"memory": f"{PROCESS_BYTES + (20 << 20)}B"}
+        if in_bucket:
+            self.weights, self.given = bucket.new_url(), {"keys": bucket.variables(bucket.ENDPOINT)}
+            options, machine["disk"] = {"weights": self.weights, "secret": "keys"}, "1GiB"
+        else:
+            (claim := folder / "claim").mkdir()
+            self.weights, self.given = claim / FOLDER, {"models": claim}
+            options = {"weights": f"models/{FOLDER}"}
+        save_weights(self.model, self.weights, data_type="FP32")
+        self.sized = sized(describe(self.model, data_type="FP32"), **machine)
+        self.manifests = manifests_of(self.sized, **options)
 
     def start(self):
         self.workers = [self.run(template) for template in self.manifests.templates("worker")]
@@ -41,9 +49,7 @@ class ExampleFleet(ExitStack):
             pod.wait_for_start()
 
     def run(self, template):
-        pod = self.pod_type(
-            template, self.manifests, self.folder, {"models": self.claim}, self.pods
-        )
+        pod = self.pod_type(template, self.manifests, self.folder, self.given, self.pods)
         self.pods.append(self.enter_context(pod))
         return pod
 

@@ -26,20 +26,20 @@ def expanded(text, variables):
 
 
 class Pod:
-    """One pod of a template. `claims` has each claim's folder, and `others` the pods that its
-    Services may lead to. A subclass says how a container is started."""
+    """One pod of a template. `given` has each claim's folder and each Secret's data. `others`
+    are the pods that its Services may lead to. A subclass says how a container is started."""
 
     address = "127.0.0.1"
 
-    def __init__(self, template, manifests, parent, claims, others=()):
-        self.template, self.spec = template, template["spec"]
+    def __init__(self, template, manifests, parent, given, others=()):
+        self.template, self.spec, self.given = template, template["spec"], given
         (self.container,) = self.spec["containers"]
         self.folder = Path(mkdtemp(prefix="pod-", dir=parent))
         self.log = self.folder / "log"
         numbers = (port["containerPort"] for port in self.container.get("ports", ()))
         #: For each of its ports: where that is reached.
         self.ports = {number: number for number in numbers}
-        self.volumes = {x["name"]: self._volume(x, manifests, claims) for x in self.spec["volumes"]}
+        self.volumes = {x["name"]: self._volume(x, manifests) for x in self.spec["volumes"]}
         #: For each Service: the pods behind it.
         self.behind = {
             x["metadata"]["name"]: [p for p in others if selects(x["spec"]["selector"], p.template)]
@@ -61,6 +61,8 @@ class Pod:
 
     def start(self, container):
         variables = {}
+        for source in container.get("envFrom", ()):
+            variables |= self.given[source["secretRef"]["name"]]
         for each in container.get("env", ()):
             if "valueFrom" in each:
                 assert each["valueFrom"] == {"fieldRef": {"fieldPath": "status.podIP"}}
@@ -89,9 +91,9 @@ class Pod:
     def wait_for_start(self):
         wait_for(lambda: self.passes("startup"), 240)
 
-    def _volume(self, volume, manifests, claims):
+    def _volume(self, volume, manifests):
         if claim := volume.get("persistentVolumeClaim"):
-            return claims[claim["claimName"]]
+            return self.given[claim["claimName"]]
         (folder := self.folder / volume["name"]).mkdir()
         if "emptyDir" in volume:
             folder.chmod(0o777)
