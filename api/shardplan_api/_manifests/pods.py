@@ -36,7 +36,7 @@ def launcher_pod(revision: Revision) -> Data:
         "SHARDPLAN_THREADS": pool.threads or cores,
         "SHARDPLAN_CORES": cores,
     }
-    container = _container(revision, "launcher", options.launcher_image, variables, pool) | {
+    container: Data = _container(revision, "launcher", options.launcher_image, variables, pool) | {
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
         "lifecycle": {"preStop": {"sleep": {"seconds": _LEAVING_S}}},
         **_probes(revision, pool, "http"),
@@ -53,7 +53,7 @@ def launcher_pod(revision: Revision) -> Data:
 def worker_pod(revision: Revision, pool: Pool, rank: int) -> Data:
     options = revision.options
     variables = {"OMP_NUM_THREADS": revision.fleet.machine_of(pool).cores}
-    container = _container(revision, "worker", options.worker_image, variables, pool) | {
+    container: Data = _container(revision, "worker", options.worker_image, variables, pool) | {
         "command": ["shardplan", "worker"],
         "args": [
             _PLAN,
@@ -110,7 +110,7 @@ def _serving_pod(revision: Revision, pool: Pool, container: Data) -> Data:
         "labelSelector": {"matchLabels": revision.labels},
         "topologyKey": "kubernetes.io/hostname",
     }
-    pod = _pod(revision, container) | {
+    pod: Data = _pod(revision, container) | {
         "initContainers": [{"name": "plan"} | unpack],
         "terminationGracePeriodSeconds": 60,
         "affinity": {
