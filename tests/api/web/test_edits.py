@@ -14,6 +14,7 @@ from shardplan._documents.rewrite import rewritten
 from shardplan._documents.yaml_text import to_yaml
 from shardplan._schema import concise
 from shardplan_api._planning import jobs
+from shardplan_api._store.stored import StoredPlan
 from tests.support import CONFIGS
 from tests.support.pictures import hostile, mixed, table
 from tests.support.server_requests import code_of
@@ -55,7 +56,7 @@ def edit(server, text, **change):
 
 def read(server, text):
     """The filled-in request that the service would plan."""
-    return json.loads(jobs.read(text.encode(), server.client.topologies()).request_json)
+    return json.loads(jobs.read(StoredPlan, text.encode(), server.client.topologies()).request_json)
 
 
 @pytest.mark.parametrize(
