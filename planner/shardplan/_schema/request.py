@@ -31,10 +31,13 @@ from shardplan._schema.sealed import check_format, is_fleet
 from shardplan._schema.topology import Topology
 
 # A file that cannot be read, and has none of these keys, is some other kind of file.
-_OWN_KEYS = re.compile(rb"""\b(?:modules|topology|device_groups|constraints|machines)["']?\s*:""")
+_OWN_KEYS = re.compile(
+    rb"""\b(?:modules|topology|device_groups|constraints|traffic|machines)["']?\s*:"""
+)
 _OF_FLEETS = "traffic", "machines", "spare"
 _NOT_A_REQUEST = (
-    "This is not a request, which is JSON or YAML with a `model` and a `topology`. "
+    "This is not a request, which is JSON or YAML with a `model` and a `topology`, or for "
+    "`shardplan size` with `traffic` and `machines` in the topology's place. "
     "`shardplan example` prints one, and `shardplan_torch.describe` gives a torch model's `model`"
 )
 
@@ -199,7 +202,8 @@ def _foreign(data: object) -> str | None:
     ):
         return None
     keys = islice(data, MAX_PROBLEMS)
-    unknown = next((key for key in keys if not nearest(key, Request.model_fields)), None)
+    fields = [*Request.model_fields, *_OF_FLEETS]
+    unknown = next((key for key in keys if not nearest(key, fields)), None)
     if unknown is not None:
         return f"has the field {shown(unknown)}, and neither `model.modules` nor `topology`"
     return None

@@ -52,6 +52,20 @@ def test_a_fault_is_named_with_its_line(tmp_path, old, new, message):
         FleetRequest.load(path)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty.* for `shardplan size` with `traffic` and `machines`"),
+        ("trafic: {p99_ms: 30}", "1: trafic: unknown field; did you mean 'traffic'"),
+        ("traffic: {p99_ms: 30", "^(?!.*not a request)"),
+    ],
+)
+def test_a_faulty_file_for_the_traffic_is_told_what_sizing_needs(tmp_path, text, message):
+    (path := tmp_path / "traffic.yaml").write_text(text)
+    with pytest.raises(InvalidRequestError, match=message):
+        FleetRequest.load(path)
+
+
 def test_a_long_price_list_is_refused():
     data = fleet_data([of_gib("a", 1)], [machine(f"m{n}") for n in range(33)])
     with pytest.raises(InvalidRequestError, match="33 machines are over the limit of 32"):
