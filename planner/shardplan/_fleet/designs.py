@@ -4,7 +4,9 @@ A design is a fleet without its counts. It depends neither on the traffic nor on
 of the list, so a longer list only adds designs.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 from math import ceil
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from shardplan._schema import (
     Machine,
     Pool,
     Request,
+    ShardingType,
     format_bytes,
 )
 
@@ -45,6 +48,12 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return "+".join(name for name in self._fields if getattr(self, name)) or "memory"
+
+    @property
+    def groups(self) -> set[str]:
+        """The device groups of its plans."""
+        has = {GPU: self.gpu, HOST: True, DISK: self.disk > self.workers, WORKERS: self.workers}
+        return {name for name in has if has[name]}
 
 
 SHAPES = sorted((Shape(*flags) for flags in product([False, True], repeat=3)), key=sum)
@@ -88,11 +97,33 @@ class Designs:
         #: The model's tables, with any figures.
         self.cost = cost = CostModel(request.on_every_group())
         tables = np.arange(len(cost.tables))
-        self.weight_bytes = int(
-            cost.weight_bytes(tables, cost.rows, cost.dim, 1 + 0 * tables).sum()
-        )
+        sizes = cost.weight_bytes(tables, cost.rows, cost.dim, 1 + 0 * tables).tolist()
+        self.weight_bytes: int = sum(sizes)
         #: The ids and the outputs of one request.
         self._request_bytes = int(cost.buffer_bytes(tables, cost.dim, cost.batch_size).sum())
+        #: The bytes that a constraint, by its key, keeps in some groups.
+        self._kept: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        whole: Counter[str | int] = Counter()
+        for index, (rule, size) in enumerate(zip(cost.request.rules(), sizes, strict=True)):
+            if rule.device_group:
+                self._kept[rule.source("device_group"), rule.device_group] += size
+            if rule.colocate or ShardingType.ROW_WISE not in (rule.sharding_types or ShardingType):
+                whole[rule.colocate or index] += size
+        #: The bytes of each unit that may not be cut by rows, from the largest down.
+        self._whole = sorted(whole.values(), reverse=True)
+        self._far_bytes = cache(self._find_far_bytes)
+        self._named_ranks = cost.request.topology.group(WORKERS).world_size
+
+    def barred(self, shape: Shape) -> str | None:
+        """Why the request rules this shape out, if it does."""
+        needs = [(f"constraint {shown(key)}", groups) for key, groups in self._kept]
+        for module in self.request.model.modules:
+            if device := module.output_device:
+                needs.append((f"the output of {shown(module.path)}", (device.device_group,)))
+        for what, groups in needs:
+            if shape.groups.isdisjoint(groups):
+                return f"{what} needs the group {' or '.join(map(shown, groups))}"
+        return None
 
     def of(self, shape: Shape) -> Iterator[Design | str]:
         """Each one with the fewest ranks that could hold the model, or why there is none."""
@@ -111,7 +142,7 @@ class Designs:
     def _smallest(self, design: Design) -> Design | str:
         shape, launcher, worker, _ = design
         name, size = shown(launcher.name), format_bytes(self.weight_bytes)
-        if self._host_room(design) <= 0 or (shape.gpu and self._gpu_room(launcher) <= 0):
+        if self._host_room(design) <= 0 or (shape.gpu and self._gpu_room(design) <= 0):
             needed = format_bytes(self._own_bytes(launcher, self._threads(design)))
             return f"{name} has no room beside its reserve, its process and its requests, {needed}"
         beyond = self.weight_bytes - self.near_bytes(design)
@@ -136,13 +167,19 @@ class Designs:
     def near_bytes(self, design: Design) -> int:
         """The room for shards in a launcher's memory and on its GPUs. A launcher that could hold
         the model holds none of it beside workers, or the planner would leave those empty."""
-        return 0 if design.worker and self._fits_launcher(design) else self._launcher_room(design)
+        if design.worker and self._fits_launcher(design):
+            return 0
+        return min(self._launcher_room(design), self.weight_bytes - self._far_bytes(design.shape))
 
     def is_tight(self, design: Design) -> bool:
-        """Whether the tables may not fit, with their buffers and what cutting them wastes."""
-        room = design.ranks * (self._worker_room(design) - self._request_bytes)
-        needed = _SLACK * self.weight_bytes + 3 * self._request_bytes
-        return room > 0 and needed > room + self.near_bytes(design)
+        """Whether the tables may not fit, with their buffers and the gaps between them, or a
+        constraint names a later rank."""
+        ranks, near = design.ranks, self.near_bytes(design)
+        room = ranks * (self._worker_room(design) - self._request_bytes)
+        # With the largest whole units first, a gap is smaller than the first that shares a rank.
+        gaps = min(near, sum(self._whole[:1])) + ranks * sum(self._whole[ranks : ranks + 1])
+        needed = _SLACK * self.weight_bytes + 3 * self._request_bytes + gaps
+        return room > 0 and (needed > room + near or ranks < self._named_ranks)
 
     def page_cache(self, design: Design) -> int:
         """Of each disk."""
@@ -163,7 +200,7 @@ class Designs:
         changes: dict[str, Any] = {}
         if shape.gpu and (gpus := launcher.gpus):
             figures = {"hardware": gpus.hardware, "world_size": gpus.count, "memory": gpus.memory}
-            reserve = f"{gpus.memory - self._gpu_room(launcher)}B"
+            reserve = f"{gpus.memory - self._gpu_room(design)}B"
             groups.insert(0, {"name": GPU, "compute_device": "cuda", "reserve": reserve} | figures)
             if gpus.dense_ms is None:
                 on_host = {"output_device": {"device_group": HOST}}
@@ -216,19 +253,28 @@ class Designs:
         return kept
 
     def _fits_launcher(self, design: Design) -> bool:
-        return _SLACK * self.weight_bytes + 3 * self._request_bytes <= self._launcher_room(design)
+        needed = _SLACK * self.weight_bytes + 3 * self._request_bytes
+        return needed <= self._launcher_room(design) and not self._far_bytes(design.shape)
+
+    def _find_far_bytes(self, shape: Shape) -> int:
+        """Of the tables that constraints keep out of a launcher's memory and off its GPUs."""
+        near = shape.groups & {GPU, HOST}
+        return sum(size for (_, groups), size in self._kept.items() if near.isdisjoint(groups))
 
     def _launcher_room(self, design: Design) -> int:
         gpus = design.launcher.gpus
-        on_gpus = gpus.count * self._gpu_room(design.launcher) if gpus and design.shape.gpu else 0
+        on_gpus = gpus.count * self._gpu_room(design) if gpus and design.shape.gpu else 0
         return self._host_room(design) + on_gpus
 
     def _host_room(self, design: Design) -> int:
         return self._room(design.launcher, self._threads(design))
 
-    def _gpu_room(self, machine: Machine) -> int:
-        assert machine.gpus
-        return (machine.gpus.memory - machine.gpus.reserve - CONTEXT_BYTES) // 2
+    def _gpu_room(self, design: Design) -> int:
+        """The outputs of the requests under way are where the dense layers run."""
+        gpus = design.launcher.gpus
+        assert gpus
+        outputs = 0 if gpus.dense_ms is None else self._threads(design) * self._request_bytes
+        return (gpus.memory - gpus.reserve - CONTEXT_BYTES - outputs) // 2
 
     def _worker_room(self, design: Design) -> int:
         worker = design.holder

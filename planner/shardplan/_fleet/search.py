@@ -33,9 +33,21 @@ class Miss(NamedTuple):
     """Why a design has no fleet. The least of several says most."""
 
     #: 0: too slow. 1: too few machines are allowed. 2: it has no plan. 3: there is no such design.
+    #: 4: the request rules its shape out.
     stage: int
     by: float
     reason: str
+
+
+def _miss(scaling: Scaling, p99_ms: float, target: Target) -> Miss | None:
+    """Why a design with this lowest p99 cannot meet the target at any counts."""
+    if (most := scaling.most_per_s_at_all()) < target.per_s:
+        cause = f"the most machines that are allowed take {most:,.0f} requests a second"
+        return Miss(1, -most, f"with {scaling.design}, {cause}")
+    if p99_ms > target.p99_ms:
+        cause = f"the p99 is at least {p99_ms:,.4g} ms, however many machines there are"
+        return Miss(0, p99_ms, f"with {scaling.design}, {cause}")
+    return None
 
 
 class Search:
@@ -45,19 +57,15 @@ class Search:
         self.designs, self._spare = Designs(request), request.spare
         self._bounds, self.planned = Bounds(self.designs), cache(self._plan)
 
-    def cheapest(self, shape: Shape, target: Target) -> Sized | Miss:
-        """The cheapest fleet of this shape, or why the nearest to one fails."""
+    def cheapest(self, shapes: Iterable[Shape], target: Target) -> Sized | Miss:
+        """The cheapest fleet of these shapes, or why the nearest to one fails."""
         found: list[Sized] = []
         misses: list[Miss] = []
 
         def is_in_reach(scaling: Scaling, p99_ms: float) -> bool:
-            if (most := scaling.most_per_s_at_all()) < target.per_s:
-                cause = f"the most machines that are allowed take {most:,.0f} requests a second"
-                misses.append(Miss(1, -most, f"with {scaling.design}, {cause}"))
-            elif p99_ms > target.p99_ms:
-                cause = f"the p99 is at least {p99_ms:,.4g} ms, however many machines there are"
-                misses.append(Miss(0, p99_ms, f"with {scaling.design}, {cause}"))
-            return most >= target.per_s and p99_ms <= target.p99_ms
+            if miss := _miss(scaling, p99_ms, target):
+                misses.append(miss)
+            return miss is None
 
         def least_price(least: Scaling) -> float:
             if is_in_reach(least, least.serving.idle_us / 1e3):
@@ -76,21 +84,22 @@ class Search:
                 is_in_reach(scaling, scaling.lowest_p99_ms(target.per_s))
             return inf
 
-        self._lowest([shape], least_price, has_chance, price, misses)
+        self._lowest(shapes, least_price, has_chance, price, misses)
         return found[-1] if found else min(misses)
 
-    def nearest(self, target: Target) -> Target | None:
-        """The target with as much of its rate as can be had, and then as near a p99. None if the
-        model has no plan on any design."""
+    def nearest(self, target: Target) -> tuple[Miss, Target | None]:
+        """Why the design that comes nearest misses the target, and what it meets: as much of the
+        rate as can be had, and then as near a p99. That is None if no design has a plan."""
+        misses: list[Miss] = []
 
         def shortfall(scaling: Scaling) -> float:
             return -min(scaling.most_per_s_at_all(), target.per_s)
 
         per_s = -self._lowest(
-            SHAPES, shortfall, lambda *_: True, lambda found, _: shortfall(found.scaling), []
+            SHAPES, shortfall, lambda *_: True, lambda found, _: shortfall(found.scaling), misses
         )
         if per_s < 0:
-            return None
+            return min(misses), None
         if per_s < target.per_s:
             per_s = to_digits(per_s, 2, floor)
 
@@ -101,14 +110,16 @@ class Search:
             p99_ms = scaling.lowest_p99_ms(per_s)
             return p99_ms if p99_ms == inf else max(to_digits(p99_ms, 2, ceil), target.p99_ms)
 
+        def planned_ms(planned: Planned, _: float) -> float:
+            scaling = planned.scaling
+            if miss := _miss(scaling, scaling.lowest_p99_ms(target.per_s), target):
+                misses.append(miss)
+            return rounded_ms(scaling)
+
         lowest_ms = self._lowest(
-            SHAPES,
-            least_ms,
-            lambda least, lowest: rounded_ms(least) < lowest,
-            lambda found, _: rounded_ms(found.scaling),
-            [],
+            SHAPES, least_ms, lambda least, lowest: rounded_ms(least) < lowest, planned_ms, []
         )
-        return Target(per_s, lowest_ms)
+        return min(misses), Target(per_s, lowest_ms)
 
     def _lowest(
         self,
@@ -127,11 +138,15 @@ class Search:
         def add(design: Design, or_more: bool) -> None:
             heappush(heap, (bound(self.least(design, or_more)), or_more, next(order), design))
 
-        for design in (each for shape in shapes for each in self.designs.of(shape)):
-            if isinstance(design, str):
-                misses.append(Miss(3, len(misses), design))
-            else:
-                add(design, or_more=bool(design.worker))
+        for shape in shapes:
+            if cause := self.designs.barred(shape):
+                misses.append(Miss(4, len(misses), cause))
+                continue
+            for design in self.designs.of(shape):
+                if isinstance(design, str):
+                    misses.append(Miss(3, len(misses), design))
+                else:
+                    add(design, or_more=bool(design.worker))
         while heap and heap[0][0] < lowest:
             _, or_more, _, design = heappop(heap)
             if or_more:

@@ -2,6 +2,7 @@
 
 from math import inf
 
+from shardplan._documents.limits import MAX_MS, MIN_PER_S
 from shardplan._documents.messages import shown
 from shardplan._errors import Change, InvalidRequestError, NoPlanError, Refusal, Remedy
 from shardplan._fleet.counts import Target, to_digits
@@ -32,11 +33,10 @@ def size_fleet(request: FleetRequest) -> Fleet:
         message = f"expected a FleetRequest, not a {name}: see FleetRequest.parse"
         raise InvalidRequestError.at("", message)
     search, target = Search(request), Target(request.traffic.requests_per_s, request.traffic.p99_ms)
-    found = {shape: search.cheapest(shape, target) for shape in SHAPES}
+    found = {shape: search.cheapest([shape], target) for shape in SHAPES}
     sized = [each for each in found.values() if isinstance(each, Sized)]
     if not sized:
-        misses = (each for each in found.values() if isinstance(each, Miss))
-        raise NoPlanError(_refusal(search, target, min(misses)))
+        raise NoPlanError(_refusal(search, target))
     best = min(sized, key=lambda each: each.price)
     scaling, counts = best.planned.scaling, best.counts
     busiest, full_per_s = scaling.busiest(counts)
@@ -108,17 +108,17 @@ def _sources(request: FleetRequest, fleet: Sized) -> tuple[tuple[str, ...], tupl
     return tuple(measured), tuple(assumed)
 
 
-def _refusal(search: Search, target: Target, miss: Miss) -> Refusal:
-    remedies = []
-    if nearest := search.nearest(target):
-        fleets = (search.cheapest(shape, nearest) for shape in SHAPES)
-        price = min(fleet.price for fleet in fleets if isinstance(fleet, Sized))
+def _refusal(search: Search, target: Target) -> Refusal:
+    (miss, nearest), remedies = search.nearest(target), []
+    may_be_asked = nearest and nearest.per_s >= MIN_PER_S and nearest.p99_ms <= MAX_MS
+    if nearest and may_be_asked and isinstance(fleet := search.cheapest(SHAPES, nearest), Sized):
         asked = zip(("requests_per_s", "p99_ms"), target, nearest, strict=True)
         patch = tuple(
             Change(path=f"/traffic/{x}", value=new) for x, old, new in asked if new != old
         )
         text = f"a p99 of {nearest.p99_ms:g} ms at {nearest.per_s:,g} requests a second"
-        remedies.append(Remedy(description=f"{text}, for a price of {price:,g}", patch=patch))
+        text += f", for a price of {fleet.price:,g}"
+        remedies.append(Remedy(description=text, patch=patch))
     return Refusal(
         wanted="fleet",
         reason=miss.reason,

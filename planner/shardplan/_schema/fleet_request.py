@@ -11,8 +11,10 @@ from shardplan._documents.limits import (
     MAX_BATCH_SIZE,
     MAX_GPUS,
     MAX_MACHINES,
+    MAX_MS,
     MAX_RANKS,
     MAX_SPARE,
+    MIN_PER_S,
 )
 from shardplan._documents.messages import format_bytes
 from shardplan._documents.read import FilePath, merge
@@ -29,8 +31,7 @@ from shardplan._schema.topology import share_of
 GPU, HOST, DISK, WORKERS = "gpu", "host", "disk", "workers"
 MOST_WORKER_RANKS = 1_024
 
-_HOUR_MS = 3_600_000
-_Milliseconds = Annotated[float, real(0, _HOUR_MS)]
+_Milliseconds = Annotated[float, real(0, MAX_MS)]
 _Reserve = Annotated[
     Size,
     BeforeValidator(
@@ -57,8 +58,8 @@ def _check_reserve(memory: int, reserve: int) -> None:
 class Traffic(Value):
     """What a fleet must serve. One request is one batch of `batch_size`."""
 
-    requests_per_s: Annotated[float, real(0.001, 10**9)] = Field(description="At the peak.")
-    p99_ms: Annotated[float, real(0.001, _HOUR_MS)] = Field(
+    requests_per_s: Annotated[float, real(MIN_PER_S, 10**9)] = Field(description="At the peak.")
+    p99_ms: Annotated[float, real(0.001, MAX_MS)] = Field(
         description="The time within which 99% of the requests are to be answered."
     )
     dense_ms: _Milliseconds = Field(

@@ -124,7 +124,33 @@ def test_a_reserve_is_kept_free(reserve, shape):
 def test_constraints_name_the_fleets_groups():
     fleet = sized(SMALL, [BOX], constraints={"users": {"device_group": ["workers", "disk"]}})
     assert fleet.shape == "workers"
-    assert "no device group is named" in {x.shape: x for x in fleet.alternatives}["memory"].reason
+    reason = {x.shape: x for x in fleet.alternatives}["memory"].reason
+    assert reason == "constraint 'users' needs the group 'disk' or 'workers'"
+
+
+def test_a_constraint_gets_a_disk_for_a_table_that_would_fit_in_memory():
+    constraints = {"users": {"device_group": "disk"}}
+    assert sized(SMALL, [machine("nvme", disk="1TiB")], constraints=constraints).shape == "disk"
+
+
+@pytest.mark.parametrize(
+    ("tables", "constraint", "ranks"),
+    [
+        # A machine has room for 3.75 GiB, and so for only one whole table of 2 GiB.
+        (LARGE, {"device_group": "workers"}, 3),
+        ([of_gib(name, 2) for name in "abcde"], {"sharding_types": "table_wise"}, 4),
+        (SMALL, {"device_group": "workers", "sharding_types": "row_wise", "ranks": [0, 1]}, 2),
+    ],
+)
+def test_there_are_as_many_ranks_as_a_constraint_needs(tables, constraint, ranks):
+    fleet = sized(tables, [BOX], per_s=20, constraints={"*": constraint})
+    assert fleet.plan.request.topology.group("workers").world_size == ranks
+
+
+def test_a_gpu_has_room_for_the_outputs_of_all_its_requests():
+    fleet = sized(SMALL, [GPU], per_s=1500, batch_size=2048)
+    group, outputs = fleet.plan.request.topology.group("gpu"), 2048 * 124 * 4
+    assert 2 * (group.memory - group.reserve) + fleet.pools[0].threads * outputs <= 15 * GIB
 
 
 def test_it_says_which_figures_were_measured():
@@ -157,6 +183,21 @@ def test_more_launchers_than_a_worker_takes_are_refused_with_the_nearest_rate():
     request, error = refusal(fleet_data(LARGE, [BOX], per_s=10**6, p99_ms=1000))
     nearest = size_fleet(error.remedies[0].apply(request))
     assert 240 < nearest.pools[0].count <= 256
+
+
+def test_a_nearest_target_that_no_request_may_ask_is_not_offered():
+    _, error = refusal(fleet_data(SMALL, [BOX], 0.001, p99_ms=3_600_000, dense_ms=3_600_000))
+    assert not error.remedies
+
+
+@pytest.mark.parametrize(
+    ("group", "cause"),
+    [("gpu", "no machine has GPUs"), ("disk", "no machine has a disk"), ("host", "fits on no")],
+)
+def test_a_model_with_no_plan_is_refused_for_that_and_not_for_its_p99(group, cause):
+    constraints = {"users": {"device_group": group}}
+    _, error = refusal(fleet_data(LARGE, [BOX], p99_ms=3, constraints=constraints))
+    assert cause in str(error)
 
 
 def test_machines_too_small_for_a_process_are_refused_with_that_cause():
