@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,25 @@ from tests.support.server import Server
 pytest.register_assert_rewrite(
     *(f"tests.support.{name}" for name in ("brute_force", "checker", "oracle", "requests"))
 )
+
+# Idle threads of torch and BLAS spin, which takes the cores from other tests.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Inductor would try out each vector width, with a compiler and a new Python.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+# The wrapper only calls the kernels, and optimizing it takes longer than compiling those.
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, so the garbage collector need never go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,12 +1,10 @@
 """Which exported error each fault raises, and what a caller can rely on in each."""
 
 import copy
-import os
 import pickle
 import socket
 import sys
 from functools import cached_property
-from unittest import mock
 
 import pytest
 import torch
@@ -43,7 +41,7 @@ from shardplan_torch import (
     workers,
 )
 from tests.support.builders import Table, collection, make_batch, plan_for, table_wise
-from tests.support.cluster import WORKER_ENVIRONMENT, Cluster, topology
+from tests.support.cluster import Cluster, topology
 from tests.support.server_requests import request
 
 # The builtin exceptions that also catch each error.
@@ -142,13 +140,6 @@ class Scene:
 
 def remote_cluster(folder):
     return Cluster(folder, model, plan_for(model(), {"a": table_wise(("farm", 0))}, topology(1)))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _environment():
-    """As for the remote tests, whose workers are forked from the same parent as ours."""
-    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,13 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+from torch.multiprocessing import start_processes
 
 from shardplan import ShardplanError
 from shardplan_api._cli import main
 from shardplan_torch import counters, save_weights, shard, workers
+from shardplan_torch._fused.lookup_loops import lookup_loop
+from shardplan_torch._layout import lay_out
 from tests.support import ROOT
 from tests.support.server import wait_for
 
@@ -26,7 +29,6 @@ from tests.support.server import wait_for
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preloaded"])
-WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 _HTTP = build_opener(ProxyHandler({}))
 # Long enough for a machine that is very busy. Tests of the timeout give their own.
 PATIENT = {"timeout": 60, "connect_timeout": 300}
@@ -76,15 +78,27 @@ def metric(worker, name):
     return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
 
+def in_processes(count, function, *arguments, **variables):
+    """Runs `function(number, *arguments)` in so many new processes at once, and raises if one does.
+
+    They get this process's environment and `variables`, but only after the runtime's imports.
+    """
+    given = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | variables, function, arguments
+    start_processes(_run_numbered, given, count, start_method="forkserver")
+
+
+def in_a_process(function, *arguments, **variables):
+    in_processes(1, _without_number, function, *arguments, **variables)
+
+
 class Child:
     """A process that runs `function`, with its standard error in the file `log`."""
 
     def __init__(self, log, namespace, function, *arguments):
         self._log = log
         log.touch()
-        self._process = FORKS.Process(
-            target=_run, args=(log, namespace, function, arguments), daemon=True
-        )
+        given = log, namespace, dict(os.environ), function, arguments
+        self._process = FORKS.Process(target=_run, args=given, daemon=True)
         self._process.start()
         self.pid = self._process.pid
 
@@ -149,6 +163,7 @@ class Cluster:
         if not self.weights.exists():
             save_weights(build(), self.weights)
         plan.save(self.plan_file)
+        _compile_for_workers(plan)
         self._reservations = []
         self.rendezvous = rendezvous or self.free_address()
         self.workers = {}
@@ -233,7 +248,33 @@ class Cluster:
         return self.folder / f"process-{len(self._children)}.log"
 
 
-def _run(log, namespace, function, arguments):
+def _compile_for_workers(plan):
+    """Fills Numba's cache, or all workers would compile the same loops at the same time."""
+    for place, layout in lay_out(plan).items():
+        group = plan.request.topology.group(place.device_group)
+        for kernel in layout.kernels if group.remote and group.compute_device == "cpu" else ():
+            form = kernel.module.pooled, kernel.module.is_weighted, layout.on_disk, False
+            for stack in kernel.slots:
+                lookup_loop(stack.data_type, *form)
+
+
+def _take_over(environment):
+    """A fork has the environment of whichever test was the first to need one."""
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def _run_numbered(number, environment, function, arguments):
+    _take_over(environment)
+    function(number, *arguments)
+
+
+def _without_number(_, function, *arguments):
+    function(*arguments)
+
+
+def _run(log, namespace, environment, function, arguments):
+    _take_over(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
     if namespace is not None:
         entrance = os.open(f"/run/netns/{namespace}", os.O_RDONLY)

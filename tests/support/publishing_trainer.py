@@ -1,10 +1,8 @@
 """Trains on two gloo ranks and publishes, while the first rank also serves from the folder.
 
-`python -m tests.support.publishing_trainer FOLDER`. Each rank saves a report of what it saw.
+Each rank saves a report of what it saw.
 """
 
-import os
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -266,8 +264,3 @@ def run(rank, folder):
         part(folder, report)
     torch.save(report, folder / f"report{rank}.pt")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": "2"}
-    torch.multiprocessing.start_processes(run, (Path(sys.argv[1]),), 2, start_method="fork")

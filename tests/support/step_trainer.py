@@ -1,11 +1,7 @@
 """Trains managed collision and position weights on two gloo ranks, and saves them the usual way.
 
-`python -m tests.support.step_trainer FOLDER`. It also saves what rank 0 then answers in eval mode.
+It also saves what rank 0 then answers in eval mode.
 """
-
-import os
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -81,8 +77,3 @@ def train(rank, folder):
     if rank == 0:
         torch.save(answers, folder / "answers.pt")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.multiprocessing.start_processes(train, (Path(sys.argv[1]),), 2, start_method="fork")

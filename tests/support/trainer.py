@@ -1,11 +1,7 @@
 """Saves a model under DistributedModelParallel on two gloo ranks, in each way that trainers do.
 
-`python -m tests.support.trainer FOLDER`. The weights are those of `whole_model()`.
+The weights are those of `whole_model()`.
 """
-
-import os
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -95,8 +91,3 @@ def save_all(rank, folder):
         torch.save(cut, folder / "cut dtensors.pt")
         torch.save(copied, folder / "dtensors.pt")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.multiprocessing.start_processes(save_all, (Path(sys.argv[1]),), 2, start_method="fork")

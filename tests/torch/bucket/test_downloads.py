@@ -2,8 +2,7 @@
 
 import gc
 import os
-import subprocess
-import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -46,29 +45,19 @@ def test_a_worker_downloads_only_its_own_rows_and_changes(url, proxy, tmp_path, 
     plan = plan_for(
         build(), {"0": row_wise(0, *farm(0), sizes=[ROWS * 3 // 4, ROWS // 4])}, topology(1)
     )
-    with Cluster(tmp_path, build, plan) as cluster:
-        code = "import sys; from shardplan_api._cli import main; main(sys.argv[1:])"
-        at = cluster.free_address()
-        arguments = cluster.arguments(weights=url, rank=0, rendezvous=None, listen=at)
-        with bucket.proxy() as own:
-            variables = os.environ | bucket.variables(own.endpoint)
-            worker = subprocess.Popen(
-                [sys.executable, "-c", code, *arguments, *flags], env=variables
-            )
-            try:
-                proxy.downloaded()
-                model = cluster.shard(weights=url, rendezvous=None, connect=[at])
-                assert 6 * MIB <= proxy.downloaded("/weights/") < 6.1 * MIB
-                assert 2 * MIB <= own.downloaded("/weights/") < 2.1 * MIB
-                trainer[0].weight.data += 1
-                reaches(model, Publisher(url, trainer).publish())
-                assert 2.25 * MIB <= own.downloaded("/rows/") < 2.3 * MIB
-                assert torch.equal(model(IDS), trainer(IDS))
-                own.fault = proxy.fault = lambda *_: None
-                assert torch.equal(model(IDS), trainer(IDS))
-            finally:
-                worker.kill()
-                worker.wait()
+    with Cluster(tmp_path, build, plan) as cluster, bucket.proxy() as own:
+        with mock.patch.dict(os.environ, bucket.variables(own.endpoint)):
+            worker = cluster.listen(0, *flags, weights=url)
+        proxy.downloaded()
+        model = cluster.connect([worker], weights=url)
+        assert 6 * MIB <= proxy.downloaded("/weights/") < 6.1 * MIB
+        assert 2 * MIB <= own.downloaded("/weights/") < 2.1 * MIB
+        trainer[0].weight.data += 1
+        reaches(model, Publisher(url, trainer).publish())
+        assert 2.25 * MIB <= own.downloaded("/rows/") < 2.3 * MIB
+        assert torch.equal(model(IDS), trainer(IDS))
+        own.fault = proxy.fault = lambda *_: None
+        assert torch.equal(model(IDS), trainer(IDS))
 
 
 def test_processes_that_map_the_same_rows_share_one_download(url, proxy, tmp_path):

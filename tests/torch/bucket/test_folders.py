@@ -1,11 +1,11 @@
 """Our folder in a bucket."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 from shardplan import SetupError, WeightsError
@@ -13,6 +13,7 @@ from shardplan_torch import Publisher, counters, publish_rows, reload, save_weig
 from shardplan_torch._store import row_files
 from tests.support import ROOT, bucket
 from tests.support.builders import digest_of
+from tests.support.cluster import in_processes
 from tests.support.publishing import reaches
 from tests.support.whole_models import Towers, publish_all, save, serve, shown, towers_plan
 
@@ -103,14 +104,15 @@ def test_a_folder_of_an_older_release_is_read_and_left_as_it_is(url, tmp_path, c
     assert bucket.keys_in(url) == before
 
 
+def publish_ten_rows(writer, url):
+    publisher = Publisher(url)
+    for n in range(10):
+        publisher.publish({"user": ([10 * writer + n], torch.ones(1, 16))})
+
+
 def test_writers_at_once_all_get_a_version_of_their_own(url):
     save(url, 0)
-    code = (
-        "import sys, torch; from shardplan_torch import Publisher; own = Publisher(sys.argv[1])\n"
-        "for n in range(10): own.publish({'user': ([int(sys.argv[2]) + n], torch.ones(1, 16))})"
-    )
-    writers = [subprocess.Popen([sys.executable, "-c", code, url, first]) for first in ("0", "10")]
-    assert [writer.wait() for writer in writers] == [0, 0]
+    in_processes(2, publish_ten_rows, url)
     model = serve(url)
     assert counters(model)["version"] == 20
     assert [shown(model, id_)[0] for id_ in range(20)] == [1] * 20

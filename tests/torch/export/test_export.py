@@ -1,12 +1,10 @@
 import gc
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch.export import Dim, ShapesCollection
 
-from shardplan import ShardplanError
+from shardplan import Plan, ShardplanError
 from shardplan_torch import load_exported, save_weights, shard, update_rows
 from tests.support.builders import (
     MIXED_TOPOLOGY,
@@ -17,22 +15,20 @@ from tests.support.builders import (
     plan_for,
     random_batch,
     table_wise,
+    torchrec,
 )
+from tests.support.cluster import in_a_process
 from tests.support.oracle import Oracle, tensors
 from tests.support.sharded_models import PLACEMENTS, TABLES, dlrm, dlrm_inputs
 
 ONE_RANK = dict.fromkeys(PLACEMENTS, table_wise(0))
 
-SERVER = """
-import sys, torch
-from shardplan import Plan
-from shardplan_torch import load_exported
-from torchrec import KeyedJaggedTensor
 
-model = load_exported("model.pt2", Plan.load("plan.json"), "weights")
-batches = torch.load("inputs.pt")
-torch.save([model(dense, KeyedJaggedTensor(**sparse)) for dense, sparse in batches], "outputs.pt")
-"""
+def serve_from_files(folder):
+    model = load_exported(folder / "model.pt2", Plan.load(folder / "plan.json"), folder / "weights")
+    batches = torch.load(folder / "inputs.pt")
+    outputs = [model(dense, torchrec.KeyedJaggedTensor(**sparse)) for dense, sparse in batches]
+    torch.save(outputs, folder / "outputs.pt")
 
 
 def export(model, inputs, path, strict=False):
@@ -79,7 +75,7 @@ def test_a_new_process_gives_the_same_numbers(saved):
         for dense, sparse in inputs
     ]
     torch.save(plain, saved / "inputs.pt")
-    subprocess.run([sys.executable, "-c", SERVER], cwd=saved, check=True)
+    in_a_process(serve_from_files, saved)
     model = dlrm()
     model = shard(model, plan_for(model, PLACEMENTS))
     expected = [model(*batch) for batch in inputs]

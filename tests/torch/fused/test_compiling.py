@@ -12,6 +12,7 @@ import torch
 from shardplan import BatchError
 from shardplan_torch import shard
 from tests.support import builders as b
+from tests.support.cluster import in_a_process
 from tests.support.oracle import Oracle, tensors
 
 ROOT = Path(__file__).parents[3]
@@ -127,4 +128,4 @@ def serve_without_compiling():
 def test_a_second_process_and_served_calls_compile_nothing():
     source = b.collection([b.Table("a")])
     b.sharded(source, {"a": b.table_wise(0)}, output="sharded")
-    run(serve_without_compiling)
+    in_a_process(serve_without_compiling)

@@ -1,16 +1,14 @@
 """A trainer on two gloo ranks, whose model has a table of every sharding type."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from safetensors import safe_open
 
 from shardplan_torch import save_weights
 from shardplan_torch._store.upkeep import versions
-from tests.support import ROOT
+from tests.support import publishing_trainer
 from tests.support.builders import weights_file
+from tests.support.cluster import in_processes
 from tests.support.publishing_trainer import Model, managed, served
 from tests.support.step_models import mpzch
 
@@ -18,9 +16,7 @@ from tests.support.step_models import mpzch
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
-    command = [sys.executable, "-m", "tests.support.publishing_trainer", folder]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-5000:]
+    in_processes(2, publishing_trainer.run, folder, LOCAL_WORLD_SIZE="2")
     return folder
 
 

@@ -1,17 +1,8 @@
-import os
-from unittest import mock
-
 import pytest
 
 from tests.support.builders import table_wise
-from tests.support.cluster import WORKER_ENVIRONMENT, farm
+from tests.support.cluster import farm
 from tests.support.remote_models import TABLES, check, cluster_of
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _environment():
-    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
-        yield
 
 
 @pytest.fixture

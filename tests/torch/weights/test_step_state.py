@@ -1,7 +1,5 @@
 """The state of managed collision and of feature processors travels with the tables."""
 
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +20,7 @@ from shardplan_torch import (
     update_rows,
 )
 from shardplan_torch._torchrec.internals import lookup_of
-from tests.support import ROOT, step_trainer
+from tests.support import step_trainer
 from tests.support.builders import (
     TOPOLOGY,
     Table,
@@ -33,6 +31,7 @@ from tests.support.builders import (
     table_wise,
     weights_file,
 )
+from tests.support.cluster import in_processes
 from tests.support.sharded_models import PLACEMENTS
 from tests.support.step_models import (
     CPU,
@@ -122,9 +121,7 @@ def test_a_quantized_models_state_dict_serves_its_float_form(case):
 
 
 def test_what_two_ranks_trained_is_converted_planned_and_served(run, tmp_path):
-    command = [sys.executable, "-m", "tests.support.step_trainer", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    in_processes(2, step_trainer.train, tmp_path)
     Path("model.yaml").write_text(run("describe", "dcp")[1])
     Path("topology.yaml").write_text(yaml.safe_dump(TOPOLOGY))
     assert run("plan", "model.yaml", "topology.yaml", "-o", "plan.json")[0] == 0

@@ -6,8 +6,6 @@ import os
 import pickle
 import random
 import shutil
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -25,7 +23,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from shardplan import ModelError, WeightsError
 from shardplan_torch import load_dense, load_exported, publish_rows, save_weights, shard
 from shardplan_torch._store.opening import open_weights
-from tests.support import ROOT, builders, trainer
+from tests.support import builders, trainer
 from tests.support.builders import (
     Table,
     collection,
@@ -37,6 +35,7 @@ from tests.support.builders import (
     row_wise,
     table_wise,
 )
+from tests.support.cluster import in_processes
 from tests.support.stock_torchrec import run_on_stock
 from tests.support.trainer import whole_model
 
@@ -55,9 +54,7 @@ PLACEMENTS = {
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
-    command = [sys.executable, "-m", "tests.support.trainer", folder]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    in_processes(2, trainer.save_all, folder)
     return folder
 
 
