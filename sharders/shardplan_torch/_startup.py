@@ -1,12 +1,15 @@
 """Loads torch, FBGEMM and TorchRec in the order that keeps the kernels fast, or says what to do."""
 
 import ctypes
+import gc
 import importlib
 import os
 import shlex
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -19,8 +22,9 @@ def load_runtime() -> None:
     if fault := stack.fault():
         raise SetupError(_advice(fault, stack))
     try:
-        _import_in_order()
-        numba = importlib.import_module("numba")
+        with _no_garbage_collection():
+            _import_in_order()
+            numba = importlib.import_module("numba")
     except Exception as error:
         _check_temporary_folder()
         # A library that fails to load raises whatever its loader met first.
@@ -63,6 +67,18 @@ def _check_temporary_folder() -> None:
             "shardplan's runtime cannot start: torch needs a temporary folder that it can write "
             f"to ({error.strerror}). Mount one at /tmp, such as an emptyDir, or name one in TMPDIR"
         ) from None
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Pauses the collector, which would search all that has been imported again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _import_in_order() -> None:
