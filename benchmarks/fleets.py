@@ -1,4 +1,4 @@
-"""Sizing fleets: `python -m benchmarks.fleets [PART...]`, about 12 minutes.
+"""Sizing fleets: `python -m benchmarks.fleets [PART...]`, about 15 minutes.
 
 **queues.** The simulation's waits against the closed forms for M/M/c and M/D/1: in a run of the
 length that sizing uses, and in a long one, where its sampling error is out of the way.
@@ -9,23 +9,30 @@ and trying all its counts, for random models on lists of two or three small mach
 **models.** The ten public models on configs/machines.yaml. "Copies" is the cheapest fleet whose
 launchers each hold the whole model, in their memory or on their GPUs.
 
-**load.** After a calibration, public models cut to 512 MiB are served as by `shardplan bench
---rate`. The load is a share of the predicted capacity. The highest rate is that within the p99 that
-is predicted at 70% load, and is measured by bisection.
+**load.** Public models, cut to 512 MiB, are served as by `shardplan bench --rate`. A shared
+machine's speed drifts, so there are two predictions. One is from a calibration at the start. The
+other scales those figures to the time that one caller's lookups take just before the run, and so
+leaves little but the simulation's own error. A load is a share of the capacity by the second. The
+highest rate is that within its p99 at 70% load, and is measured by bisection.
 """
 
 import argparse
 import time
-from statistics import median
+from functools import partial
+from itertools import product
 
 import numpy as np
 import yaml
 
 from benchmarks.parts import parse_with_parts
+from benchmarks.predictions import IDS, LARGEST, request_for, scaled_down
 from benchmarks.scenarios import MODELS, models
 from shardplan import FleetRequest, NoPlanError, make_plan, size_fleet
 from shardplan._fleet import predict_ms
 from shardplan._fleet.queues import MOST_LOAD, REQUESTS
+from shardplan_torch._bench.open_loop import under_load
+from shardplan_torch._bench.served import draw_calls, served
+from shardplan_torch._calibrate import Calibration
 from tests.support.closed_forms import md1, mmc, simulated
 from tests.support.fleets import price_by_trying_all, price_of, random_data
 
@@ -84,58 +91,71 @@ def public_models(_):
         )
 
 
-def highest_rate(meets, low, high, steps):
+def highest_rate(meets, low=1, high=1e5, steps=11):
     for _ in range(steps):
         middle = (low * high) ** 0.5
         low, high = (middle, high) if meets(middle) else (low, middle)
     return (low * high) ** 0.5
 
 
-def load(options):
-    from benchmarks.predictions import IDS, LARGEST, request_for, scaled_down
-    from shardplan_torch._bench.open_loop import under_load
-    from shardplan_torch._bench.served import draw_calls, served
-    from shardplan_torch._calibrate import Calibration
+def slowed(figures, factor):
+    def power(name):
+        return name.endswith(("_us", "_ns")) - name.endswith("_gb_per_s")
 
-    calibration, end = Calibration(2 * LARGEST), time.time() + 45
+    return {name: x * factor ** power(name) if power(name) else x for name, x in figures.items()}
+
+
+def compare(request_with, figures, dense_ms, seconds):
+    """At each load the p99, and then the highest rate: as calibrated, as scaled, and measured."""
+    plan = make_plan(request_with(figures))
+    with served(plan) as model:
+        calls = draw_calls(plan.request, 5 * IDS, np.random.default_rng(0))
+
+        def predicted(plan, per_s):
+            return predict_ms(plan, per_s, dense_ms)[1]
+
+        def measured(per_s, seconds):
+            return under_load(model, plan, calls, per_s, dense_ms, seconds).p99_ms
+
+        def at(share):
+            drift = np.mean(model.latencies_us(calls, 1.5)) / plan.latency_us
+            now = make_plan(request_with(slowed(figures, drift)))
+            return now, share * highest_rate(lambda x: predicted(now, x) < np.inf) / MOST_LOAD
+
+        for now, rate in map(at, LOADS):
+            yield predicted(plan, rate), predicted(now, rate), measured(rate, seconds)
+        now, rate = at(0.7)
+        within = predicted(now, rate)
+        most = highest_rate(lambda x: measured(x, seconds / 2) <= within, rate / 1.6, rate * 1.4, 4)
+        yield highest_rate(lambda x: predicted(plan, x) <= within), rate, most
+
+
+def load(options):
+    calibration, end = Calibration(2 * LARGEST), time.time() + 40
     while not calibration.can_fit or time.time() < end:
         calibration.step()
     figures, _ = calibration.fit()
-    print(f"Calibrated: `{figures}`\n\nPredicted / measured p99 in ms, and highest rate.\n")
-    print(f"| Model | On | {' | '.join(f'{x:.0%} load' for x in LOADS)} | Highest rate |")
+    print(f"Calibrated: `{figures}`\n\nAs calibrated / as scaled / measured:\n")
+    print(
+        f"| Model | On | {' | '.join(f'p99 in ms, {x:.0%} load' for x in LOADS)} | Highest rate |"
+    )
     print("|---|---|--:|--:|--:|--:|")
-    of_p99s, of_rates = [], []
-
-    def compare(plan, model, dense_ms):
-        calls = draw_calls(plan.request, 5 * IDS, np.random.default_rng(0))
-        model.each_us(calls[:50])
-
-        def predicted(per_s):
-            return predict_ms(plan, per_s, dense_ms)[1]
-
-        def measured(per_s, seconds=options.seconds):
-            return under_load(model, plan, calls, per_s, dense_ms, seconds).p99_ms
-
-        full = highest_rate(lambda x: predicted(x) < np.inf, 1, 1e6, 14) / MOST_LOAD
-        p99s = [(predicted(share * full), measured(share * full)) for share in LOADS]
-        rate, within = 0.7 * full, predicted(0.7 * full)
-        most = highest_rate(
-            lambda x: measured(x, options.seconds / 2) <= within, rate / 1.6, rate * 1.4, 4
+    cases = []
+    for (name, batch_size, dense_ms), (on, shape) in product(SERVED, SHAPES.items()):
+        request_with = partial(request_for, scaled_down(name), shape, batch_size)
+        cases.append(list(compare(request_with, figures, dense_ms, options.seconds)))
+        cells = (" / ".join(f"{x:.1f}" for x in cell) for cell in cases[-1])
+        print(f"| {name} | {on} | {' | '.join(cells)} |", flush=True)
+    ratios = np.array(cases)[..., :2] / np.array(cases)[..., 2:]
+    print("\n| Predicted ÷ measured: median, range, cases on target | As calibrated | As scaled |")
+    print("|---|---|---|")
+    targets = [*((f"p99 at {x:.0%} load", 0.25) for x in LOADS), ("Highest rate", 0.15)]
+    for (what, target), both in zip(targets, ratios.transpose(1, 2, 0), strict=True):
+        cells = (
+            f"{np.median(x):.2f}, {min(x):.2f} to {max(x):.2f}, {sum(abs(x - 1) <= target)}"
+            for x in both
         )
-        of_p99s.extend(abs(ours / clock - 1) for ours, clock in p99s)
-        of_rates.append(abs(rate / most - 1))
-        return [*(f"{a:.1f} / {b:.1f}" for a, b in p99s), f"{rate:,.0f} / {most:,.0f}"]
-
-    for name, batch_size, dense_ms in SERVED:
-        for on, shape in SHAPES.items():
-            plan = make_plan(request_for(scaled_down(name), shape, batch_size, figures))
-            with served(plan) as model:
-                print(
-                    f"| {name} | {on} | {' | '.join(compare(plan, model, dense_ms))} |", flush=True
-                )
-    for what, errors, target in ("p99", of_p99s, 0.25), ("Highest rate", of_rates, 0.15):
-        within = f"{sum(x <= target for x in errors)} of {len(errors)} within {target:.0%}"
-        print(f"\n{what}: median error {median(errors):.0%}, worst {max(errors):.0%}, {within}")
+        print(f"| {what}, of {len(cases)} cases, within {target:.0%} | {' | '.join(cells)} |")
 
 
 def main():
