@@ -76,10 +76,6 @@ class Design(NamedTuple):
         """The machine that has the rows beyond a launcher's memory."""
         return self.worker or self.launcher
 
-    def with_more_ranks(self) -> "Design":
-        """Every count up to 16 is tried, and then steps of an eighth."""
-        return self._replace(ranks=self.ranks + max(self.ranks // 8, 1))
-
     def price(self, launchers: int, replicas: int) -> float:
         of_workers = self.worker.price * self.ranks * replicas if self.worker else 0
         return float(f"{self.launcher.price * launchers + of_workers:.12g}")

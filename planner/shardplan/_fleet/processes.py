@@ -101,6 +101,7 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
         one_core_us=one_core_us,
         cores=cores,
         thread_gain=min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0),
+        beside_us=dense.cores_us,
     )
     dense_us, spread = dense.cores_us + dense.gpu_us, spread_of(cost)
     serving = Serving(launcher, worker, len(called), WAKE_US + dense_us, totals.gather_us, spread)

@@ -50,6 +50,8 @@ class Process(NamedTuple):
     one_core_us: float
     cores: int
     thread_gain: float
+    #: A request's other time on a core.
+    beside_us: float = 0.0
 
     @property
     def busiest(self) -> Resource:
@@ -67,10 +69,11 @@ class Process(NamedTuple):
         return at - arrivals, (self.lookup_us + self._lost_help_us(arrivals)) * sizes
 
     def _lost_help_us(self, arrivals: Floats) -> Floats | float:
-        """The lookups that are under way together share the cores."""
+        """The requests that are under way together share the cores."""
         if self.one_core_us <= self.on_cores_us:
             return 0.0
-        others = np.arange(len(arrivals)) - arrivals.searchsorted(arrivals - self.one_core_us)
+        ended = arrivals.searchsorted(arrivals - self.one_core_us - self.beside_us)
+        others = np.arange(len(arrivals)) - ended
         speed = 1 + np.maximum(self.cores / (1 + others) - 1, 0) * self.thread_gain
         return np.asarray(np.maximum(self.one_core_us / speed - self.on_cores_us, 0))
 

@@ -151,8 +151,8 @@ class Search:
             _, or_more, _, design = heappop(heap)
             if or_more:
                 add(design, or_more=False)
-                if self._may_need_more_ranks(design):
-                    add(design.with_more_ranks(), or_more=True)
+                if design.ranks < (ranks := self._next_ranks(design)) <= MOST_WORKER_RANKS:
+                    add(design._replace(ranks=ranks), or_more=True)
             elif not has_chance(self.least(design), lowest):
                 continue
             elif isinstance(planned := self.planned(design), str):
@@ -164,11 +164,14 @@ class Search:
     def least(self, design: Design, or_more: bool = False) -> Scaling:
         return Scaling(design, self._bounds.least(design, or_more), self._spare)
 
-    def _may_need_more_ranks(self, design: Design) -> bool:
-        """For room or for time. Replicas, and not ranks, are what takes a higher rate."""
-        return design.with_more_ranks().ranks <= MOST_WORKER_RANKS and (
-            self.designs.is_tight(design) or self._bounds.gains_by_ranks(design)
-        )
+    def _next_ranks(self, design: Design) -> int:
+        """More if they may give room or save time. Replicas, and not ranks, take a higher rate.
+
+        For room, no count is skipped: the planner may have a use for only the fewest that fit.
+        """
+        if self.designs.is_tight(design):
+            return design.ranks + 1
+        return design.ranks + max(design.ranks // 8, 1) * self._bounds.gains_by_ranks(design)
 
     def _plan(self, design: Design) -> Planned | str:
         try:

@@ -30,14 +30,19 @@ def counts(fleet):
     return [(pool.role, pool.machine, pool.count) for pool in fleet.pools]
 
 
+def forget_runs():
+    queues._in_launcher.cache_clear()
+    queues._slowest_worker.cache_clear()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_runs():
     """The search's promises hold for runs of any length."""
+    forget_runs()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(queues, "REQUESTS", 2**12)
         yield
-    queues._in_launcher.cache_clear()
-    queues._slowest_worker.cache_clear()
+    forget_runs()
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +150,12 @@ def test_a_constraint_gets_a_disk_for_a_table_that_would_fit_in_memory():
 def test_there_are_as_many_ranks_as_a_constraint_needs(tables, constraint, ranks):
     fleet = sized(tables, [BOX], per_s=20, constraints={"*": constraint})
     assert fleet.plan.request.topology.group("workers").world_size == ranks
+
+
+def test_no_count_of_ranks_is_skipped_on_the_way_to_the_fewest_that_fit():
+    tables = [of_gib(f"t{n}", 2) for n in range(18)]
+    fleet = sized(tables, [BOX], 1, 1000, constraints={"*": {"sharding_types": "table_wise"}})
+    assert fleet.plan.request.topology.group("workers").world_size == 17
 
 
 def test_a_gpu_has_room_for_the_outputs_of_all_its_requests():
