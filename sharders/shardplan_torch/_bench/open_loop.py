@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from threading import Event
+from threading import Event, get_ident
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardplan._cores import cores
 from shardplan._fleet import threads_for
 from shardplan_torch._bench.dense_work import work_for
 from shardplan_torch._bench.served import Call, Served
+from shardplan_torch._fused.threads import callers
 
 _LEAD_S = 0.05  # for the threads to start
 
@@ -48,8 +49,12 @@ def under_load(
                 early_s = due[index] - (now := time.perf_counter())
                 if now > deadline or stop.wait(max(early_s, 0)):
                     return
-                model(calls[index % len(calls)])
-                work_for(dense_ms / 1e3)
+                callers.add(get_ident())  # as a model's call does
+                try:
+                    model(calls[index % len(calls)])
+                    work_for(dense_ms / 1e3)
+                finally:
+                    callers.discard(get_ident())
                 ended[index] = time.perf_counter()
 
     threads, before = threads_for(plan.request.topology), torch.get_num_threads()

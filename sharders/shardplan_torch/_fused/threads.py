@@ -32,7 +32,11 @@ class _Team:
 
 
 _team = _Team()
+#: The threads that are in a model's call. Each needs a core for its dense layers, and a helper that
+#: lost that core halfway through its part would hold its own lookup up.
+callers: set[int] = set()
 os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=callers.clear)
 
 
 def share(work: Callable[[], int], threads: int) -> int:
@@ -44,7 +48,8 @@ def share(work: Callable[[], int], threads: int) -> int:
     me, busy = get_ident(), _team.busy
     try:
         busy[me] = 1
-        helpers = max(0, min(threads - 1, cores() - sum(list(busy.values()))))
+        idle = cores() - sum(list(busy.values())) - len(callers.difference(busy))
+        helpers = max(0, min(threads - 1, idle))
         busy[me] += helpers
         _hire(min(sum(list(busy.values())) - len(busy), cores() - 1))
         offers = [_SharedWork(work) for _ in range(min(helpers, _team.helpers))]

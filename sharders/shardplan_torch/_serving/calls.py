@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from shardplan_torch._arguments import check_model
 from shardplan_torch._counters import Histogram
+from shardplan_torch._fused.threads import callers
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.host import Host
@@ -36,6 +38,9 @@ def one_version(model: nn.Module) -> Iterator[None]:
         }
     start = perf_counter()
     with ExitStack() as held:
+        if (me := get_ident()) not in callers:
+            held.callback(callers.discard, me)
+            callers.add(me)
         for gate in gates:
             held.enter_context(gate.calls.enter())
         yield
@@ -60,10 +65,16 @@ def gate_calls(model: nn.Module, host: Host) -> None:
             if _is_full_graph():
                 return inner(*args, **kwargs)
             torch._dynamo.graph_break()
-        start = perf_counter()
-        with (lock := door.enter()):
-            answer = inner(*args, **kwargs)
-        if not lock._is_owned():  # type: ignore[attr-defined]  # `one_version` times all of its block
+        start, lock = perf_counter(), door.enter()
+        is_whole = not lock._is_owned()  # type: ignore[attr-defined]  # or part of `one_version`
+        try:
+            callers.add(get_ident())
+            with lock:
+                answer = inner(*args, **kwargs)
+        finally:
+            if is_whole:
+                callers.discard(get_ident())
+        if is_whole:
             times.add(perf_counter() - start)
         return answer
 

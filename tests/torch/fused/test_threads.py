@@ -10,7 +10,7 @@ import torch
 
 from shardplan import InvalidRequestError
 from shardplan._cores import cores
-from shardplan_torch import counters, update_rows
+from shardplan_torch import counters, one_version, update_rows
 from tests.support import builders as b
 from tests.support.cluster import FORKS
 from tests.support.oracle import tensors
@@ -63,6 +63,42 @@ def test_helpers_start_only_for_large_calls_and_idle_cores(
     assert (
         fewest <= in_a_new_process(helpers_after, samples, torch_threads, threads, callers) <= most
     )
+
+
+class Ranker(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sparse = b.collection(TABLES)
+
+    def forward(self, dense_layers):
+        dense_layers()
+
+
+def helpers_beside_dense_layers(in_forward):
+    """While as many other calls as leave one core are in their dense layers, and after them."""
+    model = b.sharded(
+        Ranker(), dict.fromkeys(["huge", "idle"], b.table_wise(0)), threads=2, on_bad_id="zero"
+    )
+    together, counts = threading.Barrier(CORES), []
+
+    def dense_layers():
+        together.wait()
+        together.wait()
+
+    call = model if in_forward else one_version(model)(lambda layers: layers())
+    with ThreadPoolExecutor(CORES) as pool:
+        calls = pool.map(call, [dense_layers] * (CORES - 1))
+        for then in together.wait, lambda: (together.wait(), list(calls)):
+            then()
+            model.sparse(batch_of(2000, 100))
+            counts.append(len(helpers()))
+    return counts
+
+
+@pytest.mark.skipif(CORES < 2, reason="needs two cores")
+@pytest.mark.parametrize("in_forward", [True, False])
+def test_helpers_leave_the_cores_of_other_calls_dense_layers_alone(in_forward):
+    assert in_a_new_process(helpers_beside_dense_layers, in_forward) == [0, 1]
 
 
 def share_one_table(pooled):
