@@ -6,13 +6,16 @@ import random
 import re
 from collections.abc import Mapping
 from time import sleep
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import httpx
 from pydantic import BaseModel
 
 from shardplan._errors import InvalidRequestError, NoPlanError, Problem, Refusal, ServiceError
 from shardplan._schema import Fleet, FleetRequest, Plan, Request, Topology
+
+# It is slow to import, and most processes have no client.
+if TYPE_CHECKING:
+    import httpx
 
 _Answer = TypeVar("_Answer", Plan, Fleet)
 _CONNECT_TIMEOUT_S = 5.0
@@ -81,13 +84,13 @@ class Client:
         except (ValueError, AttributeError) as error:
             raise self._strange(str(error)) from None
 
-    def _read(self, kind: type[_Answer], response: httpx.Response) -> _Answer:
+    def _read(self, kind: type[_Answer], response: "httpx.Response") -> _Answer:
         try:
             return kind.model_validate_json(response.content)
         except InvalidRequestError as error:
             raise self._strange(str(error.problems[0])) from None
 
-    def _ask(self, method: str, path: str, body: bytes | None = None) -> httpx.Response:
+    def _ask(self, method: str, path: str, body: bytes | None = None) -> "httpx.Response":
         tries = 1
         while True:
             try:
@@ -101,7 +104,9 @@ class Client:
                 sleep(_pause_s(tries, error.retry_after_s or 0))
             tries += 1
 
-    def _ask_once(self, method: str, path: str, body: bytes | None) -> httpx.Response:
+    def _ask_once(self, method: str, path: str, body: bytes | None) -> "httpx.Response":
+        import httpx
+
         try:
             response = httpx.request(
                 method,
@@ -133,7 +138,7 @@ class Client:
             raise self._error_in(response)
         return response
 
-    def _error_in(self, response: httpx.Response) -> Exception:
+    def _error_in(self, response: "httpx.Response") -> Exception:
         status, wait = response.status_code, response.headers.get("retry-after", "")
         error = self._strange(f"HTTP {status} {response.reason_phrase}")
         # A proxy, or another server altogether, sends no problem document.
@@ -166,7 +171,9 @@ class Client:
         )
 
 
-def _parse_url(url: str) -> httpx.URL:
+def _parse_url(url: str) -> "httpx.URL":
+    import httpx
+
     with contextlib.suppress(httpx.InvalidURL, TypeError, ValueError):
         address = httpx.URL(url)
         plain = not (address.userinfo or address.query or address.fragment)
