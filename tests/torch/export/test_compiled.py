@@ -1,10 +1,8 @@
 """An export whose dense layers AOTInductor has compiled."""
 
-import os
-import subprocess
-import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 
 import pytest
 import torch
@@ -14,6 +12,7 @@ from shardplan import BatchError, ModelError
 from shardplan_torch import Publisher, load_exported, save_compiled, save_weights, shard
 from shardplan_torch._export import compiled
 from tests.support import builders as b
+from tests.support.cluster import in_a_process
 from tests.support.publishing import reaches
 
 TABLES = [b.Table("user"), b.Table("item")]
@@ -131,12 +130,9 @@ def test_a_process_with_no_compiler_and_no_model_code_runs_it(folder):
         "given, expected = torch.load('case.pt', weights_only=False)\n"
         "torch.testing.assert_close(served(*given), expected)"
     )
-    variables = os.environ | {
-        "PATH": "",
-        "CXX": "absent",
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "new"),
-    }
-    subprocess.run([sys.executable, "-c", code], cwd=folder, env=variables, check=True)
+    variables = {"PATH": "", "CXX": "absent", "TORCHINDUCTOR_CACHE_DIR": str(folder / "new")}
+    with chdir(folder):
+        in_a_process(exec, code, {}, **variables)
 
 
 def test_another_processor_or_torch_runs_it_uncompiled(folder, monkeypatch):

@@ -1,10 +1,11 @@
 import gc
+from contextlib import chdir
 
 import pytest
 import torch
 from torch.export import Dim, ShapesCollection
 
-from shardplan import Plan, ShardplanError
+from shardplan import ShardplanError
 from shardplan_torch import load_exported, save_weights, shard, update_rows
 from tests.support.builders import (
     MIXED_TOPOLOGY,
@@ -15,7 +16,6 @@ from tests.support.builders import (
     plan_for,
     random_batch,
     table_wise,
-    torchrec,
 )
 from tests.support.cluster import in_a_process
 from tests.support.oracle import Oracle, tensors
@@ -23,12 +23,17 @@ from tests.support.sharded_models import PLACEMENTS, TABLES, dlrm, dlrm_inputs
 
 ONE_RANK = dict.fromkeys(PLACEMENTS, table_wise(0))
 
+# As text, so that its process imports none of the model's code.
+SERVER = """
+import torch
+from shardplan import Plan
+from shardplan_torch import load_exported
+from torchrec import KeyedJaggedTensor
 
-def serve_from_files(folder):
-    model = load_exported(folder / "model.pt2", Plan.load(folder / "plan.json"), folder / "weights")
-    batches = torch.load(folder / "inputs.pt")
-    outputs = [model(dense, torchrec.KeyedJaggedTensor(**sparse)) for dense, sparse in batches]
-    torch.save(outputs, folder / "outputs.pt")
+model = load_exported("model.pt2", Plan.load("plan.json"), "weights")
+batches = torch.load("inputs.pt")
+torch.save([model(dense, KeyedJaggedTensor(**sparse)) for dense, sparse in batches], "outputs.pt")
+"""
 
 
 def export(model, inputs, path, strict=False):
@@ -75,7 +80,8 @@ def test_a_new_process_gives_the_same_numbers(saved):
         for dense, sparse in inputs
     ]
     torch.save(plain, saved / "inputs.pt")
-    in_a_process(serve_from_files, saved)
+    with chdir(saved):
+        in_a_process(exec, SERVER, {})
     model = dlrm()
     model = shard(model, plan_for(model, PLACEMENTS))
     expected = [model(*batch) for batch in inputs]
