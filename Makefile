@@ -3,7 +3,8 @@ BIN := .venv/bin
 LATEST := .venv-latest/bin
 OLDEST := .venv-oldest/bin
 # Each file stays in one process, so that its servers and workers start once.
-PYTEST := -m pytest --numprocesses 2 --dist loadfile
+# The third process uses the cores while another waits for a timeout or a server.
+PYTEST := -m pytest --numprocesses 3 --dist loadfile
 
 # The tests start many processes, which would each compile the packages anew.
 unexport PYTHONDONTWRITEBYTECODE
