@@ -65,9 +65,10 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
         cores, is_cpu = max(group.host_cores // group.ranks_per_host, 1), _in_memory(group)
         one_core_us, calls_us = used.one_core_us.item(rank) * is_cpu, used.calls_us.item(rank)
         device = "disks" if group.on_disk else "GPUs"
+        busy_us = _crowded(one_core_us, cores, group.hardware.thread_gain) + used.send_us.item(rank)
         resources = (
             gil("workers", cores, calls_us),
-            Resource("the workers' cores", cores, calls_us, one_core_us + used.send_us.item(rank)),
+            Resource("the workers' cores", cores, calls_us, busy_us),
             Resource(f"the workers' {device}", 1, 0, used.lookup_us.item(rank) * (not is_cpu)),
             Resource("the workers' network", 1, 0, network_us(rank)),
         )
@@ -85,7 +86,9 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
     gpu_us = rank_us * gpus + used.gpu_gather_us * (np.arange(ranks.count) == ranks.output_ranks[0])
     first_gpu_us = gpu_us.item(ranks.output_ranks[0])
     # The host routes ids and receives workers' answers, wherever the output goes.
-    host_us = max(used.host_gather_us, float(used.send_us.sum())) + one_core_us
+    host_us = max(used.host_gather_us, float(used.send_us.sum()))
+    gain = min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0)
+    host_us += _crowded(one_core_us, cores, gain)
     resources = (
         gil("launchers", cores, used.python_us + dense.python_us),
         Resource("the launchers' cores", cores, used.python_us + dense.cores_us, host_us),
@@ -100,7 +103,7 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
         on_cores_us=float(used.lookup_us @ own),
         one_core_us=one_core_us,
         cores=cores,
-        thread_gain=min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0),
+        thread_gain=gain,
         beside_us=dense.cores_us,
     )
     dense_us, spread = dense.cores_us + dense.gpu_us, spread_of(cost)
@@ -109,6 +112,11 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
         return serving
     pool = Resource("the launchers' threads", threads, dense_us, serving.idle_us - serving.fixed_us)
     return serving._replace(launcher=launcher._replace(resources=(*launcher.resources, pool)))
+
+
+def _crowded(one_core_us: float, cores: int, thread_gain: float) -> float:
+    """How long lookups keep a core while all cores do such work, and share the memory's speed."""
+    return one_core_us * cores / (1 + (cores - 1) * thread_gain)
 
 
 def _in_memory(group: DeviceGroup) -> bool:

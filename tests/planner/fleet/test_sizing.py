@@ -248,3 +248,12 @@ def test_one_more_machine_never_costs_more():
     machines = [ROOMY, BOX, machine("nvme", 1.2, disk="1TiB")]
     prices = [price_of(fleet_data(HOT, machines[:n], per_s=600)) for n in (1, 2, 3)]
     assert prices[0] > prices[1] > prices[2]
+
+
+def test_cores_that_share_their_memory_take_fewer_lookups():
+    def full_per_s(thread_gain):
+        wide = machine("wide", cores=4, hardware={"thread_gain": thread_gain})
+        fleet = sized([of_gib("users", 1, pooling_factors=5000)], [wide], 10, 1000, 0, spare=0)
+        return 10 / fleet.utilization
+
+    assert full_per_s(0.5) / full_per_s(1) == pytest.approx(2.5 / 4, rel=0.05)
