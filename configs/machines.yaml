@@ -4,7 +4,7 @@ machines:
   - {name: small, price: 0.20, cores: 4, memory: 15GiB}
   - {name: compute, price: 1.40, cores: 32, memory: 62GiB}
   - {name: general, price: 0.80, cores: 16, memory: 62GiB}
-  - {name: memory, price: 2.10, cores: 32, memory: 250GiB}
+  - {name: high-memory, price: 2.10, cores: 32, memory: 250GiB}
   - {name: large-memory, price: 6.70, cores: 64, memory: 1000GiB}
   - {name: storage, price: 1.40, cores: 16, memory: 124GiB, disk: 3TiB}
   - name: a10g

@@ -18,7 +18,7 @@ from shardplan import ServiceError
 from shardplan_api._metrics import Metrics
 from shardplan_api._planning import jobs
 from shardplan_api._planning.fingerprint import planner_fingerprint
-from shardplan_api._planning.pool import Pool
+from shardplan_api._planning.pool import ProcessPool
 from shardplan_api._planning.topologies import Named, Topologies
 from shardplan_api._settings import Settings
 from shardplan_api._store.database import CONNECTIONS
@@ -45,7 +45,7 @@ class Planning:
         workers, queue = settings.workers, settings.queue
         # Reading has workers of its own, so that bad input and stored answers never wait for a
         # search, and searches are the first to give up the cores.
-        self._readers = Pool(
+        self._readers = ProcessPool(
             "reading",
             metrics,
             size=workers + 1,
@@ -53,7 +53,7 @@ class Planning:
             deadline_s=max(self._deadline_s, _LEAST_READING_DEADLINE_S),
             nice=0,
         )
-        self._searchers = Pool(
+        self._searchers = ProcessPool(
             "search", metrics, size=workers, queue=queue, deadline_s=self._deadline_s, nice=5
         )
         self._threads = ThreadPoolExecutor(CONNECTIONS, "store")

@@ -24,7 +24,7 @@ _LONGEST_RETRY_AFTER_S = 30
 _SMOOTHING = 0.25
 
 
-class Pool:
+class ProcessPool:
     """Workers that run `size` jobs at once, while `queue` more wait. They start when needed.
 
     A job may wait for `deadline_s`, and then run for as long again.

@@ -19,7 +19,7 @@ spare: 1 # machines that may be lost at once
 # The prices are made-up examples, in dollars an hour.
 machines:
   - {name: compute, price: 0.70, cores: 16, memory: 32GiB}
-  - {name: memory, price: 2.10, cores: 16, memory: 256GiB}
+  - {name: high-memory, price: 2.10, cores: 16, memory: 256GiB}
   - {name: storage, price: 1.40, cores: 16, memory: 128GiB, disk: 3TiB}
   - name: a10g
     price: 1.60

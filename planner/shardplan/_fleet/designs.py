@@ -40,7 +40,7 @@ _SLACK = 1.03
 
 
 class Shape(NamedTuple):
-    """Where tables may be, beside the launchers' memory. With workers, a disk is theirs."""
+    """What a fleet uses beside the launchers' cores and memory. With workers, a disk is theirs."""
 
     gpu: bool
     workers: bool
@@ -145,9 +145,7 @@ class Designs:
         if worker is None:
             room = self.near_bytes(design) + launcher.disk // 2 * shape.disk
             if self.weight_bytes > room:
-                return (
-                    f"{name} has no room for the tables twice, as a switch needs: they take {size}"
-                )
+                return f"{name} has no room for the tables, {size}, and a second checkpoint of them"
             fits = shape.disk and self._fits_launcher(design)
             return f"{name} needs no disk, since the tables fit in its memory" if fits else design
         in_memory = self._room(worker, worker.cores)

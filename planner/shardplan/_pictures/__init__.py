@@ -66,7 +66,7 @@ def show(
         picture = changes.changes_picture(subject, everything)
     elif isinstance(subject, str) and (shape is not None or subject.lstrip().startswith("{")):
         picture = tensor.sharding_picture(subject, shape, devices, local_world_size, everything)
-    elif isinstance(subject, tensor.Sharded):
+    elif isinstance(subject, tensor.Tiled):
         picture = tensor.sharded_picture(subject, plan, everything)
     else:
         raise InvalidRequestError.at(

@@ -15,7 +15,7 @@ from shardplan._xla import MAX_DEVICES, REPLICATED, Slices, read_tiling, tile_sl
 
 
 @runtime_checkable
-class Sharded(Protocol):
+class Tiled(Protocol):
     """What is drawn of a `shardplan_torch.Sharded`, which the planner may not import."""
 
     @property
@@ -28,7 +28,7 @@ class Sharded(Protocol):
     def tiles(self) -> Sequence[tuple[str, int, Slices, int]]: ...
 
 
-def sharded_picture(value: Sharded, plan: Plan | None = None, everything: bool = False) -> Picture:
+def sharded_picture(value: Tiled, plan: Plan | None = None, everything: bool = False) -> Picture:
     """A `Sharded` knows its ranks. Their hosts are in the plan."""
     hosts = host_numbers(plan.request.topology) if plan else {}
     tiles = [

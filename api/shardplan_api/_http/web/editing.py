@@ -33,7 +33,7 @@ class _File(BaseModel):
     text: str
 
 
-class _Change(BaseModel):
+class _EditorRequest(BaseModel):
     """The editor's text, and one change to make to it."""
 
     text: str
@@ -50,7 +50,7 @@ def edit(body: bytes, topologies: Named) -> dict[str, Any]:
     Only the errors of the editor's own text have a `line`.
     """
     try:
-        change = _Change.model_validate_json(body)
+        change = _EditorRequest.model_validate_json(body)
     except ValidationError as error:
         raise InvalidRequestError(problems_under("", error)) from None
     if change.remedy:
