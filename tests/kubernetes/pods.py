@@ -127,7 +127,7 @@ class LocalPod(Pod):
     def entrypoint(self, _):
         stage = (ROOT / "Dockerfile").read_text().partition(" AS example-launcher\n")[2]
         words = json.loads(re.search("^ENTRYPOINT (.*)", stage, re.MULTILINE)[1])
-        return [*words, f"--app-dir={ROOT / 'examples'}", "--port=8000"]
+        return [*words, "--port=8000"]
 
     def process_options(self, _, words, variables, mounts):
         def here(text):
@@ -140,4 +140,4 @@ class LocalPod(Pod):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
         environment = {"PATH": path} | {name: here(value) for name, value in variables.items()}
         environment.pop("NUMBA_CACHE_DIR", None)  # each pod would compile the kernels anew
-        return {"args": [here(word) for word in words], "env": environment, "cwd": self.folder}
+        return {"args": list(map(here, words)), "env": environment, "cwd": ROOT / "examples"}
