@@ -99,8 +99,8 @@ def test_any_tiling_is_a_closed_box_in_80_columns(sharding, shape):
 
 
 def test_a_sharded_activation():
-    shardplan_torch = pytest.importorskip("shardplan_torch")
-    import torch
+    torch = pytest.importorskip("torch")
+    import shardplan_torch
 
     mesh = shardplan_torch.Mesh(mixed(), "gpu", emulate=True)
     value = shardplan_torch.mark_sharding(torch.zeros(8, 4), mesh, (0, None))
