@@ -266,4 +266,4 @@ class CostModel(TableArrays):
         output_ranks = np.array(self.ranks.output_ranks)[self.module]
         np.add.at(held, output_ranks, batch + (2 * output + rounded) * self.gathered)
         # With a remote output device, the launcher holds these instead.
-        return np.where(np.array([g.remote for g in self.ranks.groups])[self.ranks.group], 0, held)
+        return np.where(self.ranks.remote, 0, held)

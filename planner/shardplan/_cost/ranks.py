@@ -34,6 +34,11 @@ class Ranks:
         self.local = np.concatenate([np.arange(size) for size in sizes])
         self.capacity = np.array([c for g in self.groups for c in g.capacities()], dtype=np.int64)
         self.on_disk = np.array([group.on_disk for group in self.groups])[self.group]
+        self.remote = np.array([group.remote for group in self.groups])[self.group]
+        #: The speed that each further core of the launcher adds.
+        self.thread_gain = min(
+            (g.hardware.thread_gain for g in self.groups if g.host_cores), default=0
+        )
         #: The most rows of a table, and elements of a call's output, that its kernels take.
         self.max_count = np.array([MAX_COUNT[g.compute_device] for g in self.groups])[self.group]
         self.ids = [RankId(g.name, rank) for g in self.groups for rank in range(g.world_size)]

@@ -49,7 +49,6 @@ def occupancy(cost: CostModel, splits: Mapping[int, Split]) -> Occupancy:
         calls_us[rank] += group.hardware.worker_us * group.remote
     outputs = [ranks.group_of(rank) for rank in ranks.output_ranks]
     on_gpu = np.array([g.compute_device == "cuda" and not g.remote for g in outputs])[module]
-    sends = np.array([group.remote for group in ranks.groups])[ranks.group[placed]]
 
     def by_rank(times_us: Floats) -> Floats:
         return np.bincount(placed, times_us, ranks.count).astype(np.float64)
@@ -61,7 +60,7 @@ def occupancy(cost: CostModel, splits: Mapping[int, Split]) -> Occupancy:
         lookup_us=by_rank(costs.time_us),
         one_core_us=by_rank(costs.time_us * cost.speed[module, site]),
         calls_us=calls_us,
-        send_us=by_rank(costs.gather_us * sends),
+        send_us=by_rank(costs.gather_us * ranks.remote[placed]),
     )
 
 
@@ -73,8 +72,7 @@ def throughput(
     # A disk is a resource of its own, in the launcher too.
     own = ranks.in_launcher & ~ranks.on_disk
     rank_us = used.lookup_us * ~own + used.send_us + used.calls_us
-    gain = min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0)
-    cores = 1 + (max(cost.request.topology.launcher_cores, 1) - 1) * gain
+    cores = 1 + (max(cost.request.topology.launcher_cores, 1) - 1) * ranks.thread_gain
     host_us = used.python_us + used.host_gather_us + used.one_core_us @ own
     busy_us = {
         "the launcher's cores": host_us / cores,

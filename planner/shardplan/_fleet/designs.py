@@ -231,9 +231,8 @@ class Designs:
         first = pool(design.launcher, threads, ranks.in_launcher, **fields)
         if not (worker := design.worker):
             return (first,)
-        remote = np.array([group.remote for group in ranks.groups])[ranks.group]
         fields = {"role": "worker", "count": design.ranks * replicas, "replicas": replicas}
-        return first, pool(worker, worker.cores, remote, device_group=WORKERS, **fields)
+        return first, pool(worker, worker.cores, ranks.remote, device_group=WORKERS, **fields)
 
     def _constraints(self, design: Design, groups: list[dict[str, Any]]) -> dict[str, Any]:
         """A constraint keeps those of its groups that the design has, if it has any."""

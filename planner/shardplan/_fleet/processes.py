@@ -51,7 +51,6 @@ def gil(role: str, cores: int, python_us: float) -> Resource:
 def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Serving:
     ranks, topology = cost.ranks, cost.request.topology
     used, totals = occupancy(cost, splits), add_up(cost, splits)
-    remote = np.array([group.remote for group in ranks.groups])[ranks.group]
     rank_us = used.lookup_us + used.calls_us
 
     def network_us(rank: int) -> float:
@@ -75,20 +74,19 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
         lookups = totals.time_us.item(rank), used.lookup_us.item(rank) * is_cpu, one_core_us
         return Process(resources, *lookups, cores, group.hardware.thread_gain)
 
-    called = np.flatnonzero(remote & (totals.weight_bytes > 0)).tolist()
+    called = np.flatnonzero(ranks.remote & (totals.weight_bytes > 0)).tolist()
     worker = min(map(worker_of, called), key=lambda one: one.busiest.most_per_s, default=None)
     if worker:
         worker = worker._replace(lookup_us=float(totals.time_us[called].max()))
 
-    own, gpus = ranks.in_launcher & ~ranks.on_disk, ~remote & ~ranks.in_launcher
+    own, gpus = ranks.in_launcher & ~ranks.on_disk, ~ranks.remote & ~ranks.in_launcher
     cores, one_core_us = max(topology.launcher_cores, 1), float(used.one_core_us @ own)
     # The output device also gathers, and runs the dense layers.
     gpu_us = rank_us * gpus + used.gpu_gather_us * (np.arange(ranks.count) == ranks.output_ranks[0])
     first_gpu_us = gpu_us.item(ranks.output_ranks[0])
     # The host routes ids and receives workers' answers, wherever the output goes.
     host_us = max(used.host_gather_us, float(used.send_us.sum()))
-    gain = min((g.hardware.thread_gain for g in ranks.groups if g.host_cores), default=0)
-    host_us += _crowded(one_core_us, cores, gain)
+    host_us += _crowded(one_core_us, cores, ranks.thread_gain)
     resources = (
         gil("launchers", cores, used.python_us + dense.python_us),
         Resource("the launchers' cores", cores, used.python_us + dense.cores_us, host_us),
@@ -99,11 +97,11 @@ def serving_of(cost: CostModel, splits: Mapping[int, Split], dense: Dense) -> Se
     )
     launcher = Process(
         resources,
-        lookup_us=float((totals.time_us * ~remote).max()),
+        lookup_us=float((totals.time_us * ~ranks.remote).max()),
         on_cores_us=float(used.lookup_us @ own),
         one_core_us=one_core_us,
         cores=cores,
-        thread_gain=gain,
+        thread_gain=ranks.thread_gain,
         beside_us=dense.cores_us,
     )
     dense_us, spread = dense.cores_us + dense.gpu_us, spread_of(cost)
