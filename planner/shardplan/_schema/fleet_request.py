@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, cast
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from shardplan._documents.document import Document, Value
+from shardplan._documents.document import Value
 from shardplan._documents.fields import integer, list_of, real
 from shardplan._documents.limits import (
     MAX_BATCH_SIZE,
@@ -17,14 +17,13 @@ from shardplan._documents.limits import (
     MIN_PER_S,
 )
 from shardplan._documents.messages import format_bytes
-from shardplan._documents.read import FilePath, merge
 from shardplan._documents.scalars import PERCENT_PATTERN
 from shardplan._errors import InvalidRequestError
 from shardplan._schema.constraints import Constraints
 from shardplan._schema.field_types import Name, Preference, Size
 from shardplan._schema.hardware import FIGURES_SCHEMA, Hardware, over_preset
 from shardplan._schema.model import Model, check_distinct
-from shardplan._schema.request import Request, open_part
+from shardplan._schema.request import InParts, Request
 from shardplan._schema.topology import share_of
 
 #: The device groups of a fleet's plan, which constraints may name.
@@ -122,7 +121,7 @@ class Machine(Value):
         return self
 
 
-class FleetRequest(Document):
+class FleetRequest(InParts):
     """A request with `traffic` and `machines` in place of a topology."""
 
     model: Model = Field(description="The embedding collections and their tables.")
@@ -144,12 +143,6 @@ class FleetRequest(Document):
     preferred_sharding_types: Preference | None = Field(
         default=None, description="As in a request."
     )
-
-    @classmethod
-    def load(cls, path: FilePath, *more_paths: FilePath) -> Self:
-        """Read JSON or YAML files, merged by top-level key."""
-        sources = [open_part(one) for one in (path, *more_paths)]
-        return cls.parse(merge(sources), *sources)
 
     @model_validator(mode="before")
     @classmethod

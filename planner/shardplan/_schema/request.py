@@ -51,7 +51,17 @@ class Previous(Value):
     groups: ShardGroups = Field(description="That plan's groups.")
 
 
-class Request(Document):
+class InParts(Document):
+    """A request of either kind, whose top-level keys may be in several files."""
+
+    @classmethod
+    def load(cls, path: FilePath, *more_paths: FilePath) -> Self:
+        """Read JSON or YAML files, merged by top-level key."""
+        sources = [open_part(one) for one in (path, *more_paths)]
+        return cls.parse(merge(sources), *sources)
+
+
+class Request(InParts):
     """A model, the devices for it, and what its plan must obey."""
 
     # A slot is not compared, copied or dumped, as a private attribute or a field would be.
@@ -80,12 +90,6 @@ class Request(Document):
         default=0.05,
         description="With `previous`: how far above the best latency the plan may be, as a share.",
     )
-
-    @classmethod
-    def load(cls, path: FilePath, *more_paths: FilePath) -> Self:
-        """Read JSON or YAML files, merged by top-level key."""
-        sources = [open_part(one) for one in (path, *more_paths)]
-        return cls.parse(merge(sources), *sources)
 
     @model_validator(mode="before")
     @classmethod
