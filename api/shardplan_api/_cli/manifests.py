@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardplan import Fleet
-from shardplan_api._cli.output import report
+from shardplan_api._cli.output import input_path, report
 from shardplan_api._manifests import ManifestOptions, Revision, manifests_text, parse_folder
 
 
@@ -63,7 +63,7 @@ def manifests(
         node_label=node_label,
         keep=keep,
     )
-    revision = Revision(Fleet.load("/dev/stdin" if fleet_file == "-" else fleet_file), options)
+    revision = Revision(Fleet.load(input_path(fleet_file)), options)
     sys.stdout.write(manifests_text(revision))
     sys.stdout.flush()
     for warning in revision.warnings():

@@ -1,4 +1,4 @@
-"""What the commands share in writing: options, messages, and a check of output files."""
+"""What the commands share: options, inputs, messages, and a check of output files."""
 
 import os
 import sys
@@ -32,6 +32,14 @@ def report(message: str) -> None:
     """Write to standard error. Control characters from users' names are shown, not obeyed."""
     text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
     print(text, file=sys.stderr)
+
+
+def input_path(file: str) -> str:
+    return "/dev/stdin" if file == "-" else file
+
+
+def client_for(server: str | None) -> Client | None:
+    return None if server is None else Client(server, os.environ.get("SHARDPLAN_TOKEN"))
 
 
 def deliver(made: Plan | Fleet, output: Path | None, as_json: bool, client: Client | None) -> None:

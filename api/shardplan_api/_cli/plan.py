@@ -1,6 +1,5 @@
 """`shardplan plan`, and `shardplan example`, which prints a request for it."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,14 @@ from shardplan import Client, InvalidRequestError, Plan, Request
 from shardplan._documents.messages import did_you_mean, shown
 from shardplan._documents.read import merge
 from shardplan._schema import open_part
-from shardplan_api._cli.output import Files, Server, deliver, refuse_overwrite
+from shardplan_api._cli.output import (
+    Files,
+    Server,
+    client_for,
+    deliver,
+    input_path,
+    refuse_overwrite,
+)
 from shardplan_api._examples import NAMES, examples
 from shardplan_api._planning.topologies import parse_request
 
@@ -42,14 +48,14 @@ def plan(
 ) -> None:
     """Plan a request, and print the plan's overview."""
     refuse_overwrite("--output", output, "request", files)
-    client = None if server is None else Client(server, os.environ.get("SHARDPLAN_TOKEN"))
+    client = client_for(server)
     request = _read(files, previous, client)
     made = client.plan(request) if client else shardplan.make_plan(request)
     deliver(made, output, as_json, client)
 
 
 def _read(files: list[str], previous: Path | None, client: Client | None) -> Request:
-    sources = [open_part("/dev/stdin" if file == "-" else file) for file in files]
+    sources = [open_part(input_path(file)) for file in files]
     data = merge(sources)
     if previous:
         if data.get("previous") is not None:

@@ -1,14 +1,20 @@
 """`shardplan size`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import shardplan
-from shardplan import Client, FleetRequest
-from shardplan_api._cli.output import Files, Server, deliver, refuse_overwrite
+from shardplan import FleetRequest
+from shardplan_api._cli.output import (
+    Files,
+    Server,
+    client_for,
+    deliver,
+    input_path,
+    refuse_overwrite,
+)
 
 
 def size(
@@ -23,7 +29,7 @@ def size(
 ) -> None:
     """Find the cheapest fleet that meets a traffic target. `shardplan example fleet` has one."""
     refuse_overwrite("--output", output, "request", files)
-    client = None if server is None else Client(server, os.environ.get("SHARDPLAN_TOKEN"))
-    request = FleetRequest.load(*("/dev/stdin" if file == "-" else file for file in files))
+    client = client_for(server)
+    request = FleetRequest.load(*map(input_path, files))
     fleet = client.size(request) if client else shardplan.size_fleet(request)
     deliver(fleet, output, as_json, client)
