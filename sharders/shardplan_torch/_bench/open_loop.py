@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from threading import Event, get_ident
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardplan._cores import cores
 from shardplan._fleet import threads_for
 from shardplan_torch._bench.dense_work import work_for
 from shardplan_torch._bench.served import Call, Served
-from shardplan_torch._fused.threads import callers
+from shardplan_torch._fused.threads import as_caller
 
 _LEAD_S = 0.05  # for the threads to start
 
@@ -49,12 +49,9 @@ def under_load(
                 early_s = due[index] - (now := time.perf_counter())
                 if now > deadline or stop.wait(max(early_s, 0)):
                     return
-                callers.add(get_ident())  # as a model's call does
-                try:
+                with as_caller():
                     model(calls[index % len(calls)])
                     work_for(dense_ms / 1e3)
-                finally:
-                    callers.discard(get_ident())
                 ended[index] = time.perf_counter()
 
     threads, before = threads_for(plan.request.topology), torch.get_num_threads()

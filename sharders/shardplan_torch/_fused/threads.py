@@ -4,8 +4,8 @@ Only bare locks and a `SimpleQueue` are used, which Ctrl-C cannot leave half tak
 """
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from threading import Lock, RLock, Thread, get_ident
 
@@ -37,6 +37,18 @@ _team = _Team()
 callers: set[int] = set()
 os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]
 os.register_at_fork(after_in_child=callers.clear)
+
+
+@contextmanager
+def as_caller() -> Iterator[None]:
+    """Counts this thread among `callers`, until its outermost call ends."""
+    is_outermost = (me := get_ident()) not in callers
+    try:
+        callers.add(me)
+        yield
+    finally:
+        if is_outermost:
+            callers.discard(me)
 
 
 def share(work: Callable[[], int], threads: int) -> int:

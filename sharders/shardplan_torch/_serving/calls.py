@@ -14,7 +14,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from shardplan_torch._arguments import check_model
 from shardplan_torch._counters import Histogram
-from shardplan_torch._fused.threads import callers
+from shardplan_torch._fused.threads import as_caller, callers
 from shardplan_torch._lookup.gate import Gate
 from shardplan_torch._modules.collections import ShardedCollection
 from shardplan_torch._modules.host import Host
@@ -37,10 +37,7 @@ def one_version(model: nn.Module) -> Iterator[None]:
             x.gate: x.tally.calls for x in sorted(hosts, key=lambda x: id(x.gate))
         }
     start = perf_counter()
-    with ExitStack() as held:
-        if (me := get_ident()) not in callers:
-            held.callback(callers.discard, me)
-            callers.add(me)
+    with as_caller(), ExitStack() as held:
         for gate in gates:
             held.enter_context(gate.calls.enter())
         yield
