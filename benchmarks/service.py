@@ -30,6 +30,7 @@ import numpy as np
 import psutil
 import yaml
 
+from tests.support.processes import as_program
 from tests.support.server import Server
 
 CLIENTS = {"new, large": 16, "new, small": 16, "repeated": 16, "fetch": 12, "bad input": 4}
@@ -199,9 +200,9 @@ def main():
     serve = ["--store", options.store, "--workers", cores, "--queue", 16]
     with tempfile.TemporaryDirectory() as folder:
         # A service of its own, since memory left over from 20,000 tables would hide a leak.
-        with Server(Path(folder)) as server:
+        with Server(Path(folder), start=as_program) as server:
             verdicts = time_limits(server.http.base_url.port)
-        with Server(Path(folder), *serve) as server:
+        with Server(Path(folder), *serve, start=as_program) as server:
             search_s = statistics.median(search_seconds(server, large()) for _ in range(3))
             results, health, samples = run_load(server, options.seconds, large)
     verdicts["No failure other than a deliberate 503"] = report_clients(results, health)

@@ -44,9 +44,9 @@ from benchmarks.parts import parse_with_parts
 from benchmarks.runtime import batches_of, build, median_us, plan_of, planned, verdict
 from shardplan_torch import Publisher, counters, publish_rows, save_weights, shard
 from tests.support.builders import Table, collection, make_batch, plan_for, row_wise, weights_file
-from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, health, topology
+from tests.support.cluster import WORKER_ENVIRONMENT, Cluster, farm, health, topology
+from tests.support.processes import FORKS, wait_for
 from tests.support.publishing import compact
-from tests.support.server import wait_for
 
 CHANGES_PER_S, ROWS_PER_CHANGE, PUBLISHED_ROWS = 50, 1000, 2_000_000
 DISTURBANCE_TARGET, BACKLOG, LOAD_TARGET_S, PUBLISH_TARGET, IDLE_TARGET = 1.5, 100_000, 3, 2, 0.01

@@ -56,10 +56,10 @@ from tests.support.builders import (
     row_wise,
     table_wise,
 )
-from tests.support.cluster import FORKS, WORKER_ENVIRONMENT, Cluster, farm, health, topology
+from tests.support.cluster import WORKER_ENVIRONMENT, Cluster, farm, health, topology
+from tests.support.processes import FORKS, wait_for
 from tests.support.publishing import every_row
 from tests.support.remote_models import TABLES
-from tests.support.server import wait_for
 
 MOST_CHANGES, ROWS, DIM = 60_000, 100, 16
 GROWTH_TARGET = 1.02

@@ -1,10 +1,13 @@
 import gc
 import os
+import sys
+from importlib import import_module
 
 import pytest
 
 from shardplan_api._cli import main
 from tests.support import CONFIGS
+from tests.support.processes import start_fork_server
 from tests.support.server import Server
 
 pytest.register_assert_rewrite(
@@ -19,16 +22,19 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection():
-    """What is imported stays, so the garbage collector need never go through it."""
+    """Collecting does the imports, for this process and for all that are forked from it. What is
+    imported stays, so the garbage collector need never go through it."""
     gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.set_threshold(20_000)
-        gc.enable()
+    collected = yield
+    if "shardplan_torch" in sys.modules:
+        import_module("tests.support.preloaded")
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+    start_fork_server()
+    return collected
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ from tests.kubernetes.manifests import (
     text_of,
     wordy_fleet,
 )
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 
 BUCKET = {"weights": "s3://models/ranker", "secret": "keys", "service_account": "default"}
 

@@ -14,7 +14,7 @@ from shardplan import Client, Request, make_plan
 from tests.kubernetes.example import ExampleFleet
 from tests.kubernetes.images import ImagePod, config_of, in_image, remove_containers
 from tests.support import CONFIGS, bucket
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,7 +7,7 @@ import socket
 import subprocess
 from contextlib import ExitStack
 
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 
 _SERVER = "https://127.0.0.1:6443"
 # The others would find that the nodes are not there.

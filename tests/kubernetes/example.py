@@ -76,5 +76,5 @@ class ExampleFleet(ExitStack):
         (template,) = self.manifests.templates("compaction")
         job = self.run(template)
         self.pods.remove(job)
-        assert job.process.wait(240) == 0, job.log.read_text()
+        assert job.process.exit_status(240) == 0, job.log.read_text()
         return job.log.read_text()

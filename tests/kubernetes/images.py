@@ -7,6 +7,7 @@ from functools import cache
 from itertools import count
 
 from tests.kubernetes.pods import Pod
+from tests.support.processes import Child, as_program
 
 _ADDRESSES = (f"127.0.1.{number}" for number in count(1))
 
@@ -58,8 +59,10 @@ class ImagePod(Pod):
     def entrypoint(self, container):
         return config_of(container["image"])["Entrypoint"]
 
-    def process_options(self, container, words, variables, mounts):
+    def run(self, container, words, variables, mounts):
         lines = [f"{pod.address} {name}\n" for name, pods in self.behind.items() for pod in pods]
         (hosts := self.folder / "hosts").write_text("".join(lines))
         user = "{runAsUser}:{runAsGroup}".format(**self.spec["securityContext"])
-        return in_image(container["image"], words, mounts | {"/etc/hosts": hosts}, variables, user)
+        mounts = mounts | {"/etc/hosts": hosts}
+        command = in_image(container["image"], words, mounts, variables, user)
+        return Child(self.log, as_program, command["args"])

@@ -4,8 +4,6 @@ import json
 import os
 import re
 import socket
-import subprocess
-import sys
 from base64 import b64decode
 from pathlib import Path
 from tempfile import mkdtemp
@@ -14,7 +12,7 @@ import httpx
 
 from tests.kubernetes.manifests import selects
 from tests.support import ROOT
-from tests.support.server import wait_for
+from tests.support.processes import COMMANDS, Child, as_program, as_script, wait_for
 
 # With no proxy, and a connection for each request, as a probe has.
 HTTP = httpx.Client(trust_env=False, headers={"connection": "close"}, timeout=60)
@@ -53,11 +51,10 @@ class Pod:
 
     def __exit__(self, *_):
         self.process.kill()
-        self.process.wait()
 
     def initialize(self):
         for container in self.spec.get("initContainers", ()):
-            assert self.start(container).wait(60) == 0, self.log.read_text()
+            assert self.start(container).exit_status() == 0, self.log.read_text()
 
     def start(self, container):
         variables = {}
@@ -70,9 +67,7 @@ class Pod:
         words = container.get("command") or self.entrypoint(container)
         words = [expanded(word, variables) for word in words + container.get("args", [])]
         mounts = {x["mountPath"]: self.volumes[x["name"]] for x in container["volumeMounts"]}
-        with self.log.open("ab") as log:
-            options = self.process_options(container, words, variables, mounts)
-            return subprocess.Popen(**options, stdout=log, stderr=log)
+        return self.run(container, words, variables, mounts)
 
     def url(self, port_name):
         (port,) = (x["containerPort"] for x in self.container["ports"] if x["name"] == port_name)
@@ -80,7 +75,7 @@ class Pod:
 
     def passes(self, kind):
         """Whether its `startup`, `readiness` or `liveness` probe does, once."""
-        assert self.process.poll() is None, self.log.read_text()
+        assert self.process.is_alive(), self.log.read_text()
         probe = self.container[f"{kind}Probe"]
         url = self.url(probe["httpGet"]["port"]) + probe["httpGet"]["path"]
         try:
@@ -129,7 +124,7 @@ class LocalPod(Pod):
         words = json.loads(re.search("^ENTRYPOINT (.*)", stage, re.MULTILINE)[1])
         return [*words, "--port=8000"]
 
-    def process_options(self, _, words, variables, mounts):
+    def run(self, container, words, variables, mounts):
         def here(text):
             name, _, port = text.partition(":")
             if port and name in self.behind:
@@ -137,7 +132,9 @@ class LocalPod(Pod):
             text = re.sub(r"(?<=[:=])\d+$", lambda x: str(self.ports.get(int(x[0]), x[0])), text)
             return re.sub(r"(?<![^=])/\w+", lambda x: str(mounts.get(x[0], x[0])), text)
 
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+        path = os.pathsep.join([str(COMMANDS), os.defpath])
         environment = {"PATH": path} | {name: here(value) for name, value in variables.items()}
         environment.pop("NUMBA_CACHE_DIR", None)  # each pod would compile the kernels anew
-        return {"args": list(map(here, words)), "env": environment, "cwd": ROOT / "examples"}
+        start = as_script if container is self.container else as_program
+        words = list(map(here, words))
+        return Child(self.log, start, words, environment=environment, folder=ROOT / "examples")

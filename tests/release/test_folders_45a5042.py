@@ -17,7 +17,7 @@ from shardplan import WeightsError
 from shardplan_torch import counters, publish_rows, save_weights, shard
 from tests.release.surface import KEPT
 from tests.support import builders as b
-from tests.support.cluster import FORKS
+from tests.support.processes import FORKS
 from tests.support.publishing import compact, files_in, reaches, read_only
 from tests.support.step_models import assert_same, managed_collision, raw_batch
 

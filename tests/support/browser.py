@@ -9,7 +9,9 @@ playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=90_000)
 
-_CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+# The headless shell opens a page in a third of the time.
+_NAMES = ["chromium-headless-shell", "chromium", "chromium-browser"]
+_CHROMIUM = next(filter(None, map(shutil.which, _NAMES)), None)
 if _CHROMIUM is None:
     pytest.skip("there is no chromium on PATH", allow_module_level=True)
 

@@ -1,20 +1,13 @@
-"""Workers and launchers as real processes on loopback.
-
-They are forked from one parent that has imported the runtime, and run the real command from there.
-"""
+"""Workers and launchers as real processes on loopback."""
 
 import ctypes
-import multiprocessing
 import os
 import pickle
-import signal
 import socket
-import sys
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
-import psutil
 from torch.multiprocessing import start_processes
 
 from shardplan import ShardplanError
@@ -22,13 +15,11 @@ from shardplan_api._cli import main
 from shardplan_torch import counters, save_weights, shard, workers
 from shardplan_torch._fused.lookup_loops import lookup_loop
 from shardplan_torch._layout import lay_out
-from tests.support import ROOT
-from tests.support.server import wait_for
+from tests.support.processes import FORKS, Child, take_over, wait_for
 
-# The parent must find what it preloads, also if a test starts it from another folder.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
-FORKS = multiprocessing.get_context("forkserver")
+# For the benchmarks. The tests start their fork server in conftest.py.
 FORKS.set_forkserver_preload(["tests.support.preloaded"])
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 _HTTP = build_opener(ProxyHandler({}))
 # Long enough for a machine that is very busy. Tests of the timeout give their own.
 PATIENT = {"timeout": 60, "connect_timeout": 300}
@@ -91,52 +82,12 @@ def in_a_process(function, *arguments, **variables):
     in_processes(1, _without_number, function, *arguments, **variables)
 
 
-class Child:
-    """A process that runs `function`, with its standard error in the file `log`."""
-
-    def __init__(self, log, namespace, function, *arguments):
-        self._log = log
-        log.touch()
-        given = log, namespace, dict(os.environ), function, arguments
-        self._process = FORKS.Process(target=_run, args=given, daemon=True)
-        self._process.start()
-        self.pid = self._process.pid
-
-    def log(self):
-        return self._log.read_text()
-
-    def says(self, text, times=1):
-        wait_for(lambda: self.log().count(text) >= times)
-
-    def is_alive(self):
-        return self._process.is_alive()
-
-    def exit_status(self):
-        self._process.join(90)
-        return self._process.exitcode
-
-    def signal(self, number):
-        if self.is_alive():
-            os.kill(self.pid, number)
-
-    def kill(self):
-        self.signal(signal.SIGKILL)
-        self.exit_status()
-
-    def hang(self):
-        self.signal(signal.SIGSTOP)
-        wait_for(lambda: all(_has_stopped(x.id) for x in psutil.Process(self.pid).threads()))
-
-    def resume(self):
-        self.signal(signal.SIGCONT)
-
-
 class Launcher(Child):
     """A launcher in another process. `call(function, ...)` gives its `function(model, ...)`."""
 
     def __init__(self, log, namespace, *arguments):
         self._pipe, theirs = FORKS.Pipe()
-        super().__init__(log, namespace, _launch, theirs, pickle.dumps(arguments))
+        super().__init__(log, _run_in, namespace, _launch, theirs, pickle.dumps(arguments))
         theirs.close()
 
     def call(self, function, *arguments):
@@ -202,7 +153,7 @@ class Cluster:
         return self.workers[rank]
 
     def run(self, function, *arguments, namespace=None):
-        self._children.append(Child(self._new_log(), namespace, function, *arguments))
+        self._children.append(Child(self._new_log(), _run_in, namespace, function, *arguments))
         return self._children[-1]
 
     def listen(self, rank, *flags, at=None, **changes):
@@ -258,14 +209,8 @@ def _compile_for_workers(plan):
                 lookup_loop(stack.data_type, *form)
 
 
-def _take_over(environment):
-    """A fork has the environment of whichever test was the first to need one."""
-    os.environ.clear()
-    os.environ.update(environment)
-
-
 def _run_numbered(number, environment, function, arguments):
-    _take_over(environment)
+    take_over(environment)
     function(number, *arguments)
 
 
@@ -273,9 +218,7 @@ def _without_number(_, function, *arguments):
     function(*arguments)
 
 
-def _run(log, namespace, environment, function, arguments):
-    _take_over(environment)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
+def _run_in(namespace, function, *arguments):
     if namespace is not None:
         entrance = os.open(f"/run/netns/{namespace}", os.O_RDONLY)
         assert ctypes.CDLL(None).setns(entrance, 0) == 0
@@ -295,10 +238,3 @@ def _launch(pipe, arguments):
         except ShardplanError as error:
             result = error
         pipe.send_bytes(pickle.dumps(result))
-
-
-def _has_stopped(thread_id):
-    try:
-        return psutil.Process(thread_id).status() == psutil.STATUS_STOPPED
-    except psutil.NoSuchProcess:
-        return True

@@ -12,8 +12,8 @@ from shardplan_torch import counters, publish_rows, save_weights, update_rows
 from shardplan_torch._store.upkeep import compact
 from tests.support.builders import digest_of, make_batch, random_batch
 from tests.support.oracle import assert_identical, tensors
+from tests.support.processes import wait_for
 from tests.support.remote_models import TABLES
-from tests.support.server import wait_for
 
 
 def changes_in(folder):

@@ -2,43 +2,27 @@
 
 import json
 import os
-import subprocess
-import sys
 import time
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardplan import Client
-
-
-def wait_for(condition, seconds=90):
-    """The first true value of `condition()`. The time is a guard against hangs, not a measure."""
-    give_up = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "waited in vain"
-        time.sleep(0.02)
-    return value
+from tests.support.processes import COMMANDS, Child, as_script, wait_for
 
 
 class Server:
     """A running service, as a context manager. `folder` gets the log and the default store."""
 
-    def __init__(self, folder, *options, token=None, environment=None):
+    def __init__(self, folder, *options, token=None, environment=None, start=as_script):
         self.token = token
         self.log_path = folder / f"serve-{time.monotonic_ns()}.log"
         # With no bytecode kept, each of its processes would compile the packages anew.
         dropped = ("SHARDPLAN_", "PYTHONDONTWRITEBYTECODE")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
-        command = [sys.executable, "-m", "shardplan_api", "serve", "--port", "0"]
-        with self.log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *map(str, options)],
-                cwd=folder,
-                env={**inherited, "SHARDPLAN_TOKEN": token or "", **(environment or {})},
-                stdout=log,
-                stderr=log,
-            )
+        variables = {**inherited, "SHARDPLAN_TOKEN": token or "", **(environment or {})}
+        words = [COMMANDS / "shardplan", "serve", "--port", 0, *options]
+        self.process = Child(self.log_path, start, words, environment=variables, folder=folder)
 
     def __enter__(self):
         try:
@@ -50,7 +34,6 @@ class Server:
             self.http.get("/healthz").raise_for_status()
         except BaseException:
             self.process.kill()
-            self.process.wait()
             raise
         self.client = Client(self.url, self.token)
         return self
@@ -58,11 +41,8 @@ class Server:
     def __exit__(self, *_):
         self.http.close()
         self.process.terminate()
-        try:
-            self.process.wait(20)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        self.process.exit_status(20)
+        self.process.kill()
 
     def log(self):
         """The whole lines so far, each of which must be JSON."""
@@ -77,6 +57,6 @@ class Server:
         )
 
     def _announced_url(self):
-        assert self.process.poll() is None, self.log_path.read_text()
+        assert self.process.is_alive(), self.log_path.read_text()
         lines = self.log_path.read_text().split("\n")[:-1]
         return next((json.loads(line)["url"] for line in lines if '"url":' in line), None)

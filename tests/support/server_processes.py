@@ -2,7 +2,7 @@
 
 import psutil
 
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 
 
 def searchers(server):

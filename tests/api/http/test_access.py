@@ -7,7 +7,8 @@ from fastapi.testclient import TestClient
 
 from shardplan import Client, ServiceError
 from shardplan_api._http.access import Access
-from tests.support.server import Server, wait_for
+from tests.support.processes import wait_for
+from tests.support.server import Server
 from tests.support.server_requests import code_of, request
 
 TOKEN = "open-sesame:42"

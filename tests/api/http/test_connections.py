@@ -14,7 +14,8 @@ from fastapi.responses import JSONResponse
 
 from shardplan_api._http import connections
 from shardplan_api._http.log import Throttle
-from tests.support.server import Server, wait_for
+from tests.support.processes import as_script, wait_for
+from tests.support.server import Server
 from tests.support.server_processes import suspend_searcher
 from tests.support.server_requests import code_of, post
 
@@ -22,15 +23,14 @@ HALF_A_HEAD = b"GET /healthz HTTP/1.1\r\nHost: x\r\n"
 NO_BODY = b"POST /v1/plans HTTP/1.1\r\nHost: x\r\nContent-Length: 3\r\n\r\n"
 
 
+def with_few_files(words):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    as_script(words)
+
+
 @pytest.fixture(scope="module")
 def cramped(tmp_path_factory):
-    ours = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, ours[1]))
-    try:
-        starting = Server(tmp_path_factory.mktemp("cramped"), "--workers", 1)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, ours)
-    with starting as server:
+    with Server(tmp_path_factory.mktemp("cramped"), "--workers", 1, start=with_few_files) as server:
         yield server
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from shardplan import FleetRequest, InvalidRequestError, NoPlanError, size_fleet
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 from tests.support.server_requests import code_of, fleet_request, post_fleet, request
 
 

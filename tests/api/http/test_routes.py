@@ -8,7 +8,7 @@ import yaml
 
 from shardplan import InvalidRequestError, NoPlanError, Request, ServiceError, Topology, make_plan
 from tests.support import CONFIGS
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 from tests.support.server_requests import code_of, post, request
 
 

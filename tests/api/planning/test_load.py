@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from shardplan import Client, ServiceError
-from tests.support.server import Server, wait_for
+from tests.support.processes import wait_for
+from tests.support.server import Server
 from tests.support.server_processes import has_ended, searchers, suspend_searcher, wait_for_searches
 from tests.support.server_requests import code_of, post, post_fleet, request
 
@@ -136,7 +137,7 @@ def test_a_stop_finishes_the_requests_in_hand(tmp_path, threads):
         wait_for(lambda: _refuses_connections(server))
         searcher.resume()
         assert reply.result().status_code == 200
-        assert server.process.wait(60) == 0
+        assert server.process.exit_status() == 0
         assert all(map(has_ended, workers))
         assert {line["level"] for line in server.log()} == {"info"}
 

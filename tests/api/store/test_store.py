@@ -20,7 +20,8 @@ from shardplan_api._planning.fingerprint import planner_fingerprint
 from shardplan_api._store import tables
 from shardplan_api._store.store import Store
 from shardplan_api._store.stored import StoredFleet, StoredPlan
-from tests.support.server import Server, wait_for
+from tests.support.processes import as_program, wait_for
+from tests.support.server import Server
 from tests.support.server_processes import has_ended, suspend_searcher, wait_for_searches
 from tests.support.server_requests import code_of, fleet_request, post, request
 
@@ -209,7 +210,7 @@ def test_other_hardware_figures_do_not_get_the_stored_answer(server, tmp_path, p
         file.write("\n")
     store = server.log_path.with_name("shardplan.db")
     environment = {"PYTHONPATH": str(planner_copy.parent)}
-    with Server(tmp_path, "--store", store, environment=environment) as other:
+    with Server(tmp_path, "--store", store, environment=environment, start=as_program) as other:
         assert post(other).text == stored
         assert other.metric("shardplan_searches_total") == 1
 

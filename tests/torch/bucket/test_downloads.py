@@ -17,8 +17,8 @@ from shardplan_torch._sources.training.formats import open_state
 from tests.support import bucket
 from tests.support.builders import plan_for, row_wise, table_wise
 from tests.support.cluster import Cluster, farm, topology
+from tests.support.processes import wait_for
 from tests.support.publishing import reaches
-from tests.support.server import wait_for
 
 ROWS, MIB = 1 << 17, 1 << 20  # so a table takes 8 MiB
 IDS = torch.arange(0, ROWS, 97)

@@ -16,8 +16,8 @@ from shardplan_torch._bucket import client
 from shardplan_torch._store import bucket_storage
 from shardplan_torch._store.upkeep import versions
 from tests.support import ROOT, bucket
+from tests.support.processes import wait_for
 from tests.support.publishing import reaches
-from tests.support.server import wait_for
 from tests.support.whole_models import Towers, publish_all, save, serve, shown
 
 

@@ -12,8 +12,8 @@ from shardplan import InvalidRequestError
 from shardplan._cores import cores
 from shardplan_torch import counters, one_version, update_rows
 from tests.support import builders as b
-from tests.support.cluster import FORKS
 from tests.support.oracle import tensors
+from tests.support.processes import FORKS
 
 CORES = cores()
 TABLES = [b.Table("huge", dim=128), b.Table("idle", dim=128)]

@@ -15,7 +15,7 @@ import torch
 from shardplan import ModelError
 from shardplan_torch import counters, update_rows
 from tests.support import builders as b
-from tests.support.cluster import FORKS
+from tests.support.processes import FORKS
 
 ROWS, DIM = 64, 256
 SMALL = b.make_batch({"a": [[row] for row in range(ROWS)]})

@@ -48,9 +48,9 @@ from tests.support.hot_rows import (
     traffic,
 )
 from tests.support.oracle import Oracle, assert_identical
+from tests.support.processes import wait_for
 from tests.support.publishing import every_row, mappings_of, publish, reaches
 from tests.support.remote_models import busy, update
-from tests.support.server import wait_for
 from tests.support.step_models import RAW_IDS, managed, mc_modules, mch
 
 HOTTEST = int(np.bincount(zipf(ROWS, 1000, np.random.default_rng(0))).argmax())

@@ -7,9 +7,9 @@ import psutil
 from tests.support.builders import collection, plan_for
 from tests.support.cluster import Cluster, topology
 from tests.support.oracle import Oracle
+from tests.support.processes import wait_for
 from tests.support.publishing import compact, publish, reaches
 from tests.support.remote_models import MIXED, TABLES, check
-from tests.support.server import wait_for
 
 
 def test_they_serve_from_the_file_and_follow_it_or_say_which_table_lacks_it(tmp_path):

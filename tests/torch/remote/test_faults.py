@@ -12,8 +12,8 @@ from shardplan import ShardplanError
 from shardplan_torch import counters, update_rows, workers
 from tests.support.builders import Table, data_parallel, make_batch, random_batch, table_wise
 from tests.support.cluster import farm, states, wait_until
+from tests.support.processes import wait_for
 from tests.support.remote_models import TABLES, check, cluster_of, look_up
-from tests.support.server import wait_for
 
 SERVING = "serving the launcher"
 NEVER = 3600  # a timeout that a test would not live to see

@@ -21,8 +21,8 @@ from shardplan_torch._remote.worker.shards import Shards
 from tests.support.builders import Table, table_wise
 from tests.support.cluster import farm, health, metric
 from tests.support.network import channel_to
+from tests.support.processes import wait_for
 from tests.support.remote_models import check, cluster_of
-from tests.support.server import wait_for
 
 # One kernel with two features, whose answer has 128 bytes for each sample.
 TABLES = [Table("small", rows=10, data_type="FP32"), Table("large", rows=100, data_type="FP32")]

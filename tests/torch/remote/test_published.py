@@ -12,6 +12,7 @@ from shardplan_torch import Publisher, counters, publish_rows, reload, save_weig
 from tests.support.builders import collection, float_collection, plan_for, row_wise, table_wise
 from tests.support.cluster import Cluster, farm, health, metric, states, topology, wait_until
 from tests.support.oracle import Oracle
+from tests.support.processes import wait_for
 from tests.support.publishing import (
     changes_in,
     compact,
@@ -23,7 +24,6 @@ from tests.support.publishing import (
     whole_and_rising,
 )
 from tests.support.remote_models import TABLES, busy, check
-from tests.support.server import wait_for
 from tests.support.whole_models import ROWS, Towers, publish_all, rows, save, shown, towers_plan
 
 

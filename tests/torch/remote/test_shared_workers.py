@@ -17,9 +17,9 @@ from shardplan_torch._remote.address import parse_address, reserved
 from tests.support.builders import plan_for, table_wise
 from tests.support.cluster import farm, health, metric, replicas, states, topology
 from tests.support.network import forwarder
+from tests.support.processes import wait_for
 from tests.support.publishing import publish, reaches
 from tests.support.remote_models import MIXED, busy, check, cluster_of
-from tests.support.server import wait_for
 
 
 @pytest.fixture(scope="module")

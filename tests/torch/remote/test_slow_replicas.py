@@ -13,8 +13,8 @@ from shardplan_torch._remote.worker.shards import Shards
 from tests.support.builders import make_batch
 from tests.support.cluster import health, metric, replicas
 from tests.support.network import forwarder
+from tests.support.processes import wait_for
 from tests.support.publishing import publish, reaches
-from tests.support.server import wait_for
 
 NEVER = 3600
 

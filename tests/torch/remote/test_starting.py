@@ -5,10 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,11 +15,9 @@ from shardplan import ShardplanError
 from shardplan_torch import save_weights, shard, workers
 from shardplan_torch._store.opening import open_weights
 from tests.support.builders import collection, plan_for, random_batch, table_wise
-from tests.support.cluster import FORKS, farm, states, topology
+from tests.support.cluster import farm, states, topology
+from tests.support.processes import COMMANDS, FORKS, wait_for
 from tests.support.remote_models import MIXED, TABLES, check, cluster_of
-from tests.support.server import wait_for
-
-COMMANDS = Path(sysconfig.get_path("scripts"))
 
 
 def listening(pid):

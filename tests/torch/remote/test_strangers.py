@@ -20,8 +20,8 @@ from shardplan_torch._remote import stored_rows, tls
 from tests.support.builders import make_batch
 from tests.support.cluster import health, metric, states
 from tests.support.network import Authority, channel_to, forwarder, host_and_port
+from tests.support.processes import wait_for
 from tests.support.remote_models import busy
-from tests.support.server import wait_for
 
 
 def ready(worker):

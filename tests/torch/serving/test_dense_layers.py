@@ -16,8 +16,8 @@ from shardplan_torch import (
     shard,
 )
 from tests.support.builders import plan_for, table_wise
+from tests.support.processes import wait_for
 from tests.support.publishing import compact, reaches
-from tests.support.server import wait_for
 from tests.support.whole_models import (
     Towers,
     ids_of,

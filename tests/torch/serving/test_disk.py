@@ -31,8 +31,8 @@ from tests.support.builders import (
     weights_file,
 )
 from tests.support.oracle import assert_identical
+from tests.support.processes import wait_for
 from tests.support.publishing import assert_alike_after_updates, compact, mappings_of, reaches
-from tests.support.server import wait_for
 
 GPU, HOST, FAR = MIXED_TOPOLOGY["device_groups"]
 DISK = FAR | {"storage": "disk"}

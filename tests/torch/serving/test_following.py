@@ -12,8 +12,8 @@ import torch
 from shardplan import InvalidRequestError, ModelError, WeightsError
 from shardplan_torch import counters, publish_rows, reload, save_weights, shard, update_rows
 from tests.support.builders import Table, collection, float_collection, plan_for, table_wise
-from tests.support.cluster import FORKS
 from tests.support.oracle import Oracle, tensors
+from tests.support.processes import FORKS, wait_for
 from tests.support.publishing import (
     changes_in,
     compact,
@@ -26,7 +26,6 @@ from tests.support.publishing import (
     whole_and_rising,
 )
 from tests.support.remote_models import TABLES, busy, check, load, local_plan
-from tests.support.server import wait_for
 
 
 @pytest.mark.parametrize("mmap", [False, True])

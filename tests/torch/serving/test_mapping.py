@@ -25,8 +25,8 @@ from tests.support.builders import (
     weights_file,
 )
 from tests.support.oracle import assert_identical
+from tests.support.processes import wait_for
 from tests.support.publishing import assert_alike_after_updates, compact, mappings_of, reaches
-from tests.support.server import wait_for
 
 LARGE = [Table("a", 60_000, 128)]
 SIZE_BYTES = 60_000 * 132

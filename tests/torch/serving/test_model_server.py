@@ -1,16 +1,16 @@
 """examples/model_server.py: through what docs/serving.md does with it, and with no workers."""
 
+import multiprocessing
 import os
 import runpy
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import httpx
 import pytest
 import torch
+import uvicorn._subprocess
 from anyio.to_thread import current_default_thread_limiter
 from fastapi.testclient import TestClient
 
@@ -18,8 +18,8 @@ from shardplan import Plan, Request, make_plan
 from shardplan_torch import Publisher, describe, save_weights
 from tests.support import ROOT
 from tests.support.cluster import Cluster, health
+from tests.support.processes import COMMANDS, Child, as_script, wait_for
 from tests.support.remote_models import busy
-from tests.support.server import wait_for
 
 EXAMPLE = ROOT / "examples" / "model_server.py"
 QUESTION = {"user": 7, "items": [3, 19_999]}
@@ -88,6 +88,11 @@ def waiting_for_a_thread(client):
     return client.portal.call(lambda: current_default_thread_limiter().statistics().tasks_waiting)
 
 
+def with_forked_workers(words):
+    uvicorn._subprocess.spawn = multiprocessing.get_context("fork")
+    as_script(words)
+
+
 def test_a_day_of_operating_it_reaches_all_processes(tmp_path, run):
     def score(user=7, items=(3, 19_999)):
         # A connection of its own, which any of the processes may take.
@@ -106,17 +111,14 @@ def test_a_day_of_operating_it_reaches_all_processes(tmp_path, run):
     example = runpy.run_path(EXAMPLE, run_name="__main__")
     with Cluster(tmp_path, None, Plan.load("plan.json")) as cluster:
         pair, address = [cluster.listen(0, "--mmap") for _ in range(2)], cluster.free_address()
-        command = [sys.executable, "-m", "uvicorn", "--app-dir", ROOT / "examples"]
-        command += ["model_server:app", "--workers=2", "--port", address.partition(":")[2]]
+        words = [COMMANDS / "uvicorn", "--app-dir", ROOT / "examples", "model_server:app"]
+        words += ["--workers=2", "--port", address.partition(":")[2]]
         environment = os.environ | {"WORKERS": ",".join(worker.address for worker in pair)}
         options = {"trust_env": False, "headers": {"connection": "close"}, "timeout": 90}
-        with (
-            (tmp_path / "log").open("w") as log,
-            subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
-            httpx.Client(base_url=f"http://{address}", **options) as http,
-        ):
+        server = Child(tmp_path / "log", with_forked_workers, words, environment=environment)
+        with httpx.Client(base_url=f"http://{address}", **options) as http:
             try:
-                wait_for(lambda: (tmp_path / "log").read_text().count("startup complete") == 2)
+                server.says("startup complete", 2)
                 with busy(lambda: score().raise_for_status()):
                     nightly = example["Ranker"]("cpu").requires_grad_(False)
                     for weight in nightly.parameters():
@@ -139,3 +141,4 @@ def test_a_day_of_operating_it_reaches_all_processes(tmp_path, run):
                 assert 'shardplan_errors_total{process="' in http.get("/metrics").text
             finally:
                 server.terminate()
+                server.exit_status()

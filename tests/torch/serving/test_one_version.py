@@ -21,9 +21,9 @@ from shardplan_torch import (
 )
 from shardplan_torch._ranks.local import LocalRank
 from tests.support.builders import plan_for, table_wise
+from tests.support.processes import wait_for
 from tests.support.publishing import reaches
 from tests.support.remote_models import busy
-from tests.support.server import wait_for
 from tests.support.whole_models import (
     Towers,
     dense,

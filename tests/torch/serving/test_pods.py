@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import signal
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.kubernetes.example import ITEMS, ExampleFleet
 from tests.kubernetes.pods import HTTP, LocalPod
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +46,12 @@ def test_the_compaction_job_folds_a_change_that_the_pods_serve(fleet):
 
 
 def test_a_launcher_that_lacks_a_rank_is_alive_but_not_ready(fleet):
-    fleet.workers[0].process.send_signal(signal.SIGSTOP)
+    fleet.workers[0].process.hang()
     try:
         wait_for(lambda: not fleet.launcher.passes("readiness"))
         assert fleet.launcher.passes("liveness")
     finally:
-        fleet.workers[0].process.send_signal(signal.SIGCONT)
+        fleet.workers[0].process.resume()
     wait_for(lambda: fleet.launcher.passes("readiness"))
 
 
@@ -72,5 +71,5 @@ def test_a_launcher_that_is_told_to_stop_answers_the_request_under_way(fleet):
 def test_each_pod_stops_within_its_grace_period(fleet):
     for pod in reversed(fleet.pods):
         pod.process.terminate()
-        status = pod.process.wait(pod.spec["terminationGracePeriodSeconds"])
+        status = pod.process.exit_status(pod.spec["terminationGracePeriodSeconds"])
         assert status == 0 or "Application shutdown complete" in pod.log.read_text()

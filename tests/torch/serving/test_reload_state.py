@@ -10,7 +10,7 @@ import torch
 from shardplan import WeightsError
 from shardplan_torch import reload, save_weights, shard, update_rows
 from tests.support.builders import plan_for, table_wise
-from tests.support.server import wait_for
+from tests.support.processes import wait_for
 from tests.support.sharded_models import PLACEMENTS
 from tests.support.step_models import (
     assert_same,

@@ -12,8 +12,8 @@ from shardplan import WeightsError
 from shardplan_torch import Publisher, counters, save_weights
 from shardplan_torch._serving.served_model import served_model
 from tests.support.builders import weights_file
+from tests.support.processes import wait_for
 from tests.support.publishing import compact, files_in, reaches, read_only
-from tests.support.server import wait_for
 from tests.support.whole_models import publish_all, rows, save, serve, shown
 
 

@@ -24,8 +24,8 @@ from tests.support.builders import (
     row_wise,
     table_wise,
 )
-from tests.support.cluster import FORKS
 from tests.support.oracle import assert_identical
+from tests.support.processes import FORKS, wait_for
 from tests.support.publishing import (
     changes_in,
     compact,
@@ -36,7 +36,6 @@ from tests.support.publishing import (
     weights_files,
 )
 from tests.support.remote_models import busy
-from tests.support.server import wait_for
 
 TABLES = [Table("a", 3000, 64), Table("b", 3000, 32, "INT4"), Table("c", 3000, 16, "FP32")]
 PLACEMENTS = {"a": row_wise(0, 1, 2), "b": column_wise(3, 0), "c": table_wise(1)}

@@ -17,9 +17,9 @@ from shardplan_torch import (
 )
 from shardplan_torch._sources.from_modules import ModuleWeights
 from tests.support.builders import plan_for, table_wise
+from tests.support.processes import wait_for
 from tests.support.publishing import compact, files_in, reaches, weights_files
 from tests.support.remote_models import busy
-from tests.support.server import wait_for
 from tests.support.step_models import known_ids, managed_collision
 from tests.support.whole_models import (
     ROWS,

@@ -16,9 +16,8 @@ from shardplan_torch._store.entry import encode_header
 from shardplan_torch._store.folder import open_log
 from shardplan_torch._store.log import Log
 from shardplan_torch._store.storage import LocalStorage
-from tests.support.cluster import FORKS
+from tests.support.processes import FORKS, wait_for
 from tests.support.publishing import changes_in, compact, files_in, reaches, weights_files
-from tests.support.server import wait_for
 from tests.support.whole_models import dense, publish_all, rows, save, serve, shown, towers_plan
 
 
