@@ -38,6 +38,7 @@ TIME, GATHER = 0, 1
 # A shard's extent is what it has of its table: all; some rows; some columns; or all, as one of
 # several copies. Its costs follow from that, whatever its sharding type is called.
 WHOLE, ROWS, COLUMNS, COPY = EXTENTS = range(4)
+_EXTENT = np.array(EXTENTS)[:, None]
 # In times the cost of routing an id: scattering a sequence's row into its output, and finding an
 # id's shard in the direct lookup.
 _SCATTER_IN_ROUTES, _LOCATE_IN_ROUTES = 2, 0.25
@@ -64,6 +65,10 @@ class Terms:
         self._groups = [ranks.groups[site.group] for site in ranks.sites]
         self._outputs = [ranks.group_of(rank) for rank in ranks.output_ranks]
         self._bags = request.batch_size * tables.features
+        sharded = np.array([module.output == "sharded" for module in self._modules])
+        #: [module, site]: whether ids go through the router. Outputs that stay sharded are made
+        #: rank by rank, in the launcher too.
+        self._routed = sharded[:, None] | [not site.in_launcher for site in ranks.sites]
         #: [module, site]: how many times as quick as one core it is.
         self.speed = np.stack([self._speed(site) for site in range(len(ranks.sites))], axis=1)
 
@@ -93,11 +98,11 @@ class Terms:
         """[module, site]: the time to launch one kernel call. A CUDA call is taken to have all of
         its module's types and widths."""
         more = np.array([_kernels(module) - 1 for module in self._modules])[:, None]
-        return np.asarray((self._own("launch_us") + more * self._own("kernel_us")) * self._routed())
+        return np.asarray((self._own("launch_us") + more * self._own("kernel_us")) * self._routed)
 
     def start_us(self) -> Floats:
         """[module, site]: the launcher's time to start one kernel call there."""
-        return np.asarray((self._own("start_us") + self._remote("message_us")) * self._routed())
+        return np.asarray((self._own("start_us") + self._remote("message_us")) * self._routed)
 
     def trip_us(self) -> Floats:
         """[module, site]: the latency of the way there and back."""
@@ -118,29 +123,29 @@ class Terms:
 
     def of_site(self, number: int) -> Floats:
         """[table, extent, TIME or GATHER, term], in microseconds."""
-        terms = np.zeros((len(self._tables.ids), len(EXTENTS), 2, len(TERMS)))
-        direct = ~self._routed()[self._tables.module, number]
-        for extent in EXTENTS:
+        direct = np.tile(~self._routed[self._tables.module, number], (len(EXTENTS), 1))
+        if direct.any():
             # The price of a shard cannot depend on where its table's others are. So rows are taken
             # to be routed if some of the table may be outside the launcher.
-            own = direct & self._confined() if extent == ROWS and direct.any() else direct
-            terms[:, extent, TIME] = self._time_ns(number, extent, own).T
-            terms[:, extent, GATHER] = self._gather_ns(number, extent, own).T
-        return terms / 1e3
+            direct[ROWS] &= self._confined()
+        as_rows = self._sends_rows(number)
+        terms = self._time_ns(number, direct, as_rows), self._gather_ns(number, direct, as_rows)
+        return np.ascontiguousarray(np.transpose(terms, (3, 2, 0, 1))) / 1e3
 
-    def _time_ns(self, number: int, extent: int, direct: Bools) -> Floats:
+    def _time_ns(self, number: int, direct: Bools, as_rows: Bools) -> Floats:
+        """[term, extent, table]. `direct` and `as_rows` are by extent and table."""
         tables = self._tables
         group, ids, pooled = self._groups[number], tables.ids, tables.pooled
         own, bags = group.hardware, self._bags * pooled
-        copied = self._sends_rows(number, WHOLE)
-        column_bytes = self._output_bytes(extent, direct) / own.write_gb_per_s * ~copied
+        copied = as_rows[WHOLE]
+        column_bytes = self._output_bytes(direct) / own.write_gb_per_s * ~copied
         # A CUDA kernel reads a row's padding too. Each width is taken to have the whole row's.
         align = np.full_like(tables.dim, ROW_ALIGNMENT[group.compute_device])
         beside = (
             padded_row_bytes(tables.dim, tables.bits, tables.scale_bias, align)
             - tables.dim * tables.bits // 8
         )
-        time = np.zeros((len(TERMS), len(ids)))
+        time = np.zeros((len(TERMS), *direct.shape))
         # A rank's sequence tables are stacked into one, unless they are looked up directly.
         time[0] = tables.features * (pooled | direct) * own.feature_us * 1e3
         time[1] = bags * own.bag_ns
@@ -151,11 +156,10 @@ class Terms:
         # A gigabyte a second is a byte a nanosecond.
         time[5] = ids * (own.miss_ns + beside / own.read_gb_per_s)
         time[6] = ids * tables.bits / 8 / own.read_gb_per_s
-        if extent == ROWS:
-            # The direct lookup makes each bag once, so a shard pays only its share of that.
-            time[3:5] += time[1:3] * direct
-            time[1:3] *= ~direct
-            time[3] += ids * own.route_ns * _LOCATE_IN_ROUTES * direct
+        # The direct lookup makes each bag once, so a shard of rows pays only its share of that.
+        time[3:5, ROWS] += time[1:3, ROWS] * direct[ROWS]
+        time[1:3, ROWS] *= ~direct[ROWS]
+        time[3, ROWS] += ids * own.route_ns * _LOCATE_IN_ROUTES * direct[ROWS]
         time /= self.speed[tables.module, number]
         if own.disk is not None:
             # Each row is taken to miss the processor's cache. Threads do not speed up the disk,
@@ -169,10 +173,11 @@ class Terms:
         time[3] += ids * (_SENT_BYTES + WEIGHT_BYTES * tables.weighted) * byte_ns
         return time
 
-    def _gather_ns(self, number: int, extent: int, direct: Bools) -> Floats:
-        tables = self._tables
+    def _gather_ns(self, number: int, direct: Bools, as_rows: Bools) -> Floats:
+        """[term, extent, table]"""
+        tables, extent = self._tables, _EXTENT
         ids, pooled, gathered = tables.ids, tables.pooled, tables.gathered
-        bags, size = self._bags * pooled, self._output_bytes(extent, direct) * gathered
+        bags, size = self._bags * pooled, self._output_bytes(direct) * gathered
         links = self._ranks.sites[number].links
         link_ns = np.array([1 / link.gb_per_s for link in links])[tables.module]
         on_gpu = np.array([group.compute_device == "cuda" for group in self._outputs])[
@@ -181,7 +186,7 @@ class Terms:
         # A whole table's sequences are handed on as they are, and so is all that the direct lookup
         # makes for the host.
         merged = gathered & np.where(pooled, on_gpu | ~direct, ~direct & (extent != WHOLE))
-        as_rows, cpu = self._sends_rows(number, extent), self._groups[number].hardware
+        cpu = self._groups[number].hardware
         byte_ns = np.where(as_rows, 1 / cpu.write_gb_per_s, link_ns)
         byte_ns += merged / self._host("merge_gb_per_s")
         route_ns, send_ns = self._host("route_ns"), self._host("send_ns")
@@ -190,7 +195,7 @@ class Terms:
         # A table that is wholly in the launcher's memory is kept by id, and needs no map.
         by_id = direct & (extent != ROWS) & (not self._groups[number].on_disk)
         id_ns += route_ns * (tables.ordered & ~by_id)
-        gather = np.zeros((len(TERMS), len(ids)))
+        gather = np.zeros((len(TERMS), *direct.shape))
         gather[0] = (
             (self._host("piece_us") * gathered + self._host("copy_us") * (extent == COPY))
             * ~direct
@@ -206,18 +211,17 @@ class Terms:
             as_rows * ids * (tables.scale_bias * link_ns + cpu.id_ns + cpu.bag_ns * ~pooled)
         )
         gather[4] += as_rows * ids * (tables.bits / 8 * link_ns + self._decode_ns(cpu))
-        if extent == ROWS:
-            gather[4] += gather[2] * direct
-            gather[2] *= ~direct
+        gather[4, ROWS] += gather[2, ROWS] * direct[ROWS]
+        gather[2, ROWS] *= ~direct[ROWS]
         return gather
 
-    def _sends_rows(self, number: int, extent: int) -> Bools:
-        """Whether a worker there sends a table's stored rows, because they are smaller than their
-        answer. It is taken to have an even part of the module, and of a table that is cut by rows.
-        """
-        tables, group = self._tables, self._groups[number]
+    def _sends_rows(self, number: int) -> Bools:
+        """[extent, table]: whether a worker there sends stored rows, because they are smaller than
+        their answer. It is taken to have an even part of the module, and of a table that is cut by
+        rows."""
+        tables, group, extent = self._tables, self._groups[number], _EXTENT
         if not (group.remote and group.compute_device == "cpu"):
-            return np.zeros_like(tables.pooled)
+            return np.zeros((len(EXTENTS), len(tables.ids)), bool)
         rows = tables.ids * (tables.dim * tables.bits / 8 + tables.scale_bias)
         answer = np.where(tables.pooled, self._bags, tables.ids) * tables.dim * tables.output_bytes
         saved = np.bincount(tables.module, np.maximum(answer - rows, 0))[tables.module]
@@ -228,12 +232,10 @@ class Terms:
     def _decode_ns(self, hardware: Hardware) -> Floats:
         return np.asarray(hardware.element_ns + hardware.unpack_ns * (self._tables.bits < 8))
 
-    def _output_bytes(self, extent: int, direct: Bools) -> Floats:
-        return np.where(
-            self._tables.pooled & ~direct & (extent == ROWS),
-            PARTIAL_BYTES,
-            self._tables.output_bytes,
-        )
+    def _output_bytes(self, direct: Bools) -> Floats:
+        tables, extent = self._tables, _EXTENT
+        is_partial = tables.pooled & ~direct & (extent == ROWS)
+        return np.where(is_partial, PARTIAL_BYTES, tables.output_bytes)
 
     def _speed(self, number: int) -> Floats:
         """[module]: how many times faster its threads make a lookup. A call's threads follow from
@@ -251,12 +253,6 @@ class Terms:
         speed = min(cores, 1) + (threads - 1) * group.hardware.thread_gain
         waking = (threads > 1) * _WAKING * WORK_PER_THREAD / np.maximum(work, 1)
         return np.asarray(1 / (1 / speed + waking))
-
-    def _routed(self) -> Bools:
-        """[module, site]: whether ids go through the router. Outputs that stay sharded are made
-        rank by rank, in the launcher too."""
-        sharded = np.array([module.output == "sharded" for module in self._modules])
-        return np.asarray(sharded[:, None] | [not site.in_launcher for site in self._ranks.sites])
 
     def _confined(self) -> Bools:
         """Whether a table may be only on the launcher's cpu ranks."""

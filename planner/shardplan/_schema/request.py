@@ -35,6 +35,7 @@ _OWN_KEYS = re.compile(
     rb"""\b(?:modules|topology|device_groups|constraints|traffic|machines)["']?\s*:"""
 )
 _OF_FLEETS = "traffic", "machines", "spare"
+_CONSTRAINTS = TypeAdapter(Constraints)
 _NOT_A_REQUEST = (
     "This is not a request, which is JSON or YAML with a `model` and a `topology`, or for "
     "`shardplan size` with `traffic` and `machines` in the topology's place. "
@@ -109,7 +110,7 @@ class Request(InParts):
         # Pydantic checks constraints against the other fields only once all of those are right.
         if isinstance(data, dict) and data.get("constraints") and len(problems) < MAX_PROBLEMS:
             with contextlib.suppress(ValueError):
-                constraints = TypeAdapter(Constraints).validate_python(data["constraints"])
+                constraints = _CONSTRAINTS.validate_python(data["constraints"])
                 parts = _or_none(Model, data.get("model")), _or_none(Topology, data.get("topology"))
                 problems += located(islice(mismatches(constraints, *parts), MAX_PROBLEMS), sources)
             problems = list(dict.fromkeys(problems))[:MAX_PROBLEMS]
