@@ -13,6 +13,7 @@ import yaml
 from shardplan import FleetRequest, size_fleet
 from shardplan_api._cli import main
 from tests.support import CONFIGS
+from tests.support.fleets import short_runs
 
 # A table of 6 GiB fits the first kind of machine twice, and the others only in part.
 _MACHINES = {
@@ -31,9 +32,9 @@ def sized(model, spare=1, **machine):
     """For light traffic, on one kind of machine."""
     traffic = {"requests_per_s": 1, "p99_ms": 1000, "dense_ms": 1}
     machines = [{"name": "m", "price": 1, "cores": 1} | machine]
-    return size_fleet(
-        FleetRequest(model=model, batch_size=4, traffic=traffic, spare=spare, machines=machines)
-    )
+    asked = FleetRequest(model=model, batch_size=4, traffic=traffic, spare=spare, machines=machines)
+    with short_runs():
+        return size_fleet(asked)
 
 
 def _model(names, rows):

@@ -74,7 +74,7 @@ class BruteForce:
         if not np.isfinite(values).any():
             return None
         at = np.unravel_index(values.argmin(), values.shape)
-        plan = evaluate(self.request, groups_of(self.placement(at)))
+        plan = evaluate(self.request, groups_of(self.placement(at)), bound=False)
         assert plan.latency_us == pytest.approx(self.latency_us[at], abs=1e-5)
         return plan
 
@@ -220,9 +220,8 @@ def _beyond_the_bound(spec, key, sharding_type, shards):
     return spec.fault(key, sharding_type, shards) or (sharding_type != "table_wise" and count < 2)
 
 
-def check_against_brute_force(request):
-    brute = BruteForce(request)
-    best = brute.best()
+def check_against_brute_force(brute):
+    request, best = brute.request, brute.best()
     try:
         plan = make_plan(request)
     except NoPlanError as error:

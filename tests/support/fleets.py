@@ -3,12 +3,18 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 from shardplan import FleetRequest, NoPlanError, size_fleet
 from shardplan._fleet.counts import Counts
 from shardplan._fleet.designs import SHAPES
 from shardplan._fleet.search import Search
 from tests.support.requests import table
+
+
+def short_runs():
+    """A context in which the queues' simulation is quick, and its p99 is rough."""
+    return mock.patch("shardplan._fleet.queues.REQUESTS", 2**12)
 
 
 def machine(name, price=1, cores=1, memory="8GiB", **more):

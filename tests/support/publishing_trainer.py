@@ -21,7 +21,7 @@ from tests.support.publishing import reaches
 from tests.support.step_models import mpzch
 
 # isort: split
-from torchrec import KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -242,7 +242,8 @@ def replicated(folder, report):
 
 def large(folder, report):
     """Every row of a table of 256 MiB changes. Its columns are cut, so all rows must be joined."""
-    model = nn.ModuleDict({"bags": float_collection([Table("columns", 1 << 20, 64)])})
+    configs = [Table("columns", 1 << 20, 64, "FP32").config(pooled=True)]
+    model = nn.ModuleDict({"bags": EmbeddingBagCollection(configs, device=torch.device("meta"))})
     model = wrapped(model, {"bags": {"columns": BAGS["columns"]}})
     (own,) = model.state_dict()["bags.embedding_bags.columns.weight"].local_shards()
     own.tensor.data.uniform_()

@@ -147,25 +147,25 @@ class Serving(NamedTuple):
             self.worker and not self.worker.takes(worker_per_s)
         ):
             return np.inf
-        serial_us, lookups_us = _in_launcher(self, launcher_per_s)
+        serial_us, lookups_us = _in_launcher(self, launcher_per_s, REQUESTS)
         if self.worker:
-            lookups_us = np.maximum(lookups_us, _slowest_worker(self, worker_per_s))
+            lookups_us = np.maximum(lookups_us, _slowest_worker(self, worker_per_s, REQUESTS))
         times_us, place = serial_us + lookups_us, int(share * len(serial_us))
         times_us.partition(place)
         return round(float(times_us[place]) / 1e3, 3)
 
 
 @lru_cache(16)
-def _in_launcher(serving: Serving, per_s: float) -> tuple[Floats, Floats]:
-    arrivals, sizes = draws(0, REQUESTS).arrivals, _sizes(0, REQUESTS, serving.spread)
+def _in_launcher(serving: Serving, per_s: float, requests: int) -> tuple[Floats, Floats]:
+    arrivals, sizes = draws(0, requests).arrivals, _sizes(0, requests, serving.spread)
     waits_us, lookups_us = serving.launcher.run(per_s, arrivals, sizes)
     return waits_us + serving.fixed_us + serving.gather_us * sizes, lookups_us
 
 
 @lru_cache(16)
-def _slowest_worker(serving: Serving, per_s: float) -> Floats:
+def _slowest_worker(serving: Serving, per_s: float, requests: int) -> Floats:
     """Each rank is taken to be as busy as the busiest, and to queue by itself."""
     assert serving.worker
-    arrivals, sizes = draws(1, REQUESTS).arrivals, _sizes(1, REQUESTS, serving.spread)
+    arrivals, sizes = draws(1, requests).arrivals, _sizes(1, requests, serving.spread)
     waits_us, lookups_us = serving.worker.run(per_s, arrivals, sizes)
-    return np.asarray(np.sort(waits_us + lookups_us)[_slowest_of(serving.ranks, REQUESTS)])
+    return np.asarray(np.sort(waits_us + lookups_us)[_slowest_of(serving.ranks, requests)])

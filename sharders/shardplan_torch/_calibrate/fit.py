@@ -6,14 +6,16 @@ no formula of the cost model is repeated here.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from pydantic import BaseModel
 
 from shardplan import Request
 from shardplan._cost import CostModel, Floats, Split, add_up, cache_levels
 from shardplan._schema import Link, presets
 
+_Model = TypeVar("_Model", bound=BaseModel)
 _MISS = ("miss_ns", "read_gb_per_s")
 _OTHERS = (
     *("feature_us", "bag_ns", "id_ns", "element_ns", "unpack_ns", "write_gb_per_s"),
@@ -78,15 +80,16 @@ def _price(sample: Sample, name: str, cache_bytes: int) -> list[float]:
     links = dict.fromkeys(
         ("peer_link", "network_link"), Link(latency_us=0, gb_per_s=_INSTANT_GB_PER_S)
     )
-    hardware = group.hardware.model_copy(
-        update={**free, **links, name: 1.0, "cache_bytes": cache_bytes, "cache_reach": 1}
-    )
-    groups = (group.model_copy(update={"hardware": hardware}),)
-    topology = sample.request.topology.model_copy(update={"device_groups": groups})
-    totals = add_up(
-        CostModel(sample.request.model_copy(update={"topology": topology})), sample.splits
-    )
+    figures = {**free, **links, name: 1.0, "cache_bytes": cache_bytes, "cache_reach": 1}
+    groups = (_with(group, hardware=_with(group.hardware, **figures)),)
+    request = _with(sample.request, topology=_with(sample.request.topology, device_groups=groups))
+    totals = add_up(CostModel(request), sample.splits)
     return [totals.latency_us] + ([] if sample.launcher_us is None else [totals.gather_us])
+
+
+def _with(value: _Model, **fields: object) -> _Model:
+    """A copy that is not checked again, since a fit makes thousands."""
+    return BaseModel.model_copy(value, update=fields)
 
 
 def _solve(matrix: Floats, measured: Floats, start: Floats) -> Floats:

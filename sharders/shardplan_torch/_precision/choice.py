@@ -2,9 +2,10 @@
 
 import html
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shardplan._pictures.data_types import Point, Row, data_types_picture
+from shardplan._pictures.picture import Picture
 
 
 class _Types(dict[str, str]):
@@ -32,12 +33,12 @@ class DataTypes(_Types):
         rows: Sequence[Row],
         drift: float,
         quantizer: str,
-        curve: Sequence[Point],
+        curve: Callable[[], Sequence[Point]],
         notes: Sequence[str],
     ) -> None:
         super().__init__((row.label, row.data_type) for row in rows)
         self.drift, self.bytes, self.quantizer = drift, sum(x.bytes for x in rows), quantizer
-        self._shown = rows, Point(self.bytes, drift, ""), curve, notes
+        self._rows, self._curve, self._notes = rows, curve, notes
 
     @property
     def flags(self) -> str:
@@ -46,8 +47,13 @@ class DataTypes(_Types):
         return shlex.join([*types, "--quantizer", self.quantizer])
 
     def __str__(self) -> str:
-        return f"{data_types_picture(*self._shown)}\nFor `shardplan convert`:\n{self.flags}"
+        return f"{self._picture()}\nFor `shardplan convert`:\n{self.flags}"
 
     def _repr_html_(self) -> str:
         flags = f"<p>For <code>shardplan convert</code>: <code>{html.escape(self.flags)}</code></p>"
-        return data_types_picture(*self._shown).html() + flags
+        return self._picture().html() + flags
+
+    def _picture(self) -> Picture:
+        """Its curve takes two dozen integer programs, so only a choice that is shown pays."""
+        chosen = Point(self.bytes, self.drift, "")
+        return data_types_picture(self._rows, chosen, self._curve(), self._notes)

@@ -114,7 +114,7 @@ def choose_data_types(
     for note in notes:
         warnings.warn(note, RuntimeWarning, stacklevel=2)
     rows = [row for _, row in sorted(_rows(spec, twin, mix, mixes.shares(mix)))]
-    return DataTypes(rows, drift.value, quantizer, mixes.curve(), notes)
+    return DataTypes(rows, drift.value, quantizer, mixes.curve, notes)
 
 
 def _checked_budget(max_drift: Any, max_bytes: object) -> float:

@@ -5,7 +5,6 @@ import copy
 import pytest
 
 from shardplan import FleetRequest, NoPlanError, make_plan, size_fleet
-from shardplan._fleet import queues
 from shardplan._fleet.search import Search
 from tests.support.checker import check_plan
 from tests.support.fleets import (
@@ -16,6 +15,7 @@ from tests.support.fleets import (
     price_by_trying_all,
     price_of,
     random_data,
+    short_runs,
     sized,
 )
 
@@ -30,19 +30,11 @@ def counts(fleet):
     return [(pool.role, pool.machine, pool.count) for pool in fleet.pools]
 
 
-def forget_runs():
-    queues._in_launcher.cache_clear()
-    queues._slowest_worker.cache_clear()
-
-
 @pytest.fixture(scope="module", autouse=True)
-def short_runs():
+def _short_runs():
     """The search's promises hold for runs of any length."""
-    forget_runs()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(queues, "REQUESTS", 2**12)
+    with short_runs():
         yield
-    forget_runs()
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 
 from shardplan import InvalidRequestError, NoPlanError, Plan, Request, diff, evaluate, make_plan
 from shardplan._schema import concise
-from tests.support.brute_force import check_against_brute_force
+from tests.support.brute_force import BruteForce, check_against_brute_force
 from tests.support.checker import check_plan
 from tests.support.pictures import drawn, words
 from tests.support.requests import (
@@ -171,7 +171,7 @@ def with_disks(asked, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_small_plans_are_optimal(seed):
-    check_against_brute_force(with_disks(small_request(seed), seed))
+    check_against_brute_force(BruteForce(with_disks(small_request(seed), seed)))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,6 +1,7 @@
 """What holds for any request: seeded random ones, through the independent checker."""
 
 import random
+from functools import cache
 
 import pytest
 
@@ -8,6 +9,11 @@ from shardplan import InvalidRequestError, NoPlanError, Plan, evaluate, make_pla
 from tests.support.brute_force import climb, random_split
 from tests.support.checker import Spec, check_plan, groups_of, placement_of
 from tests.support.requests import TYPES, busy_request, changed, check_refusal, random_request
+
+
+@cache
+def busy_plan(seed, tightness=None):
+    return make_plan(busy_request(seed, tightness))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -25,7 +31,7 @@ def test_a_request_gets_a_sound_plan_or_remedies_that_work(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_evaluate_gives_back_the_plan_that_its_groups_came_from(seed):
-    plan = make_plan(busy_request(seed))
+    plan = busy_plan(seed)
     check_plan(plan)
     groups = groups_of(placement_of(plan))
     for group in groups:
@@ -37,7 +43,7 @@ def test_evaluate_gives_back_the_plan_that_its_groups_came_from(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_no_hill_climb_goes_below_the_bound_of_a_request_too_large_to_solve(seed):
-    plan = make_plan(busy_request(seed))
+    plan = busy_plan(seed)
     best = climb(plan, random.Random(seed), steps=150)
     assert best.latency_us >= plan.lower_bound_us
     assert best.lower_bound_us == plan.lower_bound_us
@@ -46,12 +52,11 @@ def test_no_hill_climb_goes_below_the_bound_of_a_request_too_large_to_solve(seed
 @pytest.mark.parametrize("sharding_type", TYPES)
 @pytest.mark.parametrize("seed", range(3))
 def test_no_plan_of_one_type_goes_below_the_bound_over_all_types(seed, sharding_type):
-    free = busy_request(seed, tightness=40)
-    bound_us = make_plan(free).lower_bound_us
-    held = make_plan(changed(free, constraints={"*": {"sharding_types": [sharding_type]}}))
+    free = busy_plan(seed, tightness=40)
+    held = make_plan(changed(free.request, constraints={"*": {"sharding_types": [sharding_type]}}))
     check_plan(held)
     assert {group.sharding_type for group in held.groups} == {sharding_type}
-    assert held.latency_us >= bound_us
+    assert held.latency_us >= free.lower_bound_us
 
 
 @pytest.mark.parametrize("seed", range(6))

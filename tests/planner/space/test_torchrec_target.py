@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shardplan import InvalidRequestError, evaluate, make_plan
-from tests.support.brute_force import check_against_brute_force
+from tests.support.brute_force import BruteForce, check_against_brute_force
 from tests.support.checker import check_plan
 from tests.support.requests import (
     GB,
@@ -45,7 +45,8 @@ def stock_request(seed, tables, gpus, cpus):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_small_requests_get_the_best_that_stock_runs(seed):
-    check_against_brute_force(stock_request(seed, tables=2, gpus=2, cpus=1 + seed % 2))
+    asked = stock_request(seed, tables=2, gpus=2, cpus=1 + seed % 2)
+    check_against_brute_force(BruteForce(asked))
 
 
 @pytest.mark.parametrize("seed", range(4))

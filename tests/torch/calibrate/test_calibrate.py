@@ -1,6 +1,7 @@
 """No test here judges a time. benchmarks/predictions.py holds predictions against the clock."""
 
 import os
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import yaml
 
 from shardplan import Request, Topology, evaluate
-from shardplan_api._cli import main
+from shardplan_api._cli import calibrate, main
 from shardplan_torch._calibrate.fit import Sample, fit
 from shardplan_torch._calibrate.probes import probes
 
@@ -41,6 +42,14 @@ device_groups:
   - {name: nvme, compute_device: cpu, memory: 4TiB, storage: disk, page_cache: 8GiB}
 """
 QUICK = ["calibrate", "--seconds", "0", "--memory-mib", "2"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_measurement():
+    """The first test that times this machine's lookups does so for all."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibrate, "_measure", cache(calibrate._measure))
+        yield
 
 
 def run(*arguments):

@@ -3,8 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +14,7 @@ from shardplan_torch import save_weights, shard, workers
 from shardplan_torch._store.opening import open_weights
 from tests.support.builders import collection, plan_for, random_batch, table_wise
 from tests.support.cluster import farm, states, topology
-from tests.support.processes import COMMANDS, FORKS, wait_for
+from tests.support.processes import COMMANDS, FORKS, Child, as_script, wait_for
 from tests.support.remote_models import MIXED, TABLES, check, cluster_of
 
 
@@ -55,18 +53,17 @@ def test_the_installed_command_under_torchrun_takes_its_rank_from_the_environmen
     with cluster_of(tmp_path, TABLES[:2], placements) as cluster:
         # torchrun's own store listens on every interface, so it meets itself through a file.
         rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={tmp_path / 'torchrun'}"]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         options = [*rendezvous, "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-        command = [*torchrun, *options, "--no-python", COMMANDS / "shardplan", *cluster.arguments()]
+        command = [COMMANDS / "torchrun", "--nproc-per-node=2", *options, "--no-python"]
+        command += [COMMANDS / "shardplan", *cluster.arguments()]
         environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        with subprocess.Popen(
-            command, env=environment, stderr=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                check(cluster.shard(), cluster.oracle, tables=TABLES[:2])
-            finally:
-                process.terminate()
-                log = process.communicate()[1]
+        torchrun = Child(tmp_path / "log", as_script, command, environment=environment)
+        try:
+            check(cluster.shard(), cluster.oracle, tables=TABLES[:2])
+        finally:
+            torchrun.terminate()
+            torchrun.exit_status()
+        log = torchrun.log()
         assert "farm/1: serving the launcher" in log
         assert log.count("the worker has stopped") == 2
 
