@@ -77,6 +77,9 @@ def _no_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # A program's own frozen objects must stay so.
+            gc.freeze()
+            gc.unfreeze()  # Now it is all in the oldest generation, which is seldom searched.
         if was_enabled:
             gc.enable()
 

@@ -1,5 +1,7 @@
 """The `shardplan` command. Each command imports what is slow to load only when it runs."""
 
+import atexit
+import gc
 from importlib.metadata import version
 from typing import Annotated
 
@@ -70,6 +72,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and exit with 0 (done), 1 (no plan, a limit or a failure) or 2 (bad input)."""
+    # Python would end with a search for garbage, which takes over a second once torch is imported.
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="shardplan")
     except ShardplanError as error:
