@@ -1,16 +1,13 @@
 """The planner as a package: the same bytes in every process, no torch, and sourced presets."""
 
 import json
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 
 import pytest
 
 from shardplan import make_plan
-from tests.support import ROOT
+from tests.support.processes import new_python
 from tests.support.requests import busy_request, group, planned, table
 
 PRESETS = json.loads(resources.files("shardplan").joinpath("hardware.json").read_text())
@@ -34,17 +31,11 @@ assert not {"torch", "torchrec", "fbgemm_gpu"} & set(sys.modules)
 
 
 def test_answers_are_the_same_under_any_hash_seed_and_need_no_torch():
-    def answers(hash_seed):
-        return subprocess.check_output(
-            [sys.executable, "-c", ANSWERS],
-            cwd=ROOT,
-            env=os.environ | {"PYTHONHASHSEED": hash_seed},
-        )
-
-    first = answers("1")
-    assert b'"groups"' in first
-    assert b'"remedies"' in first
-    assert answers("2") == first
+    first, second = (new_python(ANSWERS, PYTHONHASHSEED=seed) for seed in "12")
+    assert [first.returncode, second.returncode] == [0, 0], first.stderr + second.stderr
+    assert '"groups"' in first.stdout
+    assert '"remedies"' in first.stdout
+    assert second.stdout == first.stdout
 
 
 def test_threads_get_the_plans_that_they_would_alone():

@@ -9,6 +9,7 @@ import os
 import runpy
 import shutil
 import signal
+import subprocess
 import sys
 import sysconfig
 import time
@@ -18,6 +19,8 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+
+from tests.support import ROOT
 
 COMMANDS = Path(sysconfig.get_path("scripts"))
 FORKS = multiprocessing.get_context("forkserver")
@@ -74,6 +77,14 @@ def as_script(words):
 def as_program(words):
     """Runs any command from its very start."""
     os.execvp(words[0], list(map(str, words)))
+
+
+def new_python(code, *arguments, **variables):
+    """The `CompletedProcess` of this code in an interpreter that has imported nothing yet."""
+    without_collector = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
+    command = [sys.executable, "-c", without_collector + code, *arguments]
+    options = {"cwd": ROOT, "env": os.environ | variables, "capture_output": True, "text": True}
+    return subprocess.run(command, **options)
 
 
 class Child:

@@ -1,8 +1,6 @@
 """A runtime that is missing, mismatched or slow says so, with the cure."""
 
-import os
 import re
-import subprocess
 import sys
 import tomllib
 from importlib.metadata import version
@@ -13,6 +11,7 @@ import torch
 from shardplan._installed import Installation
 from shardplan_api._cli import main
 from tests.support import ROOT
+from tests.support.processes import new_python
 
 IMPORT = """
 import shardplan
@@ -24,11 +23,6 @@ except shardplan.ShardplanError as error:
 """
 DOCTOR = "from shardplan_api._cli import main; main(['doctor'])"
 CUDA_BUILD_ON_AVX = torch.version.cuda and "AVX" in torch.backends.cpu.get_cpu_capability()
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 def pretend_installed(folder, name, number):
@@ -51,7 +45,7 @@ def stack(torch="2.13.0+cpu", torchrec="1.8.0", fbgemm=None, missing=(), has_dri
 
 def test_a_missing_package_gives_the_command_and_doctor_still_runs():
     hide = "import sys; sys.modules['torchrec'] = None\n"
-    result = python(hide + IMPORT + DOCTOR)
+    result = new_python(hide + IMPORT + DOCTOR)
     for text in (result.stdout, result.stderr):
         assert "torchrec is not installed" in text
         assert f"{sys.executable} -m pip install --no-deps 'torchrec==" in text
@@ -61,7 +55,7 @@ def test_a_missing_package_gives_the_command_and_doctor_still_runs():
 
 
 def test_without_numba_the_import_gives_the_command():
-    result = python("import sys; sys.modules['numba'] = None\n" + IMPORT)
+    result = new_python("import sys; sys.modules['numba'] = None\n" + IMPORT)
     assert "numba is not installed" in result.stdout
     assert "'numba>=0.68'" in result.stdout
 
@@ -70,14 +64,14 @@ def test_without_a_temporary_folder_the_error_says_so_and_prescribes_no_install(
     read_only = "import tempfile; tempfile._candidate_tempdir_list = lambda: ['/proc']\n"
     # torch sets this in the tests' own process, and then needs no temporary folder.
     read_only += "import os; os.environ.pop('TORCHINDUCTOR_CACHE_DIR', None)\n"
-    said = python(read_only + IMPORT).stdout
+    said = new_python(read_only + IMPORT).stdout
     assert "needs a temporary folder" in said
     assert "pip" not in said
 
 
 def test_versions_that_do_not_go_together_are_named(tmp_path):
     pretend_installed(tmp_path, "torchrec", "1.2.0")
-    result = python(IMPORT, PYTHONPATH=str(tmp_path))
+    result = new_python(IMPORT, PYTHONPATH=str(tmp_path))
     assert f"torchrec 1.2.0 goes with torch 2.7, but torch is {version('torch')}" in result.stdout
 
 
@@ -85,7 +79,7 @@ def test_clashing_builds_that_fail_to_load_are_both_removed(tmp_path):
     for build in ("fbgemm-gpu", "fbgemm-gpu-cpu"):
         pretend_installed(tmp_path, build, version("torchrec"))
     (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('libnvidia-ml.so.1: cannot open')")
-    result = python(IMPORT, PYTHONPATH=str(tmp_path))
+    result = new_python(IMPORT, PYTHONPATH=str(tmp_path))
     assert "are installed together" in result.stdout
     assert "libnvidia-ml.so.1" in result.stdout
     assert "pip uninstall -y fbgemm-gpu-cpu fbgemm-gpu && " in result.stdout
@@ -143,9 +137,9 @@ def test_matching_later_and_nightly_stacks_are_let_through(fine):
 
 @pytest.mark.skipif(not CUDA_BUILD_ON_AVX, reason="only torch's CUDA build has the slow kernels")
 def test_slow_kernels_are_prevented_or_warned_about_and_the_cure_works():
-    assert "slower" not in python("import shardplan_torch, torchrec").stderr
+    assert "slower" not in new_python("import shardplan_torch, torchrec").stderr
     late = "import torchrec, shardplan_torch"
-    warning = python(late, LD_PRELOAD="").stderr
+    warning = new_python(late, LD_PRELOAD="").stderr
     assert "30 times slower" in warning
-    cured = python(late, LD_PRELOAD=re.search(r"LD_PRELOAD=(\S+)", warning)[1])
+    cured = new_python(late, LD_PRELOAD=re.search(r"LD_PRELOAD=(\S+)", warning)[1])
     assert (cured.returncode, "slower" in cured.stderr) == (0, False)

@@ -3,8 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
-import sys
 import threading
 from datetime import timedelta
 
@@ -15,8 +13,8 @@ from shardplan_torch import Publisher, counters, save_weights
 from shardplan_torch._bucket import client
 from shardplan_torch._store import bucket_storage
 from shardplan_torch._store.upkeep import versions
-from tests.support import ROOT, bucket
-from tests.support.processes import wait_for
+from tests.support import bucket
+from tests.support.processes import new_python, wait_for
 from tests.support.publishing import reaches
 from tests.support.whole_models import Towers, publish_all, save, serve, shown
 
@@ -217,6 +215,6 @@ def test_a_process_goes_on_after_its_main_thread_and_leaves_no_lease(url):
         "    print(shown(model := serve(sys.argv[1], follow=True)))\n"
         "threading.Thread(target=work).start()"
     )
-    done = subprocess.run([sys.executable, "-c", code, url], cwd=ROOT, capture_output=True)
-    assert done.stdout == b"[1.0, 1.0, 1.0, 1.0]\n", done.stderr
+    done = new_python(code, url)
+    assert done.stdout == "[1.0, 1.0, 1.0, 1.0]\n", done.stderr
     assert not bucket.keys_in(f"{url}/leases")

@@ -1,10 +1,6 @@
 """The compiled code under Numba's other settings. They are read at import, in a new process."""
 
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,17 +10,14 @@ from shardplan_torch import shard
 from tests.support import builders as b
 from tests.support.cluster import in_a_process
 from tests.support.oracle import Oracle, tensors
+from tests.support.processes import new_python
 
-ROOT = Path(__file__).parents[3]
 NO_FOLDER = "/dev/null/cache"
 
 
 def run(function, **environment):
     code = f"from tests.torch.fused.test_compiling import *; {function.__name__}()"
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
-    )
+    done = new_python(code, **environment)
     assert done.returncode == 0, done.stderr[-3000:]
 
 

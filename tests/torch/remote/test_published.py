@@ -343,7 +343,6 @@ def test_a_launcher_that_stays_far_behind_gets_shards_of_its_own(towers):
         assert (shown(pinned)[0], shown(fleet)[0]) == (0, 300)
         return towers.worker.log().count("loaded") == 2
 
-    while not is_relieved():
-        pass
+    wait_for(is_relieved)
     reaches(fleet, publisher.publish(rows(301)))
     assert (shown(pinned)[0], shown(fleet)[0]) == (0, 301)
