@@ -1,6 +1,6 @@
 """A choice of data types: each table's, and a plot of bytes against drift."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import log
 from typing import NamedTuple
 
@@ -34,10 +34,12 @@ class Point(NamedTuple):
 
 
 def data_types_picture(
-    rows: Sequence[Row], chosen: Point, curve: Sequence[Point], notes: Sequence[str]
+    rows: Sequence[Row], chosen: Point, solve: Callable[[], Sequence[Point]], notes: Sequence[str]
 ) -> Picture:
+    """`solve` gives the plot's points. That is slow, so it waits until the picture is drawn."""
+
     def draw(_: int) -> Iterator[RenderableType]:
-        size = format_bytes(chosen.bytes)
+        curve, size = solve(), format_bytes(chosen.bytes)
         yield titled("Data types", counted(len(rows), "table"), size, f"drift {chosen.drift:.3g}")
         yield from (Text(printable(note), ALERT) for note in notes)
         yield columns(

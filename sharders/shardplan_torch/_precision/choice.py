@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 from shardplan._pictures.data_types import Point, Row, data_types_picture
-from shardplan._pictures.picture import Picture
 
 
 class _Types(dict[str, str]):
@@ -38,7 +37,7 @@ class DataTypes(_Types):
     ) -> None:
         super().__init__((row.label, row.data_type) for row in rows)
         self.drift, self.bytes, self.quantizer = drift, sum(x.bytes for x in rows), quantizer
-        self._rows, self._curve, self._notes = rows, curve, notes
+        self._shown = rows, Point(self.bytes, drift, ""), curve, notes
 
     @property
     def flags(self) -> str:
@@ -47,13 +46,8 @@ class DataTypes(_Types):
         return shlex.join([*types, "--quantizer", self.quantizer])
 
     def __str__(self) -> str:
-        return f"{self._picture()}\nFor `shardplan convert`:\n{self.flags}"
+        return f"{data_types_picture(*self._shown)}\nFor `shardplan convert`:\n{self.flags}"
 
     def _repr_html_(self) -> str:
         flags = f"<p>For <code>shardplan convert</code>: <code>{html.escape(self.flags)}</code></p>"
-        return self._picture().html() + flags
-
-    def _picture(self) -> Picture:
-        """Its curve takes two dozen integer programs, so only a choice that is shown pays."""
-        chosen = Point(self.bytes, self.drift, "")
-        return data_types_picture(self._rows, chosen, self._curve(), self._notes)
+        return data_types_picture(*self._shown).html() + flags

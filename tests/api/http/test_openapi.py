@@ -25,6 +25,7 @@ def test_every_reply_matches_the_spec(server, tmp_path):
             *options,
             f"--checks={','.join(CHECKS)}",
             "--request-timeout=120",
+            "--generation-database=none",
             "--suppress-health-check=all",
         ],
         cwd=tmp_path,
