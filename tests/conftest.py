@@ -5,6 +5,13 @@ from importlib import import_module
 
 import pytest
 
+# Idle threads of torch and BLAS spin, which takes the cores from other tests.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Inductor would try out each vector width, with a compiler and a new Python.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+# The wrapper only calls the kernels, and optimizing it takes longer than compiling those.
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
+
 from shardplan_api._cli import main
 from tests.support import CONFIGS
 from tests.support.processes import start_fork_server
@@ -13,13 +20,6 @@ from tests.support.server import Server
 pytest.register_assert_rewrite(
     *(f"tests.support.{name}" for name in ("brute_force", "checker", "oracle", "requests"))
 )
-
-# Idle threads of torch and BLAS spin, which takes the cores from other tests.
-os.environ["OMP_NUM_THREADS"] = "1"
-# Inductor would try out each vector width, with a compiler and a new Python.
-os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
-# The wrapper only calls the kernels, and optimizing it takes longer than compiling those.
-os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

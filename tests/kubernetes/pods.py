@@ -135,6 +135,6 @@ class LocalPod(Pod):
         path = os.pathsep.join([str(COMMANDS), os.defpath])
         environment = {"PATH": path} | {name: here(value) for name, value in variables.items()}
         environment.pop("NUMBA_CACHE_DIR", None)  # each pod would compile the kernels anew
-        start = as_script if container is self.container else as_program
+        start = as_script if words[0] == "shardplan" else as_program
         words = list(map(here, words))
         return Child(self.log, start, words, environment=environment, folder=ROOT / "examples")

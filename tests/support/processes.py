@@ -4,6 +4,7 @@ A new Python takes five seconds to import the runtime, and more than one for the
 """
 
 import faulthandler
+import logging
 import multiprocessing
 import os
 import runpy
@@ -12,8 +13,10 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
 import traceback
+import warnings
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
@@ -36,12 +39,7 @@ def start_fork_server():
         if pid := os.fork():
             return pid
         try:
-            # Closing this process's files would free numbers that its objects still hold.
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for number in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, nothing, *kept}:
-                os.dup2(nothing, number, inheritable=False)
-            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-            faulthandler.enable()
+            _leave_pytest(kept)
             exec(words[words.index("-c") + 1], {})
         except Exception:
             traceback.print_exc()
@@ -51,6 +49,21 @@ def start_fork_server():
     FORKS.set_forkserver_preload([])
     with mock.patch("multiprocessing.util.spawnv_passfds", fork):
         forkserver.ensure_running()
+
+
+def _leave_pytest(kept):
+    """Gives up its files but `kept`, and its ways to catch output, errors, logs and warnings."""
+    # Closing the files would free numbers that its objects still hold.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for number in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, nothing, *kept}:
+        os.dup2(nothing, number, inheritable=False)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    threading.excepthook, sys.unraisablehook = threading.__excepthook__, sys.__unraisablehook__
+    faulthandler.enable()
+    logging.root.handlers.clear()
+    warnings.resetwarnings()
+    for category in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+        warnings.simplefilter("ignore", category)
 
 
 def wait_for(condition, seconds=90):
@@ -137,7 +150,14 @@ def _run(log, environment, folder, function, arguments):
     os.chdir(folder)
     for number in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), number)
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     function(*arguments)
+
+
+def _end_with_the_tests():
+    """If they crash, this process would keep the fork server alive, and that their output open."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
 
 
 def _has_stopped(thread_id):

@@ -27,6 +27,7 @@ class Mixes:
     def __init__(self, sizes: Array, drifts: Array, power: int) -> None:
         self._sizes, self._power = np.where(np.isinf(drifts), np.inf, sizes), power
         self._parts, self._units = drifts**power, np.arange(len(sizes))
+        self._curve: list[Point] = []
 
     def bytes(self, mix: Array) -> int:
         return int(self._sizes[self._units, mix].sum())
@@ -51,7 +52,9 @@ class Mixes:
 
     def curve(self) -> list[Point]:
         """Some of the best mixes, and then each single type."""
-        least, most = self._sizes.min(1).sum(), self.bytes(self.single(DataType.FP16))
-        mixes = [(self.truest(size), "") for size in np.geomspace(least, most, _CURVE_POINTS)]
-        mixes += [(self.single(kind), str(kind)) for kind in TYPES]
-        return [Point(self.bytes(mix), self.drift(mix), name) for mix, name in mixes]
+        if not self._curve:
+            least, most = self._sizes.min(1).sum(), self.bytes(self.single(DataType.FP16))
+            mixes = [(self.truest(size), "") for size in np.geomspace(least, most, _CURVE_POINTS)]
+            mixes += [(self.single(kind), str(kind)) for kind in TYPES]
+            self._curve = [Point(self.bytes(mix), self.drift(mix), name) for mix, name in mixes]
+        return self._curve

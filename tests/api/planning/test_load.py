@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from shardplan import Client, ServiceError
-from tests.support.processes import wait_for
+from tests.support.processes import as_program, wait_for
 from tests.support.server import Server
 from tests.support.server_processes import has_ended, searchers, suspend_searcher, wait_for_searches
 from tests.support.server_requests import code_of, post, post_fleet, request
@@ -126,7 +126,7 @@ def _refuses_connections(server):
 
 
 def test_a_stop_finishes_the_requests_in_hand(tmp_path, threads):
-    with Server(tmp_path) as server:
+    with Server(tmp_path, start=as_program) as server:  # a fork would skip Python's own exit
         workers = psutil.Process(server.process.pid).children()
         searcher = suspend_searcher(server)
         reply = threads.submit(post, server)

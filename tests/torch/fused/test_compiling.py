@@ -7,6 +7,7 @@ import torch
 
 from shardplan import BatchError
 from shardplan_torch import shard
+from shardplan_torch._fused.lookup_loops import lookup_loop
 from tests.support import builders as b
 from tests.support.cluster import in_a_process
 from tests.support.oracle import Oracle, tensors
@@ -107,6 +108,7 @@ def test_this_cpu_converts_fp16_as_fbgemm_does():
 def serve_without_compiling():
     from numba.core import event
 
+    lookup_loop.cache_clear()  # the fork has inherited some
     tables = [b.Table("a"), b.Table("b")]
     source = b.collection(tables)
     placements = {"a": b.table_wise(0), "b": b.row_wise(("gpu", 0), 0)}
