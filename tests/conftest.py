@@ -23,7 +23,7 @@ pytest.register_assert_rewrite(
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_collection():
+def pytest_collection(session):
     """Collecting does the imports, for this process and for all that are forked from it. What is
     imported stays, so the garbage collector need never go through it."""
     gc.disable()
@@ -33,7 +33,11 @@ def pytest_collection():
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
+    # What a fork prints then goes into the report of the test that is running.
+    capture = session.config.pluginmanager.getplugin("capturemanager")
+    capture.resume_global_capture()
     start_fork_server()
+    capture.suspend_global_capture()
     return collected
 
 
