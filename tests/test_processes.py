@@ -1,6 +1,7 @@
 """A fork of pytest must hide nothing that a new Python would print."""
 
 import logging
+import signal
 import warnings
 from threading import Thread
 
@@ -26,3 +27,10 @@ def test_a_childs_log_has_its_faults(tmp_path, function):
     child = Child(tmp_path / "log", function)
     assert child.exit_status() == 0
     assert "a fault" in child.log()
+
+
+def test_a_child_that_hangs_has_no_exit_status(tmp_path):
+    child = Child(tmp_path / "log", signal.pause)
+    with pytest.raises(TimeoutError):
+        child.exit_status(0)
+    child.kill()

@@ -54,7 +54,7 @@ class Pod:
 
     def initialize(self):
         for container in self.spec.get("initContainers", ()):
-            assert self.start(container).exit_status() == 0, self.log.read_text()
+            assert self.start(container).exit_status(60) == 0, self.log.read_text()
 
     def start(self, container):
         variables = {}

@@ -123,6 +123,8 @@ class Child:
 
     def exit_status(self, seconds=90):
         self._process.join(seconds)
+        if self.is_alive():
+            raise TimeoutError(f"it is still running after {seconds} s:\n{self.log()}")
         return self._process.exitcode
 
     def signal(self, number):
@@ -155,7 +157,7 @@ def _run(log, environment, folder, function, arguments):
 
 
 def _end_with_the_tests():
-    """If they crash, this process would keep the fork server alive, and that their output open."""
+    """If they crash, this process would stay, and keep the fork server alive too."""
     multiprocessing.parent_process().join()
     os._exit(1)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import suppress
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -41,7 +42,8 @@ class Server:
     def __exit__(self, *_):
         self.http.close()
         self.process.terminate()
-        self.process.exit_status(20)
+        with suppress(TimeoutError):
+            self.process.exit_status(20)
         self.process.kill()
 
     def log(self):

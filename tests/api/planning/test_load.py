@@ -137,7 +137,7 @@ def test_a_stop_finishes_the_requests_in_hand(tmp_path, threads):
         wait_for(lambda: _refuses_connections(server))
         searcher.resume()
         assert reply.result().status_code == 200
-        assert server.process.exit_status() == 0
+        assert server.process.exit_status(60) == 0
         assert all(map(has_ended, workers))
         assert {line["level"] for line in server.log()} == {"info"}
 
